@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Ray and botocore probe cloud metadata addresses. Where this wrapper works, nothing leaves the machine.
+ISOLATE ?= $(shell ../shared/tools/loopback-only true 2>/dev/null && echo ../shared/tools/loopback-only)
+WITH_TOOLS = PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin" $(ISOLATE)
+
+.PHONY: demo test test-clusters lint docs setup
+
+demo: .venv/installed
+	$(ISOLATE) $(BIN)/raytrain train demo
+	@echo
+	$(BIN)/raytrain generate runs/demo --prompt 'The "for" statement'
+
+test: setup
+	$(WITH_TOOLS) $(BIN)/pytest -m "not clusters" $(ARGS)
+
+test-clusters: setup
+	$(WITH_TOOLS) $(BIN)/pytest -m clusters $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/python -m raytrain.config.reference > docs/config.md
+
+setup: .venv/installed .tools/bin/minio
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.tools/bin/minio:
+	@if command -v micromamba >/dev/null; then \
+	  micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" -c conda-forge minio-server kubernetes-server kubernetes-client etcd openssl; \
+	else echo "micromamba is not installed. Tests that need minio or kube-apiserver skip unless they are on the PATH."; fi

@@ -1,0 +1,65 @@
+"""Distributed training on Ray: kill a run, move it, resize it, and the same model comes out."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from raytrain.errors import InputError, Interrupted, RaytrainError, TrainingError
+from raytrain.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from raytrain.api.clusters import k8s, submit
+    from raytrain.api.evaluating import evaluate
+    from raytrain.api.evaluating import evaluate as eval
+    from raytrain.api.inference import generate, load_model, predict
+    from raytrain.api.training import prepare, train
+    from raytrain.api.watching import status, stop, sync, verify
+    from raytrain.runs.status import Status
+    from raytrain.tasks.task import Loss, Phase, Slice, Task
+
+__all__ = [
+    "InputError",
+    "Interrupted",
+    "Loss",
+    "Phase",
+    "RaytrainError",
+    "Slice",
+    "Status",
+    "Task",
+    "TrainingError",
+    "eval",
+    "evaluate",
+    "generate",
+    "k8s",
+    "load_model",
+    "predict",
+    "prepare",
+    "status",
+    "stop",
+    "submit",
+    "sync",
+    "train",
+    "verify",
+]
+
+# Imported on first use, so that `raytrain status` does not wait for torch.
+_HOMES = {
+    "api.clusters": ("k8s", "submit"),
+    "api.evaluating": ("evaluate",),
+    "api.inference": ("generate", "load_model", "predict"),
+    "api.training": ("prepare", "train"),
+    "api.watching": ("status", "stop", "sync", "verify"),
+    "runs.status": ("Status",),
+    "tasks.task": ("Loss", "Phase", "Slice", "Task"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    name = "evaluate" if name == "eval" else name
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"raytrain.{module}"), name)
+    raise AttributeError(f"module 'raytrain' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,40 @@
+"""Errors whose message is the whole story: the cause and the way out. The command line shows no traceback for them."""
+
+from raytrain.redaction import redact
+
+
+class RaytrainError(Exception):
+    exit_status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class InputError(RaytrainError):
+    """A mistake in a config, a command or a file."""
+
+    exit_status = 2
+
+
+class StorageError(InputError):
+    """A disk or an object store refused, or did not answer."""
+
+
+class OutageError(StorageError):
+    """A store is down or throttling, so the same request may succeed later."""
+
+
+class TrainingError(RaytrainError):
+    """Training began, or was ready to, and could not go on."""
+
+
+class SupersededError(TrainingError):
+    """A newer attempt owns the run."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run. It is a KeyboardInterrupt so that it also ends a script's loop over runs."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.exit_status = 128 + signal_number

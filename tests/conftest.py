@@ -1,0 +1,79 @@
+import os
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import servers
+from tests.support.images import write_images
+from tests.support.runs import ROOT, write_corpus
+
+settings.register_profile(
+    "quick",
+    max_examples=30,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+
+def pytest_configure():
+    for name in [name for name in os.environ if name.startswith(("AWS_", "MLFLOW_", "RAY_"))]:
+        del os.environ[name]
+    os.environ.update(
+        AWS_EC2_METADATA_DISABLED="true",
+        MLFLOW_DISABLE_TELEMETRY="true",
+        RAY_USAGE_STATS_ENABLED="0",
+        PYTHONPATH=str(ROOT),
+    )
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, tmp_path_factory, monkeypatch):
+    """Each test runs in an empty folder of its own, and never finds the developer's Ray cluster or cache."""
+    private = tmp_path_factory.mktemp("private")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RAYTRAIN_CACHE_DIR", str(private / "cache"))
+    monkeypatch.setenv("RAY_TMPDIR", str(private))
+    return tmp_path
+
+
+@pytest.fixture
+def corpus(workspace):
+    write_corpus(workspace)
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with servers.Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server.variables
+
+
+@pytest.fixture
+def bucket(minio, monkeypatch):
+    import s3fs
+
+    for name, value in minio.items():
+        monkeypatch.setenv(name, value)
+    name = f"test-{uuid.uuid4().hex[:12]}"
+    s3fs.S3FileSystem(skip_instance_cache=True).mkdir(name)
+    return f"s3://{name}"
+
+
+@pytest.fixture(params=["disk", "s3"])
+def anywhere(request, workspace):
+    """The address of an empty folder."""
+    return str(workspace / "store") if request.param == "disk" else request.getfixturevalue("bucket") + "/store"
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    with servers.Mlflow(tmp_path_factory.mktemp("mlflow")) as server:
+        yield server.url
+
+
+@pytest.fixture
+def images(workspace):
+    write_images()

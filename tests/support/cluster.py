@@ -1,0 +1,120 @@
+"""A real Ray cluster on this machine, with token authentication. Each node has its own raylet, folder and cache."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tests.support.servers import BIN, answers, free_port, running, wait_for
+
+# Ray would replace 127.0.0.1 with this machine's routable address.
+LOOPBACK = "127.0.0.2"
+
+
+@dataclass
+class Node:
+    name: str
+    process: object
+    log: Path
+
+    def processes(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            parent = psutil.Process(self.process.pid)
+            return [parent, *parent.children(recursive=True)]
+        return []
+
+    def workers(self):
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                found += [process] * "".join(process.cmdline()).startswith("ray::RayTrainWorker")
+        return found
+
+    def signal(self, number):
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+
+class Cluster:
+    def __init__(self, node_variables=None, head_cpus=0, jobs=True):
+        self.node_variables, self._head_cpus, self._jobs = node_variables or {}, head_cpus, jobs
+        self._token = {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
+        self._running = contextlib.ExitStack()
+        self._started = 0
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        self.address, self.dashboard = f"{LOOPBACK}:{free_port()}", f"http://127.0.0.1:{free_port()}"
+        self.access = {**self._token, "RAY_ADDRESS": self.address}
+        self.nodes = []
+        options = ["--head", "--port", self.address.rpartition(":")[2], "--num-cpus", self._head_cpus]
+        options += ["--ray-client-server-port", free_port(), f"--include-dashboard={str(self._jobs).lower()}"]
+        self.head = self._start_node("head", [*options, "--dashboard-port", self.dashboard.rpartition(":")[2]])
+        self._wait(self.head)
+        if self._jobs:
+            wait_for(lambda: answers(f"{self.dashboard}/api/gcs_healthz"), "the dashboard")
+
+    def kill(self):
+        self._running.close()
+
+    def add_nodes(self, count=1, options=(), variables=None, prefix=()):
+        """Each has room for one worker. `prefix` is a command that the node is started through."""
+        options = ["--address", self.address, "--num-cpus", 1, *options]
+        added = [self._start_node(f"node-{self._started}", options, variables, prefix) for _ in range(count)]
+        for node in added:
+            self._wait(node)
+        self.nodes += added
+        return added
+
+    def lose(self, node):
+        node.signal(signal.SIGKILL)
+        node.process.wait()
+        self.nodes.remove(node)
+
+    def drain(self, node):
+        """What deleting its pod does."""
+        node.process.terminate()
+        self.nodes.remove(node)
+
+    def retire(self, node):
+        """Removes an idle node, in the way that Ray hears of at once."""
+        self.drain(node)
+        node.process.wait()
+
+    def busy_nodes(self):
+        return [node for node in self.nodes if node.workers()]
+
+    def _start_node(self, name, options, variables=None, prefix=()):
+        self._started += 1
+        folder = tempfile.mkdtemp(prefix="ray-", dir="/tmp")
+        self._running.callback(shutil.rmtree, folder, ignore_errors=True)
+        command = [*prefix, BIN / "ray", "start", "--block", "--node-name", name, "--temp-dir", folder, *options]
+        command += ["--object-store-memory", 100 << 20, "--dashboard-agent-listen-port", free_port()]
+        command += ["--node-ip-address", LOOPBACK, "--min-worker-port", 0, "--max-worker-port", 0]
+        own = {"RAY_TMPDIR": folder, "TMPDIR": folder, "RAYTRAIN_CACHE_DIR": f"{folder}/cache", "PYTHONUNBUFFERED": "1"}
+        own["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
+        # A node gets no keys that it is not given.
+        given = {"AWS_EC2_METADATA_DISABLED": "true", **self.node_variables, **(variables or {})}
+        hidden = [
+            f"--unset={key}" for key in os.environ if key.startswith(("AWS_", "RAY_ADDRESS")) and key not in given
+        ]
+        log = Path(folder, "log")
+        process = self._running.enter_context(running(["env", *hidden, *command], log, {**self._token, **own, **given}))
+        return Node(name, process, log)
+
+    def _wait(self, node):
+        wait_for(lambda: "--block" in node.log.read_text() or node.process.poll() is not None, node.name)
+        assert node.process.poll() is None, node.log.read_text()

@@ -1,0 +1,62 @@
+"""An HTTP proxy in front of a real server, by which a test can fail, delay or hold single requests."""
+
+import contextlib
+import http.client
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+SLOW_DOWN = 503, b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"
+HANG_UP = 0, b""
+
+
+class Proxy:
+    """`rule(request)` returns None to pass a request on, or a status and a body to answer with."""
+
+    def __init__(self, target):
+        self.rule, proxy = (lambda request: None), self
+
+        class Request(BaseHTTPRequestHandler):
+            protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+            def handle(self):
+                with contextlib.suppress(OSError, http.client.HTTPException):
+                    super().handle()
+
+            def relay(self):
+                self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                status, body, *headers = proxy.rule(self) or self.forward()
+                if not status:
+                    self.close_connection = True
+                    return
+                self.send_response_only(status)
+                length = dict(headers).get("Content-Length", 0) if self.command == "HEAD" else len(body)
+                for name, value in [
+                    *(each for each in headers if each[0].lower() not in _OWN),
+                    ("Content-Length", length),
+                ]:
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(b"" if self.command == "HEAD" else body)
+
+            def forward(self):
+                with contextlib.closing(http.client.HTTPConnection(target.removeprefix("http://"))) as server:
+                    headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+                    server.request(self.command, self.path, self.body or None, headers)
+                    reply = server.getresponse()
+                    return reply.status, reply.read(), *reply.getheaders()
+
+            do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = do_PATCH = relay
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Request)
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+_OWN = ("content-length", "transfer-encoding", "connection")

@@ -1,0 +1,114 @@
+"""Real servers for the tests. Each runs in a process group of its own, which is ended afterwards."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+
+BIN = Path(sys.executable).parent
+
+
+def require(present, what):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not here")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, what, seconds=180, pause=0.05):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"Gave up waiting for {what}"
+        time.sleep(pause)
+    return result
+
+
+def kill_tree(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        for process in [parent, *parent.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def running(command, log, variables=None):
+    with open(log, "ab") as output:
+        process = subprocess.Popen(
+            list(map(str, command)),
+            env={**os.environ, **(variables or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            cwd=Path(log).parent,
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            kill_tree(process.pid)
+        process.wait()
+
+
+def answers(url):
+    with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=2):
+        return True
+    return False
+
+
+class Server:
+    """It can be killed, and started again on the same port with the same data."""
+
+    def __init__(self, command, folder, variables, health):
+        self._launch, self._health = (command, Path(folder, "log"), variables), health
+        self._running = contextlib.ExitStack()
+
+    def start(self):
+        process = self._running.enter_context(running(*self._launch))
+        wait_for(lambda: answers(self._health) or process.poll() is not None, self._health)
+        assert process.poll() is None, self._launch[1].read_text()
+        return self
+
+    def kill(self):
+        self._running.close()
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+class Minio(Server):
+    def __init__(self, folder):
+        require(shutil.which("minio"), "MinIO")
+        address, user, password = f"127.0.0.1:{free_port()}", secrets.token_hex(8), secrets.token_hex(16)
+        self.url = f"http://{address}"
+        self.variables = {"AWS_ENDPOINT_URL": self.url, "AWS_ACCESS_KEY_ID": user, "AWS_SECRET_ACCESS_KEY": password}
+        own = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password, "MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
+        command = ["minio", "server", folder / "data", "--address", address, "--quiet", "--certs-dir", folder / "certs"]
+        super().__init__(command, folder, own, f"{self.url}/minio/health/cluster")
+
+
+class Mlflow(Server):
+    def __init__(self, folder):
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        command = [BIN / "mlflow", "server", "--backend-store-uri", f"sqlite:///{folder}/mlflow.db", "--workers", "1"]
+        command += ["--artifacts-destination", folder / "artifacts", "--host", "127.0.0.1", "--port", port]
+        super().__init__(command, folder, {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}, f"{self.url}/health")
