@@ -1,0 +1,6 @@
+# ResNet-56 of He et al. (2016). Published test error: 6.97%.
+extends: cifar10-resnet20
+model:
+  layers: 56
+cluster:
+  workers: 1

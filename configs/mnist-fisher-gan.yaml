@@ -1,0 +1,7 @@
+# A Fisher GAN (Mroueh and Sercu, 2017).
+extends: mnist-dcgan
+task:
+  loss: fisher
+  repeats: {discriminator: 2}
+optimizer:
+  betas: [0.5, 0.9]

@@ -1,0 +1,5 @@
+# A VAE-GAN (Larsen et al., 2016).
+extends: mnist-dcgan
+task:
+  loss: vae_gan
+  kl_weight: 0.2

@@ -1,0 +1,129 @@
+"""Checks a tree of values, and words every mistake with its file, line and key."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from raytrain.config.data import DataSettings
+from raytrain.config.merging import merge
+from raytrain.config.optimizers import OptimizerSettings
+from raytrain.config.origins import Key, Origins
+from raytrain.config.section import Choice, Section, SettingError, suggestion
+from raytrain.config.settings import Config, show
+from raytrain.config.tasks import TaskSettings
+from raytrain.errors import InputError
+
+# What other trainers call our settings.
+_SYNONYMS = {
+    "learning_rate": "lr",
+    "num_workers": "workers",
+    "max_steps": "steps",
+    "max_epochs": "epochs",
+    "num_epochs": "epochs",
+    "hidden_size": "hidden",
+    "num_layers": "layers",
+    "grad_clip": "clip",
+    "max_grad_norm": "clip",
+    "seq_len": "window",
+    "type": "kind",
+}
+
+
+def check(values: dict[str, Any], origins: Origins) -> Config:
+    values = merge(Config, _defaults(values), values)
+    for error in _errors(Config, values):
+        if error["type"] == "string_type" and error["input"] is not None and "[key]" not in error["loc"]:
+            _restore_spelling(values, error["loc"], origins)
+    problems = list(_problems(Config, values, ()))
+    if not problems:
+        config = Config.model_validate(values)
+        shared = config.optimizer.values()
+        for name, changes in config.optimizer.phases.items():
+            own = merge(OptimizerSettings, shared, changes)
+            problems += _problems(OptimizerSettings, own, ("optimizer", "phases", name))
+    if problems:
+        raise InputError("\n".join(origins.describe(key, problem) for key, problem in problems))
+    config._origins = origins
+    return config
+
+
+def check_stored(values: dict[str, Any], run: object) -> Config:
+    """Settings that a run folder holds. A later release may have written keys that this one lacks."""
+    try:
+        return check(values, Origins({(): str(run)}))
+    except InputError as error:
+        raise InputError(f"{error}\nThis raytrain cannot read the settings that {run} holds. Upgrade it.") from None
+
+
+def _defaults(values: dict[str, Any]) -> dict[str, Any]:
+    """The kind of data suggests a task, and the task suggests the rest."""
+    data = DataSettings.variant(values.get("data")) or DataSettings
+    tasks = [kind for kind, task in TaskSettings.kinds().items() if task.data_kind == data.model_fields["kind"].default]
+    usual = {"kind": tasks[0]} if tasks else {}
+    task = TaskSettings.variant(merge(None, usual, values.get("task") or {})) or TaskSettings
+    return {"data": {}, "task": usual, **task.defaults}
+
+
+def _errors(section: type[Section], values: dict[str, Any]) -> list[ErrorDetails]:
+    try:
+        section.model_validate(values)
+    except ValidationError as failure:
+        return failure.errors()
+    return []
+
+
+def _restore_spelling(values: Any, path: tuple[int | str, ...], origins: Origins) -> None:
+    """The path may run on past a single value, where a list is also allowed."""
+    for depth, part in enumerate(path, 1):
+        if not isinstance(values[part], dict | list):
+            values[part] = origins.spellings.get(tuple(map(str, path[:depth])), values[part])
+            return
+        values = values[part]
+
+
+def _problems(section: type[Section], values: dict[str, Any], prefix: Key) -> Iterator[tuple[Key, str]]:
+    for error in _errors(section, values):
+        key = tuple(map(str, error["loc"]))
+        cause = error.get("ctx", {}).get("error")
+        if isinstance(cause, SettingError):
+            yield (*prefix, *key, *cause.key.split(".")), cause.problem
+        elif error["type"] == "extra_forbidden":
+            yield (*prefix, *key), _unknown_key(section, values, key, prefix)
+        else:
+            yield (*prefix, *key), str(cause) if cause else _wrong_value(error)
+
+
+def _wrong_value(error: ErrorDetails) -> str:
+    if error["type"] == "missing":
+        return "is missing. Set it in the config, or as key=value on the command line."
+    given = repr(error["input"]) if isinstance(error["input"], str) else show(error["input"])
+    if error["type"] in ("model_type", "dict_type"):
+        return f"should hold keys and values, not {given}."
+    expected = re.sub(r"^\w+ (?=should)|, unable to .*|, got a .*| after validation.*", "", error["msg"])
+    return f"{expected.replace('valid ', '').replace('a integer', 'an integer')}, not {given}."
+
+
+def _unknown_key(root: type[Section], values: Any, key: Key, prefix: Key) -> str:
+    family = root
+    for part in key[:-1]:
+        family = (family.variant(values) or family).subsection(part) or family
+        values = values[part]
+    known = (family.variant(values) or family).model_fields
+    name = _SYNONYMS.get(key[-1], key[-1])
+    parent = "".join(f"{part}." for part in (*prefix, *key[:-1]))
+    if name not in known and issubclass(family, Choice):
+        owners = [kind for kind, variant in family.kinds().items() if name in variant.model_fields]
+        if owners:
+            return f"is a setting only where {parent}kind is {' or '.join(owners)}. Remove it, or change the kind."
+    if name not in known and (homes := [home for home in Config.model_fields if name in _keys_of(home)]):
+        return f"is not a setting. Did you mean {' or '.join(f'{home}.{name}' for home in homes)}?"
+    return f"is not a setting. {suggestion(name, known, parent)}"
+
+
+def _keys_of(name: str) -> set[str]:
+    section = Config.subsection(name) or Section
+    variants = section.kinds().values() if issubclass(section, Choice) else [section]
+    return {key for variant in variants for key in variant.model_fields}

@@ -1,0 +1,77 @@
+"""The `cluster` section."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from raytrain.config.section import NonNegative, Positive, Section, Text, Whole
+
+MAX_WORKERS = 4096
+_RESOURCE_NAME = re.compile(r"[A-Za-z0-9][\w./:-]*", re.ASCII)
+
+
+def _number_or_range(value: Any) -> Any:
+    counts = list(value) if isinstance(value, list | tuple) else [value, value]
+    if len(counts) != 2 or not all(type(count) is int and 1 <= count <= MAX_WORKERS for count in counts):
+        raise ValueError(f"should be a whole number from 1 to {MAX_WORKERS}, or a range such as [2,8], not {value!r}.")
+    if counts[0] > counts[1]:
+        raise ValueError(f"has the larger number first. Write [{counts[1]},{counts[0]}].")
+    return value
+
+
+class ClusterSettings(Section):
+    launcher: Literal["ray", "local", "torchrun"] = Field(
+        "ray", description="`local` is this one process. Under `torchrun`, that is detected."
+    )
+    workers: Annotated[int | tuple[int, int], BeforeValidator(_number_or_range)] = Field(
+        1, description="Ray workers: a number, or `[min, max]` to shrink and grow with the cluster."
+    )
+    gpus_per_worker: NonNegative | None = Field(
+        None, le=1, description="0, 1 or a fraction. Unset: 1 where the cluster has GPUs."
+    )
+    cpus_per_worker: Positive = Field(1, description="May be a fraction. Rounded down, it is torch's thread count.")
+    accelerator_type: Text | None = Field(None, description="Use only this kind of GPU, as Ray names it: `A100`, `L4`.")
+    resources: dict[str, Positive] = Field({}, description="Other Ray resources for each worker, as in `{spot: 1}`.")
+    max_restarts: Whole = Field(
+        10, description="How often one command replaces lost or hung workers. Growing and drain notices do not count."
+    )
+    wait_seconds: Positive = Field(300, description="How long to wait for a cluster to have room for the workers.")
+    hang_seconds: Positive = Field(300, description="Workers that do nothing for this long are replaced.")
+    outage_seconds: NonNegative = Field(600, description="How long a run waits for remote storage that is down.")
+
+    @property
+    def min_workers(self) -> int:
+        return self.workers if isinstance(self.workers, int) else self.workers[0]
+
+    @property
+    def max_workers(self) -> int:
+        return self.workers if isinstance(self.workers, int) else self.workers[1]
+
+    @property
+    def threads(self) -> int:
+        return max(1, int(self.cpus_per_worker))
+
+    @field_validator("cpus_per_worker")
+    @classmethod
+    def _whole_above_one(cls, amount: float) -> float:
+        if amount > 1 and amount % 1:
+            raise ValueError(f"cannot be {amount}: Ray takes fractions only below 1. Use a whole number.")
+        return amount
+
+    @field_validator("accelerator_type")
+    @classmethod
+    def _plain_name(cls, name: str | None) -> str | None:
+        if name is not None and not _RESOURCE_NAME.fullmatch(name):
+            raise ValueError(f"cannot name {name!r}. Use letters, digits and . / : _ - only.")
+        return name
+
+    @field_validator("resources")
+    @classmethod
+    def _custom_resources(cls, resources: dict[str, float]) -> dict[str, float]:
+        for name, amount in resources.items():
+            if name.upper() in ("CPU", "GPU"):
+                raise ValueError(f"cannot hold {name}. Set cluster.{name.lower()}s_per_worker instead.")
+            cls._plain_name(name)
+            cls._whole_above_one(amount)
+        return resources

@@ -1,0 +1,85 @@
+"""From a path, a shipped name or a mapping, with overrides, to a Config."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from raytrain.config.checking import check
+from raytrain.config.merging import merge
+from raytrain.config.origins import Origins
+from raytrain.config.parsing import Override, parse_file, parse_overrides
+from raytrain.config.section import suggestion
+from raytrain.config.settings import Config, flatten, show
+from raytrain.errors import InputError
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has them inside the package; a checkout has them beside it.
+_SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def shipped_configs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_SHIPPED.glob("*.yaml"))}
+
+
+def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Config:
+    origins = Origins()
+    if isinstance(source, Mapping):
+        name, values = "run", _extended(parse_overrides([source], own := Origins()), own, Path(), origins, ())
+    else:
+        path = _find(os.fspath(source), Path())
+        name, values = path.stem, _read(path, origins, ())
+    values = merge(Config, {"run": {"dir": f"runs/{name}"}}, values)
+    config = check(merge(Config, values, parse_overrides(overrides, origins)), origins)
+    return config.model_copy(update={"run": config.run.model_copy(update={"dir": _run_dir(config)})})
+
+
+def _find(name: str, beside: Path, skip: tuple[Path, ...] = ()) -> Path:
+    shipped = shipped_configs()
+    given = Path(os.path.expanduser(name))
+    candidates = [beside / given, beside / f"{given}.yaml", given, shipped.get(name.removesuffix(".yaml"))]
+    found = [path for path in candidates if path and os.path.exists(path) and not os.path.isdir(path)]
+    # A user's ptb-small.yaml may extend the shipped config of the same name.
+    found.sort(key=lambda path: path.resolve() in skip)
+    if not found:
+        raise InputError(f"{name} is neither a config file nor a shipped config. {suggestion(name, shipped)}")
+    return found[0]
+
+
+def _read(path: Path, origins: Origins, children: tuple[Path, ...]) -> dict[str, Any]:
+    # Both, where it is a link: a ConfigMap's files link into a folder whose name differs from pod to pod.
+    origins.folders += dict.fromkeys([os.path.dirname(os.path.abspath(path)), str(path.resolve().parent)])
+    return _extended(parse_file(path, own := Origins()), own, path.parent, origins, (*children, path.resolve()))
+
+
+def _extended(
+    values: dict[str, Any], own: Origins, folder: Path, origins: Origins, chain: tuple[Path, ...]
+) -> dict[str, Any]:
+    """`values` over the config that they extend. `origins` gains the parent's places, then `own`."""
+    inherited: dict[str, Any] = {}
+    if (parent := values.pop("extends", None)) is not None:
+        try:
+            path = _find(str(parent), folder, chain)
+        except InputError as error:
+            raise InputError(own.describe(("extends",), f"fails: {error}")) from None
+        if path.resolve() in chain:
+            raise InputError(own.describe(("extends",), f"leads back to {path}. Remove one link of the circle."))
+        inherited = _read(path, origins, chain)
+    origins.places.update(own.places)
+    origins.spellings.update(own.spellings)
+    merged: dict[str, Any] = merge(Config, inherited, values)
+    return merged
+
+
+def _run_dir(config: Config) -> str:
+    settings = flatten(config.stored_values())
+
+    def fill(match: re.Match[str]) -> str:
+        if match[1] not in settings:
+            raise config.mistake("run.dir", f"names {match[0]}, which is no setting. {suggestion(match[1], settings)}")
+        return re.sub(r"[^\w.+-]+", "-", show(settings[match[1]])).strip("-")
+
+    return re.sub(r"\{([\w.]+)\}", fill, config.run.dir)

@@ -1,0 +1,30 @@
+"""Lays one tree of settings over another."""
+
+from typing import Any
+
+from raytrain.config.section import Choice, Section
+
+
+def merge(section: type[Section] | None, old: Any, new: Any) -> Any:
+    """Mappings merge key by key. An inherited key is dropped where the new values make it meaningless."""
+    if not isinstance(new, dict):
+        return new
+    old = old if isinstance(old, dict) else {}
+    variant = section.variant({**old, **new}) if section else None
+    stale = _stale_keys(section, old, new) if section else set()
+    merged = {key: value for key, value in old.items() if key not in stale}
+    for key, value in new.items():
+        child = variant.subsection(key) if variant else None
+        # A heading with nothing under it, as left by commenting its lines out, changes nothing.
+        if value is None and child and variant and variant.model_fields[key].default is not None:
+            value = {}
+        merged[key] = merge(child, merged.get(key), value)
+    return merged
+
+
+def _stale_keys(section: type[Section], old: dict[str, Any], new: dict[str, Any]) -> set[str]:
+    stale = {key for given, keys in section.replaces.items() if new.get(given) is not None for key in keys}
+    before, after = section.variant(old), section.variant({**old, **new})
+    if before and after and issubclass(section, Choice) and new.get("kind", old.get("kind")) != old.get("kind"):
+        stale |= (set(before.model_fields) - set(after.model_fields)) | set(section.kind_bound)
+    return stale

@@ -1,0 +1,147 @@
+"""The `model` section."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from raytrain.config.section import Choice, Count, Custom, Positive, SettingError, Share
+from raytrain.config.tasks import GanSettings, LanguageSettings, TaskSettings
+
+
+class ModelSettings(Choice):
+    kind: str = "lstm"
+    family: ClassVar[str | None] = None
+
+    def fitted_to(self, task: TaskSettings) -> Self:
+        """With the unset keys that follow from the task filled in."""
+        return self
+
+
+class _LanguageModelSettings(ModelSettings):
+    family = "language"
+    hidden: Count = Field(256, description="The width of the embedding and of each layer.")
+    layers: Count = Field(2, description="The number of layers.")
+    dropout: Share = Field(0.0, description="Dropout after the embedding and in each layer.")
+    tied: bool = Field(False, description="Share the embedding with the output layer.")
+
+
+class RecurrentSettings(_LanguageModelSettings):
+    """A recurrent language model. Its state carries from window to window, and is zeroed each epoch."""
+
+    target = "raytrain.models.recurrent:RecurrentLanguageModel"
+    kind: Literal["lstm", "gru", "rnn"] = "lstm"
+    init_range: Positive | None = Field(
+        None, description="Draw every weight uniformly within ± this. Unset: torch's defaults, and ±0.1 to embed."
+    )
+
+
+class TransformerSettings(_LanguageModelSettings):
+    """A causal transformer in the style of GPT-2."""
+
+    target = "raytrain.models.transformer:Transformer"
+    kind: Literal["transformer"] = "transformer"
+    heads: Count = Field(4, description="Attention heads. They must divide `hidden`.")
+    context: Count | None = Field(None, description="The most positions it can attend to. Unset: `task.window`.")
+    bias: bool = Field(False, description="Give linear layers and norms a bias.")
+
+    @model_validator(mode="after")
+    def _heads_divide_hidden(self) -> Self:
+        if self.hidden % self.heads:
+            key = "heads" if "heads" in self.model_fields_set else "hidden"
+            raise SettingError(key, f"does not fit: hidden={self.hidden} must be a multiple of heads={self.heads}.")
+        return self
+
+    def fitted_to(self, task: TaskSettings) -> Self:
+        window = task.window if isinstance(task, LanguageSettings) else None
+        if self.context is None and window is None:
+            raise SettingError("model.context", "must be set when the task has no window.")
+        if self.context and window and self.context < window:
+            raise SettingError("model.context", f"must be at least task.window, which is {window}.")
+        return self.model_copy(update={"context": self.context or window})
+
+
+class _ClassifierModelSettings(ModelSettings):
+    family = "classifier"
+
+
+def _depth(remainder: int) -> AfterValidator:
+    def check(layers: int) -> int:
+        if layers < 6 + remainder or layers % 6 != remainder:
+            nearest = max(1, round((layers - remainder) / 6)) * 6 + remainder
+            raise ValueError(f"cannot be {layers}: this model's depth is 6n+{remainder}, such as {nearest}.")
+        return layers
+
+    return AfterValidator(check)
+
+
+class ResNetSettings(_ClassifierModelSettings):
+    """The CIFAR ResNet of He et al. (2016), with shortcuts that have no parameters."""
+
+    target = "raytrain.models.resnet:ResNet"
+    kind: Literal["resnet"] = "resnet"
+    layers: Annotated[Count, _depth(2)] = Field(20, description="The depth, 6n+2.")
+    width: Count = Field(16, description="Channels in the first stage. They double in each of the next two.")
+
+
+class PreActivationSettings(_ClassifierModelSettings):
+    """The pre-activation ResNet-18, with a stem for small images."""
+
+    target = "raytrain.models.preactivation:preactivation_resnet18"
+    kind: Literal["preact_resnet"] = "preact_resnet"
+    layers: Literal[18] = Field(18, description="The depth.")
+    width: Count = Field(64, description="Channels in the first stage. They double in each of the next three.")
+
+
+class WideResNetSettings(_ClassifierModelSettings):
+    """The wide ResNet of Zagoruyko and Komodakis (2016)."""
+
+    target = "raytrain.models.preactivation:wide_resnet"
+    kind: Literal["wide_resnet"] = "wide_resnet"
+    layers: Annotated[Count, _depth(4)] = Field(28, description="The depth, 6n+4.")
+    widen: Count = Field(10, description="The stages have 16, 32 and 64 times this many channels.")
+    dropout: Share = Field(0.0, description="Dropout between a block's two convolutions.")
+
+
+class ConvNetSettings(_ClassifierModelSettings):
+    """Two 4×4 convolutions with stride 2, and one hidden layer: the small MNIST net of Wong et al. (2020)."""
+
+    target = "raytrain.models.convnet:ConvNet"
+    kind: Literal["convnet"] = "convnet"
+    width: Count = Field(16, description="Channels of the first convolution. The second has twice as many.")
+    hidden: Count = Field(100, description="Units in the hidden layer.")
+
+
+class SoftmaxSettings(_ClassifierModelSettings):
+    """Softmax regression: one linear layer."""
+
+    target = "raytrain.models.softmax:SoftmaxRegression"
+    kind: Literal["softmax"] = "softmax"
+
+
+class DcganSettings(ModelSettings):
+    """A generator and a discriminator in the style of Radford et al. (2016)."""
+
+    target = "raytrain.models.dcgan:Dcgan"
+    family = "gan"
+    kind: Literal["dcgan"] = "dcgan"
+    width: Count = Field(64, description="Channels next to the image. They double at each halving of its size.")
+    latent: Count = Field(64, description="The size of the noise.")
+    conditional: bool = Field(False, description="Give each network the class.")
+    norm: Literal["batch", "spectral", "none"] | None = Field(
+        None,
+        description="The discriminator's: `batch`, `spectral` or `none`. Unset: `none` for `wgan_gp`, else `batch`.",
+    )
+    encoder: bool | None = Field(None, description="Add a network from image to latent. Unset: as the loss needs.")
+
+    def fitted_to(self, task: TaskSettings) -> Self:
+        loss = task.loss if isinstance(task, GanSettings) else None
+        if loss == "wgan_gp" and self.norm == "batch":
+            raise SettingError("model.norm", "cannot be batch with wgan_gp, whose penalty is for one image at a time.")
+        if loss == "vae_gan" and self.encoder is False:
+            raise SettingError("model.encoder", "cannot be false with task.loss=vae_gan.")
+        norm = self.norm or ("none" if loss == "wgan_gp" else "batch")
+        return self.model_copy(update={"norm": norm, "encoder": self.encoder or loss == "vae_gan"})
+
+
+class CustomModelSettings(ModelSettings, Custom):
+    """Your own `torch.nn.Module`, called with `args`."""

@@ -1,0 +1,146 @@
+"""Reads YAML files and `key=value` overrides into plain trees, noting where each key stands."""
+
+import codecs
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from raytrain.config.origins import Key, Origins
+from raytrain.errors import InputError
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 100_000
+MAX_DEPTH = 32
+
+Override = str | Mapping[str, Any]
+
+_TAG = "tag:yaml.org,2002:"
+_PLAIN_WORD = re.compile(r"[\w.+~-]*")
+
+
+def parse_file(path: Path, origins: Origins) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+        if len(raw) > MAX_BYTES:
+            raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is not a config. Name a YAML file.")
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: this is not UTF-8 text. Save the config as UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Name a YAML file that you may read.") from None
+    origins.places[()] = str(path)
+    values = _Reader(str(path), origins, numbered=True).read(text, ())
+    if not isinstance(values, dict | None):
+        raise InputError(f"{path}:1: a config is a mapping of sections, such as `data:` and `model:`.")
+    return values or {}
+
+
+def parse_overrides(overrides: Iterable[Override], origins: Origins) -> dict[str, Any]:
+    """One tree from `key=value` strings, and from mappings whose keys may be dotted."""
+    tree: dict[str, Any] = {}
+    for override in overrides:
+        if isinstance(override, Mapping):
+            for name, value in override.items():
+                key = tuple(str(name).split("."))
+                _insert(tree, key, _plain(value, key, origins))
+            continue
+        name, equals, text = override.partition("=")
+        key = tuple(name.strip().split("."))
+        if not equals or not all(key):
+            raise InputError(f"{override!r} is not an override. Write key=value, as in optimizer.lr=0.01.")
+        origins.places.update({key[:length]: "command line" for length in range(len(key), 0, -1)})
+        # Anything else is text as it stands: YAML would cut a path at " #" and split it at ": ".
+        is_yaml = text.startswith(("[", "{", '"', "'")) or (_PLAIN_WORD.fullmatch(text) and text.strip("-."))
+        reader = _Reader(f"command line ({name})", origins, numbered=False)
+        _insert(tree, key, reader.read(text, key) if is_yaml else text or None)
+    return tree
+
+
+def _plain(value: Any, key: Key, origins: Origins) -> Any:
+    origins.places[key] = "argument"
+    origins.spellings.pop(key, None)
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item, (*key, str(name)), origins) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, (*key, str(index)), origins) for index, item in enumerate(value)]
+    return str(value) if isinstance(value, Path) else value
+
+
+def _insert(tree: dict[str, Any], key: Key, value: Any) -> None:
+    for part in key[:-1]:
+        if not isinstance(tree.get(part), dict):
+            tree[part] = {}
+        tree = tree[part]
+    if isinstance(value, dict) and isinstance(tree.get(key[-1]), dict):
+        for name, item in value.items():
+            _insert(tree[key[-1]], (name,), item)
+    else:
+        tree[key[-1]] = value
+
+
+class _Reader:
+    def __init__(self, name: str, origins: Origins, numbered: bool) -> None:
+        self.name, self.origins, self.numbered = name, origins, numbered
+        self.yaml = YAML(typ="safe", pure=True)
+        self.count = 0
+
+    def read(self, text: str, key: Key) -> Any:
+        try:
+            node = self.yaml.compose(text)
+            return None if node is None else self._value(node, key)
+        except MarkedYAMLError as error:
+            mark: Any = error.problem_mark or error.context_mark
+            advice = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Check indents and quotes."
+            raise InputError(f"{self._place(mark.line)}: this is not YAML: {error.problem}. {advice}") from None
+        except YAMLError as error:
+            raise InputError(f"{self.name}: this is not YAML: {str(error).splitlines()[0]}. Save as UTF-8.") from None
+        except RecursionError:
+            raise self._too_big() from None
+
+    def _place(self, line: int) -> str:
+        return f"{self.name}:{line + 1}" if self.numbered else "command line"
+
+    def _too_big(self) -> InputError:
+        return InputError(f"{self.name} has over {MAX_VALUES:,} values or {MAX_DEPTH} levels. Make it smaller.")
+
+    def _value(self, node: Node, key: Key) -> Any:
+        self.count += 1
+        if self.count > MAX_VALUES or len(key) > MAX_DEPTH:
+            raise self._too_big()
+        place, tag = self._place(node.start_mark.line), str(node.tag).removeprefix(_TAG)
+        if tag not in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value"):
+            raise InputError(f"{place}: {'.'.join(key)} has the tag {tag}. Configs hold plain values; remove it.")
+        if isinstance(node, MappingNode):
+            return self._mapping(node, key)
+        if isinstance(node, SequenceNode):
+            return [self._value(item, (*key, str(index))) for index, item in enumerate(node.value)]
+        self.origins.spellings[key] = node.value
+        try:
+            return node.value if tag in ("str", "timestamp", "value") else self.yaml.constructor.construct_object(node)
+        except (ValueError, KeyError):
+            return node.value
+
+    def _mapping(self, node: MappingNode, key: Key) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        lines: dict[str, int] = {}
+        # Merged anchors go first, so that the mapping's own keys win.
+        for name_node, value_node in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
+            name, line = str(name_node.value), name_node.start_mark.line
+            if name == "<<" and isinstance(value_node, MappingNode):
+                values.update(self._value(value_node, key))
+                continue
+            if name in lines:
+                raise InputError(
+                    f"{self._place(line)}: {'.'.join((*key, name))} is already set on line {lines[name] + 1}. Keep one."
+                )
+            lines[name] = line
+            self.origins.places[(*key, name)] = self._place(line)
+            values[name] = self._value(value_node, (*key, name))
+        return values

@@ -1,0 +1,134 @@
+"""The whole config, and the sections that have no kinds."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, PrivateAttr, model_validator
+
+from raytrain.config.attacks import AttackSettings
+from raytrain.config.cluster import ClusterSettings
+from raytrain.config.data import DataSettings
+from raytrain.config.models import ModelSettings, RecurrentSettings
+from raytrain.config.optimizers import AdamSettings, OptimizerSettings
+from raytrain.config.origins import Origins
+from raytrain.config.section import Count, Positive, Section, SettingError, Text, Whole
+from raytrain.config.tasks import LanguageSettings, TaskSettings
+from raytrain.errors import InputError
+from raytrain.redaction import redact_settings
+
+
+class RunSettings(Section):
+    dir: Text = Field(
+        "runs/run",
+        description="A folder or fsspec URL. It may name settings, as in `runs/lr-{optimizer.lr}`. "
+        "Unset: `runs/` and the config's name.",
+    )
+    seed: Whole = Field(0, description="Decides the first weights, the order of the data and every random number.")
+
+
+class TrainSettings(Section):
+    replaces: ClassVar = {"epochs": ("steps",), "steps": ("epochs",)}
+    epochs: Whole | None = Field(None, description="The run ends at the first of `epochs` and `steps`.")
+    steps: Whole | None = Field(None, description="With neither set, the run takes one epoch.")
+    max_seconds: Positive | None = Field(None, description="Save and stop when one command has trained this long.")
+    batch_size: Count = Field(32, description="Rows in the global batch, on any number of workers.")
+    micro_batch_size: Count | None = Field(
+        None, description="Rows in a slice. Unset: the batch over the workers at the first launch."
+    )
+    precision: Literal["auto", "fp32", "bf16"] = Field(
+        "auto", description="`auto` is bf16 on GPUs that have it, and fp32 elsewhere."
+    )
+    compile: bool = Field(False, description="Run full-size slices through `torch.compile`.")
+    exact: bool | None = Field(
+        None, description="Add gradients in slice order, with deterministic kernels. Unset: on for CPUs, off for GPUs."
+    )
+    max_skipped: Whole = Field(10, description="More non-finite gradients in a row than this end the run.")
+
+
+class EvalSettings(Section):
+    every_steps: Count | None = Field(None, description="Steps between validations. Unset: after each epoch.")
+    max_batches: Count | None = Field(None, description="Score only this many batches of a split while training.")
+    metric: Text | None = Field(None, description="What decides the best checkpoint. Unset: the task's first metric.")
+    mode: Literal["min", "max"] | None = Field(None, description="Which way is better. Unset: as suits the metric.")
+    attack: AttackSettings | None = None
+
+
+class LogSettings(Section):
+    every_steps: Count = Field(10, description="Steps between records of the training metrics, which are means.")
+
+
+class CheckpointSettings(Section):
+    every_steps: Count | None = Field(None, description="Steps between saves.")
+    every_epochs: Count | None = Field(None, description="Epochs between saves.")
+    every_seconds: Positive | None = Field(120, description="The longest time between saves.")
+    keep: Count = Field(2, description="How many of the newest to keep, besides the best.")
+    keep_every_steps: Count | None = Field(None, description="Also save, and keep for good, at multiples of this.")
+
+
+class TrackingSettings(Section):
+    uri: Text | None = Field(
+        None,
+        description="An MLflow server or database; `none` turns tracking off. "
+        "Unset: `MLFLOW_TRACKING_URI`, else SQLite in `./mlflow.db`.",
+    )
+    experiment: Text = Field("raytrain", description="The MLflow experiment.")
+    name: Text | None = Field(None, description="The MLflow run's name. Unset: the run folder's.")
+    tags: dict[str, str] = Field({}, description="Tags for the MLflow run.")
+
+
+class Config(Section):
+    run: RunSettings = Field(default_factory=RunSettings)
+    data: DataSettings
+    task: TaskSettings = Field(default_factory=LanguageSettings)
+    model: ModelSettings = Field(default_factory=RecurrentSettings)
+    optimizer: OptimizerSettings = Field(default_factory=AdamSettings)
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    eval: EvalSettings = Field(default_factory=EvalSettings)
+    log: LogSettings = Field(default_factory=LogSettings)
+    checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
+    cluster: ClusterSettings = Field(default_factory=ClusterSettings)
+    tracking: TrackingSettings = Field(default_factory=TrackingSettings)
+
+    _origins: Origins = PrivateAttr(default_factory=Origins)
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        task, model = self.task, self.model
+        if task.data_kind not in (None, self.data.kind):
+            raise SettingError("data.kind", f"must be {task.data_kind} for task.kind={task.kind}.")
+        if task.model_family and model.family not in (None, task.model_family):
+            suitable = [kind for kind, other in ModelSettings.kinds().items() if other.family == task.model_family]
+            raise SettingError("model.kind", f"must be one of {', '.join(suitable)} for task.kind={task.kind}.")
+        self.__dict__["model"] = model.fitted_to(task)
+        self.__dict__["eval"] = self.eval.model_copy(update={"attack": task.evaluation_attack(self.eval.attack)})
+        return self
+
+    def stored_values(self) -> dict[str, Any]:
+        """The settings as they may be written down: without credentials."""
+        values: dict[str, Any] = redact_settings(self.values())
+        return values
+
+    def mistake(self, key: str, problem: str) -> InputError:
+        """An error that names the file and line where `key` was set."""
+        return InputError(self._origins.describe(tuple(key.split(".")), problem))
+
+    @property
+    def folders(self) -> list[str]:
+        """The folders of the files that it was read from."""
+        return self._origins.folders
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted keys."""
+    flat = {}
+    for key, value in values.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value})
+    return flat
+
+
+def show(value: Any) -> str:
+    """A setting's value as a user would type it."""
+    if isinstance(value, list):
+        return show(value[0]) if len(value) == 1 else f"[{', '.join(map(show, value))}]"
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
