@@ -1,0 +1,70 @@
+"""A run folder and its identity."""
+
+import os
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from raytrain.errors import InputError
+from raytrain.runs.attempts import Attempts
+from raytrain.runs.checkpoints import Checkpoints
+from raytrain.storage.location import Location
+from raytrain.storage.records import Record
+
+# run.json is last, so that a folder that is half set aside is still known as a run.
+_PARTS = ("latest.json", "best.json", "checkpoints", "journal", "samples", "logs", "attempts", "run.json")
+_EARLIER = "earlier"
+
+
+class RunRecord(Record):
+    format: int = 1
+    id: str
+    created: float
+    config: dict[str, Any]
+    fingerprint: str
+    schedule_steps: int
+    """The run's length at its first launch. Schedules keep it when the limit changes."""
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    location: Location
+
+    @classmethod
+    def open(cls, name: str | os.PathLike[str]) -> "RunFolder":
+        """An existing run."""
+        run = cls(Location.of(name))
+        if run.record() is None:
+            raise InputError(f"{run} is not a run folder: it has no run.json. Name the run.dir of a training run.")
+        return run
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    @property
+    def attempts(self) -> Attempts:
+        return Attempts(self.location / "attempts")
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.location)
+
+    def record(self) -> RunRecord | None:
+        return RunRecord.read(self.location / "run.json")
+
+    def parts(self) -> list[str]:
+        """The names here that a run uses."""
+        present = self.location.names()
+        return [name for name in _PARTS if name in present]
+
+    def create(self, record: RunRecord) -> None:
+        if not (self.location / "run.json").create(record.to_bytes()):
+            raise InputError(f"Another command has just started a run in {self}. Use another run.dir.")
+
+    def set_aside(self) -> Location:
+        """Moves the run into a folder under `earlier/`, where it still opens."""
+        taken = (self.location / _EARLIER).names()
+        target = self.location / _EARLIER / f"{len(taken) + 1:02d}-{time.strftime('%Y%m%d-%H%M%S')}"
+        for name in self.parts():
+            (self.location / name).move(target / name)
+        return target

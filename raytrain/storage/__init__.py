@@ -1,0 +1,1 @@
+"""Files on a disk or behind any fsspec URL."""

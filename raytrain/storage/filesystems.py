@@ -1,0 +1,101 @@
+"""Makes fsspec file systems, and turns their many failures into StorageError."""
+
+import errno
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from raytrain.errors import InputError, OutageError, RaytrainError, StorageError
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    # botocore's second try saves a long upload from one failed part. The rest is left to `retries`.
+    "s3": {"config_kwargs": {"connect_timeout": 5, "read_timeout": 60, "retries": {"total_max_attempts": 2}}},
+    "http": {"client_kwargs": {"trust_env": True}},
+    "https": {"client_kwargs": {"trust_env": True}},
+}
+_KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY on this machine, and what they may access."
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_PASSING_CODES = ("RequestTimeout", "ConditionalRequestConflict", "IncompleteBody")
+_FULL_CODES = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded")
+# By name, so that neither botocore nor aiohttp is imported for a local path.
+_NETWORK_ERRORS = {
+    "ClientConnectionError",
+    "ClientPayloadError",
+    "ConnectionError",
+    "HTTPClientError",
+    "IncompleteReadError",
+    "ResponseParserError",
+    "TimeoutError",
+}
+
+
+def filesystem(protocol: str) -> Any:
+    # A client does not survive a fork, and does not notice new credentials.
+    aws = tuple(item for item in os.environ.items() if item[0].startswith("AWS_")) if protocol != "file" else ()
+    return _filesystem(protocol, os.getpid(), aws)
+
+
+@functools.lru_cache(maxsize=16)
+def _filesystem(protocol: str, *_identity: object) -> Any:
+    import fsspec
+
+    try:
+        # Cached listings would hide what other processes write.
+        options = _OPTIONS.get(protocol, {})
+        made = fsspec.filesystem(protocol, skip_instance_cache=True, use_listings_cache=False, **options)
+    except (ValueError, ImportError, TypeError) as error:
+        raise InputError(f"Cannot use {protocol}:// addresses: {error}. Use a path or an s3:// URL.") from None
+    if protocol == "s3":
+        made.retries = 1
+    return made
+
+
+@contextmanager
+def explained(action: str, url: str) -> Iterator[None]:
+    """Lets FileNotFoundError through only if the store answered that this one file is absent."""
+    try:
+        yield
+    except RaytrainError:
+        raise
+    except Exception as error:  # botocore's and aiohttp's errors share no base class with OSError.
+        code = s3_code(error)
+        if code == "NoSuchBucket":
+            raise StorageError(f"Cannot {action} {url}: no such bucket. Create it, or correct the name.") from error
+        cause = error.__cause__
+        # The HTTP file system calls an unreachable host a missing file.
+        unreachable = url.startswith("http") and cause is not None and getattr(cause, "status", None) != 404
+        if isinstance(error, FileNotFoundError) and not unreachable:
+            raise
+        shown = cause if unreachable else error
+        reason = (getattr(shown, "strerror", None) or str(shown) or type(shown).__name__).rstrip(".")
+        kind = OutageError if "://" in url and _may_pass(error) else StorageError
+        raise kind(f"Cannot {action} {url}: {reason}. {_advice(error, url)}") from error
+
+
+def s3_code(error: BaseException) -> str | None:
+    response = getattr(error.__cause__, "response", None)
+    return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+
+
+def _may_pass(error: BaseException) -> bool:
+    for each in filter(None, (error, error.__cause__)):
+        response = getattr(each, "response", None)
+        metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
+        if status := metadata.get("HTTPStatusCode") or getattr(each, "status", None):
+            return status in _PASSING_STATUSES or s3_code(error) in _PASSING_CODES
+        if _NETWORK_ERRORS.intersection(kind.__name__ for kind in type(each).__mro__):
+            return True
+    return False
+
+
+def _advice(error: Exception, url: str) -> str:
+    if s3_code(error) in _FULL_CODES or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        return "Free some space, then run the same command again."
+    if url.startswith("s3"):
+        denied = isinstance(error, PermissionError) or "Credentials" in type(error).__name__
+        return _KEYS if denied else "Check the address, the network and AWS_ENDPOINT_URL."
+    if "://" in url:
+        return "Check the address and the network, or download the file and name its path."
+    return "Check the path and its permissions."

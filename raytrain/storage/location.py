@@ -1,0 +1,168 @@
+"""A file or folder, local or remote. Every write is atomic, and a failure is never mistaken for absence."""
+
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raytrain.errors import StorageError
+from raytrain.redaction import redact
+from raytrain.storage.disk import files_below, replacing
+from raytrain.storage.filesystems import explained, filesystem, s3_code
+from raytrain.storage.retries import PATIENCE
+
+
+@dataclass(frozen=True)
+class Location:
+    url: str
+    """An absolute path, or a URL."""
+
+    @classmethod
+    def of(cls, name: str | os.PathLike[str]) -> "Location":
+        """Resolves a relative path against the current folder, once."""
+        text = os.fspath(name).removeprefix("file://")
+        return cls(text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text)))
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self.url}/{name}")
+
+    def __str__(self) -> str:
+        """As it is shown to a user."""
+        return self.url.removeprefix(os.getcwd() + os.sep) if self.is_local else redact(self.url)
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.url
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        """The folder above. A bucket is its own parent."""
+        above = self.url.rpartition("/")[0]
+        return self if above.endswith(":/") else Location(above or "/")
+
+    @property
+    def _fs(self) -> Any:
+        return filesystem("file" if self.is_local else self.url.partition("://")[0])
+
+    @PATIENCE.retrying
+    def read(self) -> bytes | None:
+        """The file's bytes, or None if there is no such file."""
+        with suppress(FileNotFoundError), explained("read", self.url):
+            return bytes(self._fs.cat_file(self.url))
+        return None
+
+    @PATIENCE.retrying
+    def info(self) -> dict[str, Any] | None:
+        with suppress(FileNotFoundError), explained("read", self.url):
+            return dict(self._fs.info(self.url))
+        return None
+
+    @PATIENCE.retrying
+    def names(self) -> list[str]:
+        """What the folder holds, sorted. A folder that does not exist holds nothing."""
+        with suppress(FileNotFoundError), explained("list", self.url):
+            own = self._fs._strip_protocol(self.url)
+            paths = [path.rstrip("/") for path in self._fs.ls(self.url, detail=False)]
+            return sorted(path.rpartition("/")[2] for path in paths if path != own)
+        return []
+
+    @PATIENCE.retrying
+    def files(self) -> list["Location"]:
+        """Every file at or below this location, sorted."""
+        with explained("list", self.url):
+            if self.is_local and os.path.isdir(self.url):
+                return self._located(list(files_below(self.url)))
+            return self._located(self._fs.find(self.url))
+
+    @PATIENCE.retrying
+    def matches(self) -> list["Location"]:
+        """What this location matches when it is read as a glob, sorted."""
+        with explained("list", self.url):
+            return self._located(self._fs.glob(self.url))
+
+    def _located(self, paths: list[str]) -> list["Location"]:
+        return [Location(path if self.is_local else self._fs.unstrip_protocol(path)) for path in sorted(paths)]
+
+    @PATIENCE.retrying
+    def write(self, content: bytes) -> None:
+        with explained("write", self.url):
+            if self.is_local:
+                with replacing(Path(self.url)) as file:
+                    file.write(content)
+            else:
+                self._fs.pipe_file(self.url, content)
+
+    @PATIENCE.retrying
+    def create(self, content: bytes) -> bool:
+        """Writes the file only if it does not exist. Of any number of racing callers, one gets True."""
+        with explained("write", self.url):
+            try:
+                if self.is_local:
+                    with replacing(Path(self.url), exclusive=True) as file:
+                        file.write(content)
+                else:
+                    self._fs.pipe_file(self.url, content, mode="create")
+            except OSError as error:
+                if isinstance(error, FileExistsError) or s3_code(error) == "PreconditionFailed":
+                    # A retried request loses to its own first try, if only the reply was lost.
+                    return not self.is_local and self.read() == content
+                raise
+        return True
+
+    @PATIENCE.retrying
+    def upload(self, source: Path) -> None:
+        with explained("write", self.url):
+            if self.is_local:
+                with source.open("rb") as original, replacing(Path(self.url)) as file:
+                    shutil.copyfileobj(original, file)
+            else:
+                self._fs.put_file(str(source), self.url)
+        self.expect_size(source.stat().st_size)
+
+    @PATIENCE.retrying
+    def download(self, target: Path) -> None:
+        try:
+            with explained("download", self.url):
+                self._fs.get_file(self.url, str(target))
+        except FileNotFoundError:
+            raise StorageError(f"{self} does not exist. Check the address.") from None
+
+    def copy_from(self, source: "Location") -> None:
+        if source.is_local:
+            self.upload(Path(source.url))
+            return
+        with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
+            source.download(copy := Path(scratch, "copy"))
+            self.upload(copy)
+
+    def expect_size(self, size: int) -> None:
+        if (found := (self.info() or {}).get("size")) != size:
+            raise StorageError(f"{self} was written with {size} bytes and has {found}. Check the storage.")
+
+    @PATIENCE.retrying
+    def remove(self) -> None:
+        """Deletes the file, or the folder with all that it holds."""
+        with suppress(FileNotFoundError), explained("delete", self.url):
+            if self.is_local and os.path.isdir(self.url):
+                shutil.rmtree(self.url)
+            else:
+                # fsspec's recursive rm would read [ and * in a name as a pattern.
+                for file in self.files():
+                    self._fs.rm_file(file.url)
+
+    def move(self, target: "Location") -> None:
+        with explained("move", self.url):
+            if self.is_local:
+                os.makedirs(target.parent.url, exist_ok=True)
+                os.rename(self.url, target.url)
+                return
+            for file in self.files():
+                self._fs.cp_file(file.url, target.url + file.url.removeprefix(self.url))
+        self.remove()
