@@ -1,0 +1,1 @@
+"""Labelled images, from the formats that they are published in, to shards."""

@@ -1,0 +1,81 @@
+"""What every reader of images yields, and the choices that they share."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from raytrain.config.data import ImageSettings
+from raytrain.data.images.pixels import Picture
+from raytrain.errors import InputError
+
+Label = int | str
+
+IMAGE_COLUMNS = ("image", "img", "path", "filepath", "imagepath", "imgpath", "file", "filename", "x", "data")
+LABEL_COLUMNS = ("label", "finelabel", "class", "classname", "category", "target", "y")
+_SPLIT_WORDS = {"train": "train|training|data_batch", "valid": "val|valid|validation|dev", "test": "test|testing|t10k"}
+
+
+@dataclass(frozen=True)
+class Example:
+    name: str
+    """For messages."""
+    picture: Picture
+    label: Label
+    classes: Sequence[str] | None = None
+    """The names that its file gives to the labels 0, 1, 2..."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    settings: ImageSettings
+    split: str
+    scratch: Path
+    note: Callable[[str], None]
+
+    def own_names(self, names: Sequence[str], where: str) -> list[str]:
+        """Of things named for several splits, this split's. Test data must never be trained on unasked."""
+        splits = {name: split_of(name) for name in names}
+        present = set(filter(None, splits.values()))
+        if len(present) < 2:
+            return list(names)
+        own = self.split if self.split in present else {"valid": "test", "test": "valid"}.get(self.split)
+        if own not in present:
+            raise InputError(f"{where} has {' and '.join(sorted(present))} data, and none for data.{self.split}.")
+        self.note(f"{where} holds several splits. data.{self.split} takes its {own} part.")
+        return [name for name in names if splits[name] == own]
+
+
+def split_of(name: str) -> str | None:
+    found = [split for split, words in _SPLIT_WORDS.items() if re.search(f"(?<![a-z])({words})(?![a-z])", name.lower())]
+    return found[0] if len(found) == 1 else None
+
+
+def known_columns(columns: Sequence[str], usual: Sequence[str]) -> list[str]:
+    """The columns with a usual name, whatever its letter case, spacing, plural or split."""
+
+    def plain(column: str) -> str:
+        return re.sub("train|test|valid|val|[^a-z]", "", column.lower())
+
+    return [column for name in usual for column in columns if plain(column) in (name, f"{name}s", f"{name}es")]
+
+
+def choose_column(columns: Sequence[str], candidates: Sequence[str], key: str, given: str | None, where: str) -> str:
+    """The column that `data.<key>` names, or else the only candidate."""
+    if given:
+        candidates = [given] if given in columns else [each for each in columns if each.lower() == given.lower()]
+    if len(candidates) != 1:
+        problem = (
+            f"has no column {given!r}" if given else f"does not show which column holds the {key.partition('_')[0]}"
+        )
+        raise InputError(f"{where} {problem}. Set data.{key} to one of: {', '.join(columns)}.")
+    return candidates[0]
+
+
+def as_label(value: object, where: str) -> Label:
+    """A whole number, also as a spreadsheet writes it, or else a name."""
+    text = "" if value is None else " ".join((value.decode() if isinstance(value, bytes) else str(value)).split())
+    if not text or text == "nan" or isinstance(value, list | dict):
+        raise InputError(f"{where} does not have one label. Give it one, or remove it.")
+    number = re.fullmatch(r"(0|-?[1-9]\d{0,17})([.,]0+)?", text)
+    return int(number[1]) if number else text

@@ -1,0 +1,56 @@
+"""IDX files, as MNIST's, gzipped or not. The labels are in a file beside the images."""
+
+import gzip
+import re
+import struct
+from collections.abc import Iterator
+from io import BufferedReader
+from pathlib import Path
+
+import numpy as np
+
+from raytrain.data.images.examples import Example, Reading
+from raytrain.data.images.pixels import MAX_PIXELS
+from raytrain.data.sources import Source
+from raytrain.errors import InputError
+
+
+def read_idx(file: Source, reading: Reading) -> Iterator[Example]:
+    labels_file = labels_beside(file)
+    with _open(labels_file.fetch(reading.scratch)) as labels, _open(file.fetch(reading.scratch)) as images:
+        magic, count, height, width = struct.unpack(">4I", images.read(16))
+        if magic != 0x803 or not 0 < height * width <= MAX_PIXELS:
+            raise ValueError("it does not hold 8-bit images")
+        if struct.unpack(">2I", labels.read(8)) != (0x801, count):
+            raise InputError(f"{labels_file} does not hold labels for the {count:,} images of {file}. Replace it.")
+        for number in range(1, count + 1):
+            pixels, label = images.read(height * width), labels.read(1)
+            if len(pixels) < height * width or not label:
+                raise ValueError(f"it or its labels end at image {number:,} of {count:,}")
+            yield Example(
+                f"{file}, image {number}", np.frombuffer(pixels, np.uint8).reshape(height, width, 1), label[0]
+            )
+
+
+def is_labels(file: Source) -> bool:
+    return bool(re.search("labels.idx1", file.location.name, re.IGNORECASE))
+
+
+def labels_beside(file: Source) -> Source:
+    def renamed(match: re.Match[str]) -> str:
+        word = {"images": "labels", "idx3": "idx1"}[match[0].lower()]
+        return word.upper() if match[0].isupper() else word
+
+    name = re.sub("images|idx3", renamed, file.location.name, flags=re.IGNORECASE)
+    for candidate in (name, name.removesuffix(".gz") if name.endswith(".gz") else f"{name}.gz"):
+        location = file.location.parent / candidate
+        if location != file.location and location.info():
+            return Source(location, candidate)
+    raise InputError(f"{file} needs its labels beside it, as in train-images-idx3-ubyte and train-labels-idx1-ubyte.")
+
+
+def _open(path: Path) -> gzip.GzipFile | BufferedReader:
+    """By content, because browsers unpack a download and leave its name."""
+    with path.open("rb") as file:
+        packed = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if packed else path.open("rb")

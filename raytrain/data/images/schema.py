@@ -1,0 +1,43 @@
+"""The shape, the classes and the pixel statistics of a set of images."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from raytrain.data.schema import Schema
+
+
+class Shape(NamedTuple):
+    height: int
+    width: int
+    channels: int
+
+
+@dataclass(frozen=True)
+class ImageSchema(Schema):
+    kind = "images"
+    shape: Shape
+    classes: list[str]
+    class_counts: list[int]
+    """In the training split, like the two below."""
+    mean: list[float]
+    deviation: list[float]
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            **self.shape._asdict(),
+            "class_count": len(self.classes),
+            "mean": self.mean,
+            "deviation": self.deviation,
+        }
+
+    def summary(self) -> dict[str, Any]:
+        return {"classes": self.classes, **self.shape._asdict(), "mean": self.mean, "deviation": self.deviation}
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": self.kind, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "ImageSchema":
+        return cls(
+            Shape(*values["shape"]), values["classes"], values["class_counts"], values["mean"], values["deviation"]
+        )

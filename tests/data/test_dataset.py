@@ -1,0 +1,63 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import raytrain
+from raytrain.data.dataset import Dataset, Split
+from raytrain.data.manifest import Shard
+from raytrain.data.shards import map_shard
+from raytrain.storage.location import Location
+from tests.support.runs import LSTM
+
+pytestmark = pytest.mark.usefixtures("corpus")
+
+
+def prepared(folder, cache_gb=1):
+    summary = raytrain.prepare(LSTM, {"data.dir": folder, "data.shard_mb": 2e-4})
+    return Dataset.open(Location.of(summary["dir"]), cache_gb)
+
+
+def tokens(dataset):
+    return dataset.splits["train"].take(np.arange(len(dataset.splits["train"])))["tokens"].tolist()
+
+
+def test_shards_are_mapped_and_not_copied():
+    dataset = prepared("prepared")
+    path = Path(dataset.location.url, dataset.manifest.splits["train"].shards[0].file)
+    mapped = map_shard(path)["tokens"]
+    with path.open("r+b") as file:
+        file.seek(path.read_bytes().index(mapped.tobytes()))
+        file.write(b"\xff\xff")
+    assert mapped[0] == 0xFFFF
+
+
+def test_remote_shards_read_like_local_ones_through_a_cache_smaller_than_the_data(bucket):
+    assert tokens(prepared(bucket, cache_gb=2000 / 2**30)) == tokens(prepared("prepared"))
+    cached = list(Path(os.environ["RAYTRAIN_CACHE_DIR"]).rglob("*.arrow"))
+    assert 0 < sum(path.stat().st_size for path in cached) <= 2000
+
+
+def test_a_damaged_copy_in_the_cache_is_fetched_again(bucket):
+    expected = tokens(prepared(bucket))
+    for path in Path(os.environ["RAYTRAIN_CACHE_DIR"]).rglob("*.arrow"):
+        path.write_bytes(b"damaged")
+    assert tokens(prepared(bucket)) == expected
+
+
+def test_a_damaged_shard_is_named(anywhere):
+    dataset = prepared(anywhere)
+    shard = dataset.location / dataset.manifest.splits["train"].shards[3].file
+    shard.write(shard.read()[:-1] + b"x")
+    with pytest.raises(raytrain.InputError, match=f"{shard.name} is missing or damaged"):
+        tokens(dataset)
+
+
+def test_positions_past_two_to_the_31_find_their_shard():
+    class Numbered:
+        def map(self, shard):
+            return {"shard": np.broadcast_to(int(shard.file), shard.count)}
+
+    split = Split(Numbered(), [Shard(file=str(index), count=2**30, size=0, sha256="") for index in range(5)])
+    assert split.take(np.array([2**31 - 1, 2**31, 2**32 + 5]))["shard"].tolist() == [1, 2, 4]
