@@ -1,0 +1,1 @@
+"""One file for each model. A model is registered by its settings, in `raytrain.config.models`."""

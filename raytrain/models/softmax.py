@@ -1,0 +1,21 @@
+"""Softmax regression."""
+
+import math
+
+from torch import Tensor, nn
+
+from raytrain.config.models import SoftmaxSettings
+from raytrain.data.images.schema import ImageSchema
+from raytrain.models.layers import Normalize
+
+
+class SoftmaxRegression(nn.Module):
+    def __init__(self, settings: SoftmaxSettings, schema: ImageSchema) -> None:
+        super().__init__()
+        self.normalize = Normalize(schema)
+        self.output = nn.Linear(math.prod(schema.shape), len(schema.classes))
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Logits (rows, classes) for images (rows, channels, height, width)."""
+        logits: Tensor = self.output(self.normalize(images).flatten(1))
+        return logits

@@ -1,0 +1,66 @@
+"""A causal transformer with GPT-2's layout and initialisation (Radford et al., 2019)."""
+
+import math
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from raytrain.config.models import TransformerSettings
+
+_DEVIATION = 0.02
+
+
+class Transformer(nn.Module):
+    def __init__(self, settings: TransformerSettings, vocabulary_size: int) -> None:
+        super().__init__()
+        assert settings.context is not None
+        self.context, self.dropout = settings.context, settings.dropout
+        self.embedding = nn.Embedding(vocabulary_size, settings.hidden)
+        self.positions = nn.Embedding(self.context, settings.hidden)
+        self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.layers))
+        self.norm = nn.LayerNorm(settings.hidden, bias=settings.bias)
+        self.output = _linear(settings.hidden, vocabulary_size, False, _DEVIATION)
+        nn.init.normal_(self.embedding.weight, std=_DEVIATION)
+        nn.init.normal_(self.positions.weight, std=_DEVIATION)
+        if settings.tied:
+            self.output.weight = self.embedding.weight
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Logits (rows, time, vocabulary) for tokens (rows, time)."""
+        hidden = self.embedding(tokens) + self.positions.weight[: tokens.shape[1]]  # (rows, time, width)
+        hidden = F.dropout(hidden, self.dropout, self.training)
+        for block in self.blocks:
+            hidden = block(hidden)
+        logits: Tensor = self.output(self.norm(hidden))
+        return logits
+
+
+class Block(nn.Module):
+    def __init__(self, settings: TransformerSettings) -> None:
+        super().__init__()
+        width, bias = settings.hidden, settings.bias
+        self.heads, self.dropout = settings.heads, settings.dropout
+        # Every block adds two terms to the residual stream, whose variance should not grow with the depth.
+        residual_deviation = _DEVIATION / math.sqrt(2 * settings.layers)
+        self.attention_norm = nn.LayerNorm(width, bias=bias)
+        self.attention_in = _linear(width, 3 * width, bias, _DEVIATION)
+        self.attention_out = _linear(width, width, bias, residual_deviation)
+        self.mlp_norm = nn.LayerNorm(width, bias=bias)
+        self.mlp_in = _linear(width, 4 * width, bias, _DEVIATION)
+        self.mlp_out = _linear(4 * width, width, bias, residual_deviation)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        dropout = self.dropout if self.training else 0.0
+        projected = self.attention_in(self.attention_norm(hidden)).unflatten(-1, (3, self.heads, -1))
+        query, key, value = projected.permute(2, 0, 3, 1, 4)  # each (rows, heads, time, width / heads)
+        attended = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+        hidden = hidden + F.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)), dropout)
+        return hidden + F.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(hidden)))), dropout)
+
+
+def _linear(inputs: int, outputs: int, bias: bool, deviation: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias)
+    nn.init.normal_(layer.weight, std=deviation)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer

@@ -1,0 +1,105 @@
+"""Every registered task and model is held to the promise. A new one joins these tests by being registered."""
+
+from typing import get_args
+
+import numpy as np
+import pytest
+import torch
+from pydantic import ValidationError
+
+import raytrain
+from raytrain.config.loading import load_config, shipped_configs
+from raytrain.config.models import ModelSettings
+from raytrain.config.section import CUSTOM
+from raytrain.config.tasks import TaskSettings
+from raytrain.data.images.schema import ImageSchema, Shape
+from raytrain.data.tokenizers import CharacterTokenizer
+from raytrain.engine.building import best_metric, build_task
+from tests.support.images import IMAGES, coloured
+from tests.support.ranks import KillAfter, finish_on, train_on
+from tests.support.runs import LSTM, train
+
+BASES = {"tokens": {**LSTM, "task": {}, "model": {}}, "images": IMAGES}
+# For whichever of these keys a task or a model has: small, and with every source of randomness on.
+SMALL = {
+    "window": 6,
+    "crop_padding": 1,
+    "flip": True,
+    "attack": {"epsilon": 0.03, "steps": 2},
+    "ramp_epochs": 1,
+    "repeats": {"discriminator": 2},
+    "hidden": 16,
+    "width": 4,
+    "widen": 1,
+    "latent": 4,
+    "dropout": 0.1,
+    "conditional": True,
+}
+STEPS = 28
+
+
+def small(kind, settings):
+    values = {"kind": kind, **{key: value for key, value in SMALL.items() if key in settings.model_fields}}
+    for layers in range(1, 20) if "layers" in settings.model_fields else ():
+        try:
+            return settings.model_validate(values | {"layers": layers}) and values | {"layers": layers}
+        except ValidationError:
+            continue
+    return values
+
+
+def combinations():
+    for task_kind, task in TaskSettings.kinds().items():
+        if task_kind == CUSTOM:
+            continue
+        models = [small(*item) for item in ModelSettings.kinds().items() if item[1].family == task.model_family]
+        assert models
+        losses = get_args(task.model_fields["loss"].annotation) if "loss" in task.model_fields else ()
+        cases = [({}, model) for model in models] + [({"loss": loss}, models[0]) for loss in losses[1:]]
+        for variant, model in cases:
+            settings = {"task": small(task_kind, task) | variant, "model": model, "optimizer.lr": 0.01}
+            name = "-".join([task_kind, model["kind"], *variant.values()])
+            yield pytest.param(BASES[task.data_kind], settings, id=name)
+
+
+def error_of(run):
+    """The validation loss. A task that has no such measure is a generator: its mean image should near the data's."""
+    model = raytrain.load_model(run, "latest")
+    if not hasattr(model, "generator"):
+        return raytrain.status(run).metrics["valid/loss"]
+    images, labels = coloured(60, 5)
+    made = model(torch.randn(60, model.latent, generator=torch.Generator().manual_seed(0)), torch.tensor(labels))
+    return np.abs(made.detach().movedim(1, 3).mean(0).numpy() - images.mean(0) / 255).mean()
+
+
+def test_every_model_has_a_task():
+    families = {task.model_family for task in TaskSettings.kinds().values()}
+    assert {model.family for model in ModelSettings.kinds().values()} <= families
+
+
+@pytest.mark.usefixtures("corpus", "images")
+@pytest.mark.parametrize(("config", "settings"), list(combinations()))
+def test_it_learns_and_ends_with_the_same_bits_when_killed_and_resumed_on_two_workers(config, settings):
+    settings = {**settings, "train.steps": STEPS, "checkpoint.every_steps": 5, "eval.every_steps": 99}
+    train(settings, "run.dir=untrained", "train.steps=0", config=config)
+    unbroken = train(settings, "run.dir=unbroken", config=config)
+    assert error_of("unbroken") < 0.8 * error_of("untrained")
+    assert train_on(1, settings, config=config, setup=KillAfter(12)) == [None]
+    resumed = finish_on(2, settings, config=config)
+    assert (resumed.attempts, resumed.weights_sha256) == (2, unbroken.weights_sha256)
+    assert resumed.metrics["valid/loss"] == unbroken.metrics["valid/loss"]
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_every_shipped_config_builds(name):
+    config = load_config(name)
+    images = ImageSchema(Shape(32, 32, 3), list("abcdefghij"), [1] * 10, [0.5] * 3, [0.25] * 3)
+    task = build_task(
+        config, images if config.data.kind == "images" else CharacterTokenizer("\nab"), torch.device("cpu")
+    )
+    updated = {id(parameter) for phase in task.phases() for parameter in phase.module.parameters()}
+    assert updated == {id(parameter) for parameter in task.model.parameters()}
+    metric = best_metric(config, task)
+    assert (metric and metric[0]) == {"lm": "loss", "classifier": "accuracy", "adversarial": "robust_accuracy"}.get(
+        config.task.kind
+    )
