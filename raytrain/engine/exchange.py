@@ -1,0 +1,132 @@
+"""Adds up the gradients of a batch's slices, across the workers."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._C._distributed_c10d import GradBucket
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from raytrain.engine.group import Group
+
+Compute = Callable[[], Tensor]
+
+
+class LocalSum:
+    """On one worker autograd itself adds the slices in order."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        self.parameters = parameters
+
+    def clear(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def add(self, compute: Compute | None, last: bool) -> None:
+        """One round: the gradient of this worker's slice, if it has one."""
+        if compute and (loss := compute()).requires_grad:
+            loss.backward(inputs=self.parameters)
+
+    def total(self) -> list[Tensor]:
+        """The sum for each parameter. One that no slice used gets zeros, as it does under DDP."""
+        return [torch.zeros_like(each) if each.grad is None else each.grad for each in self.parameters]
+
+
+class AllReduceSum(LocalSum):
+    """DDP's usual exchange. The order of its additions depends on the number of workers."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__(parameters)
+        self._ddp = DistributedDataParallel(
+            _WholeLoss(parameters), init_sync=False, forward_sync_buffers=False, gradient_as_bucket_view=True
+        )
+        self._ddp.register_comm_hook(None, self._exchange)
+
+    def add(self, compute: Compute | None, last: bool) -> None:
+        with contextlib.nullcontext() if last else self._ddp.no_sync():
+            self._ddp(compute).backward(inputs=self.parameters)
+
+    def _exchange(self, _: None, bucket: GradBucket) -> Future[Tensor]:
+        # The default hook divides by the number of workers first, which rounds unless that is a power of two.
+        summed: Future[Tensor] = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+        return summed.then(lambda done: done.value()[0])
+
+
+class OrderedSum(AllReduceSum):
+    """Each rank adds up its share of every bucket, in slice order. One all-gather ends the update."""
+
+    def __init__(self, parameters: list[nn.Parameter], workers: int) -> None:
+        self._workers = workers
+        self._arriving: list[tuple[Any, Tensor, Tensor]] = []
+        self._shares: list[tuple[Tensor, Tensor]] = []
+        super().__init__(parameters)
+        # DDP lays its buckets out anew after the first round, which must not happen in the middle of a sum.
+        self.add(None, last=True)
+
+    def clear(self) -> None:
+        self._shares = []
+
+    def add(self, compute: Compute | None, last: bool) -> None:
+        super().clear()
+        self._ddp(compute).backward(inputs=self.parameters)
+        for index, (transfer, bucket, received) in enumerate(self._arriving):
+            transfer.wait()
+            parts = received.view(self._workers, -1)  # (slices of this round, share)
+            if index == len(self._shares):
+                self._shares.append((bucket, torch.zeros_like(parts[0])))
+            for part in parts:
+                self._shares[index][1].add_(part)
+        self._arriving = []
+
+    def total(self) -> list[Tensor]:
+        for bucket, share in self._shares:
+            whole = share.new_empty(self._workers, len(share))
+            dist.all_gather(list(whole), share)
+            bucket.copy_(whole.flatten()[: len(bucket)])  # Each .grad is a view of its bucket.
+        return super().total()
+
+    def _exchange(self, _: None, bucket: GradBucket) -> Future[Tensor]:
+        flat = bucket.buffer()
+        sent = nn.functional.pad(flat, (0, -len(flat) % self._workers))
+        received = torch.empty_like(sent)
+        self._arriving.append((dist.all_to_all_single(received, sent, async_op=True), flat, received))
+        unchanged: Future[Tensor] = Future(devices=[flat.device] if flat.is_cuda else None)
+        unchanged.set_result(flat)
+        return unchanged
+
+
+def gradient_sum(parameters: list[nn.Parameter], group: Group, slices: int, exact: bool) -> LocalSum:
+    if group.size == 1:
+        return LocalSum(parameters)
+    # Two numbers and some zeros have the same sum in any order.
+    return OrderedSum(parameters, group.size) if exact and slices > 2 else AllReduceSum(parameters)
+
+
+class _WholeLoss(nn.Module):
+    """Shows DDP only a phase's parameters, and keeps the phase's whole loss inside one forward."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(parameters)
+        self._all = parameters
+
+    def forward(self, compute: Compute | None) -> Tensor:
+        loss = compute() if compute else self._all[0].new_zeros(())
+        return cast(Tensor, _Reaching.apply(loss, *self._all))  # type: ignore[no-untyped-call]
+
+
+class _Reaching(torch.autograd.Function):
+    """Makes the backward pass visit every parameter, so that DDP never waits for one that a slice did not use."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.count = len(parameters)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return gradients[0], *[None] * ctx.count

@@ -1,0 +1,91 @@
+"""The workers of a run. Decisions and bytes travel over gloo, so that no GPU waits for them."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from raytrain.engine.pulse import Pulse
+
+
+class Group:
+    def __init__(self, device: torch.device, alone: bool = False) -> None:
+        self.device, self.pulse = device, Pulse(device)
+        joined = dist.is_initialized() and not alone
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+        self._host = dist.new_group(backend="gloo") if self.size > 1 and dist.get_backend() != "gloo" else None
+
+    def owns(self, index: int) -> bool:
+        return index % self.size == self.rank
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any rank has set it."""
+        if self.size == 1:
+            return list(flags)
+        votes = torch.tensor(flags, dtype=torch.int32)
+        dist.all_reduce(votes, group=self._host)
+        return [bool(vote) for vote in votes.tolist()]
+
+    def add_up(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrites the tensors with rank 0's."""
+        by_type: dict[torch.dtype, list[Tensor]] = {}
+        for tensor in tensors if self.size > 1 else ():
+            by_type.setdefault(tensor.dtype, []).append(tensor.detach())
+        for members in by_type.values():
+            flat = torch.cat([member.flatten() for member in members])
+            dist.broadcast(flat.view(torch.uint8), 0)
+            for member, part in zip(members, flat.split([member.numel() for member in members]), strict=True):
+                member.copy_(part.view(member.shape))
+
+    def share(self, content: bytes = b"", source: int = 0) -> bytes:
+        """The source's bytes, on every rank."""
+        if self.size == 1:
+            return content
+        length = torch.tensor(len(content))
+        dist.broadcast(length, source, group=self._host)
+        buffer = bytearray(content if self.rank == source else int(length))
+        if buffer:
+            dist.broadcast(torch.from_numpy(np.frombuffer(buffer, np.uint8)), source, group=self._host)
+        return content if self.rank == source else bytes(buffer)
+
+    def share_json(self, value: Any = None) -> Any:
+        return json.loads(self.share(json.dumps(value).encode()))
+
+    def gather(self, content: bytes) -> list[bytes]:
+        """Every rank's bytes, on every rank."""
+        if self.size == 1:
+            return [content]
+        lengths = [torch.tensor(0) for _ in range(self.size)]
+        dist.all_gather(lengths, torch.tensor(len(content)), group=self._host)
+        longest = max(map(int, lengths))
+        parts = [torch.empty(longest, dtype=torch.uint8) for _ in lengths]
+        own = torch.frombuffer(bytearray(content.ljust(longest)), dtype=torch.uint8)
+        dist.all_gather(parts, own, group=self._host)
+        return [part[: int(length)].numpy().tobytes() for part, length in zip(parts, lengths, strict=True)]
+
+    def gather_json(self, value: Any) -> list[Any]:
+        return [json.loads(part) for part in self.gather(json.dumps(value).encode())]
+
+    def gather_tensors(self, tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+        """Every rank's tensors, in host memory on every rank."""
+        if self.size == 1:
+            return [host_copy(tensors)]
+        return [safetensors.torch.load(part) for part in self.gather(safetensors.torch.save(host_copy(tensors)))]
+
+
+def host_copy(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies that training cannot change, and that share no memory, as safetensors requires."""
+    return {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }

@@ -1,0 +1,22 @@
+"""What a driver hands to its workers."""
+
+from typing import Any
+
+from raytrain.runs.attempts import DataOrigin
+from raytrain.runs.processes import Process
+from raytrain.storage.records import Record
+
+
+class Job(Record):
+    launch: str
+    driver: Process
+    config: dict[str, Any]
+    run: str
+    """Absolute, like the data's location: workers start in other folders."""
+    run_id: str
+    data: DataOrigin
+    slice_size: int
+    schedule_steps: int
+    folder: str
+    """Where the command ran. It and the search path are relative where each node has its own copy."""
+    search_path: list[str]

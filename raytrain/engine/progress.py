@@ -1,0 +1,57 @@
+"""The part of the training state that is not tensors: a checkpoint's state.json."""
+
+import math
+from typing import Any, Literal
+
+from raytrain.config.settings import TrainSettings
+from raytrain.data.batches import Position
+from raytrain.storage.records import Record
+
+STATE_FILE = "state.json"
+
+
+class Best(Record):
+    folder: str
+    step: int
+    metric: str
+    mode: Literal["min", "max"]
+    value: float
+
+    def beats(self, other: "Best | None") -> bool:
+        if not math.isfinite(self.value):
+            return False
+        return other is None or (self.value < other.value if self.mode == "min" else self.value > other.value)
+
+
+class Progress(Record):
+    step: int = 0
+    epoch: int = 0
+    batch: int = 0
+    batches_per_epoch: int
+    evaluation: Literal["none", "owed", "done"] = "none"
+    """Of the weights at this step."""
+    best: Best | None = None
+    closing_best: Best | None = None
+    """Set when the unscheduled validation at the end of a run beat `best`. The next step forgets it."""
+    updates: dict[str, int] = {}
+    skipped: int = 0
+    skipped_in_a_row: dict[str, int] = {}
+    schedules: dict[str, dict[str, Any]] = {}
+    metrics: dict[str, float] = {}
+    """The latest value of each."""
+
+    @property
+    def position(self) -> Position:
+        return Position(self.epoch, self.batch)
+
+    def fit_epoch(self, batches: int) -> None:
+        """Keeps the same share of the epoch done, if a changed task cuts the data differently."""
+        self.batch, self.batches_per_epoch = self.batch * batches // self.batches_per_epoch, batches
+
+    def last_step(self, limits: TrainSettings, batches_per_step: int) -> int:
+        epochs = 1 if limits.epochs is None and limits.steps is None else limits.epochs
+        ends = [] if limits.steps is None else [limits.steps]
+        if epochs is not None:
+            batches_left = (epochs - self.epoch) * self.batches_per_epoch - self.batch
+            ends.append(self.step - (-batches_left // batches_per_step))
+        return max(self.step, min(ends))

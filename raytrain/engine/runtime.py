@@ -1,0 +1,85 @@
+"""How this process computes: threads, precision and determinism."""
+
+import contextlib
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.utils.deterministic
+
+from raytrain.config.settings import Config
+from raytrain.data.shuffle import ORDER_VERSION
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    threads: int
+    exact: bool
+    bf16: bool
+
+    @classmethod
+    def of(cls, config: Config, device: torch.device) -> "Runtime":
+        on_gpu, train = device.type == "cuda", config.train
+        has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        bf16 = has_bf16 if train.precision == "auto" else train.precision == "bf16"
+        return cls(device, config.cluster.threads, not on_gpu if train.exact is None else train.exact, bf16)
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if not self.bf16:
+            return contextlib.nullcontext()
+        # A weight that was cached by a pass without gradients would get none from a later pass.
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+
+    def conditions(self) -> dict[str, Any]:
+        """What the bits of a result depend on, under the names that a warning uses."""
+        return {
+            "train.exact": self.exact,
+            "train.precision": "bf16" if self.bf16 else "fp32",
+            "the thread count (cluster.cpus_per_worker)": self.threads,
+            "the processor": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else _processor(),
+            "the torch version": str(torch.__version__),
+            "the version of the data order": ORDER_VERSION,
+        }
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Sets torch's global switches, and puts them and its generators back afterwards: this may be a notebook."""
+        determinism: Any = torch.utils.deterministic
+        threads, mode = torch.get_num_threads(), torch.get_deterministic_debug_mode()
+        fill, benchmark = determinism.fill_uninitialized_memory, torch.backends.cudnn.benchmark
+        torch.set_num_threads(self.threads)
+        torch.backends.cudnn.benchmark = not self.exact
+        if self.exact:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+            determinism.fill_uninitialized_memory = False
+        try:
+            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+                yield
+        finally:
+            torch.set_num_threads(threads)
+            torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
+            determinism.fill_uninitialized_memory, torch.backends.cudnn.benchmark = fill, benchmark
+
+
+def local_device(config: Config, index: int = 0) -> torch.device:
+    """The device for a process that no cluster has placed."""
+    wanted = config.cluster.gpus_per_worker
+    if wanted and not torch.cuda.is_available():
+        raise config.mistake("cluster.gpus_per_worker", "asks for a GPU, and this machine has none. Set it to 0.")
+    if wanted == 0 or not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device("cuda", index % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def _processor() -> str:
+    name = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"

@@ -1,0 +1,175 @@
+"""One worker's part in one attempt. A first start, a restart and a resume all take this path."""
+
+import contextlib
+import platform
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from raytrain.config.importing import extend_search_path
+from raytrain.config.settings import Config, show
+from raytrain.data.batches import LaneSizes
+from raytrain.data.dataset import Dataset
+from raytrain.engine.building import best_metric, build_batches, build_task
+from raytrain.engine.census import Census
+from raytrain.engine.feed import Feed
+from raytrain.engine.group import Group
+from raytrain.engine.job import Job
+from raytrain.engine.link import Link
+from raytrain.engine.loop import Loop
+from raytrain.engine.progress import Progress
+from raytrain.engine.runtime import Runtime
+from raytrain.engine.state import TrainingState
+from raytrain.engine.update import Updater
+from raytrain.errors import InputError
+from raytrain.runs.attempts import AttemptRecord, Ending
+from raytrain.runs.checkpoints import Checkpoint
+from raytrain.runs.folder import RunFolder
+from raytrain.runs.recorder import Recorder
+from raytrain.storage.location import Location
+from raytrain.storage.retries import PATIENCE
+from raytrain.tasks.task import Task
+from raytrain.version import __version__
+
+
+def run_attempt(job: Job, group: Group, link: Link) -> Ending | None:
+    """Returns None if the run is to go on with other workers."""
+    extend_search_path(job.search_path)
+    config = Config.model_validate(job.config)
+    runtime = Runtime.of(config, group.device)
+    with runtime.applied(), PATIENCE.lasting(config.cluster.outage_seconds):
+        return _Worker(job, config, runtime, group, link).run()
+
+
+class _Worker:
+    def __init__(self, job: Job, config: Config, runtime: Runtime, group: Group, link: Link) -> None:
+        self.job, self.config, self.runtime, self.group, self.link = job, config, runtime, group, link
+        self.folder = RunFolder(Location(job.run))
+        self.warnings: list[str] = []
+
+    def run(self) -> Ending | None:
+        job, config, group = self.job, self.config, self.group
+        dataset = Dataset.open(Location(job.data.location), config.data.cache_gb)
+        task = build_task(config, dataset.schema, group.device)
+        batches = build_batches(config, task, dataset)
+        sizes = LaneSizes(config.train.batch_size, job.slice_size, config.eval.max_batches)
+        lanes = {name: task.lanes(split, sizes) for name, split in dataset.splits.items() if name != "train"}
+        updaters = [
+            Updater(phase, task.model, config, self.runtime, group, job.slice_size, job.schedule_steps)
+            for phase in task.phases()
+        ]
+        progress = Progress(batches_per_epoch=batches.per_epoch)
+        state = TrainingState(config, dataset.schema, task.model, updaters, progress, group)
+        checkpoint = self._restore(task, state)
+        conditions = self._conditions()
+
+        recorder = self._claim(conditions) if group.rank == 0 else None
+        feed = Feed(batches, job.slice_size, max(each.phase.repeats for each in updaters), group)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(feed.close)
+            if recorder:
+                cleanup.callback(recorder.abandon)
+                if checkpoint:
+                    recorder.resume_from(checkpoint)
+            del checkpoint
+            attempt = group.share_json(recorder and recorder.attempt.number)
+            stops = self._stops(recorder)
+
+            def leaves() -> bool:
+                return stops() or (recorder is not None and self.link.request() == "regroup")
+
+            loop = Loop(
+                task, state, feed, lanes, self.runtime, attempt, recorder, Census(group, self.link.node), leaves
+            )
+            if self.link.reason:
+                loop.report.say("restart", self.link.reason)
+            for warning in self.warnings:
+                loop.report.say("warning", warning)
+            loop.report.say("started", self._introduction(state))
+            ending: Ending | None = loop.fit()
+            if recorder:
+                if ending == "stopped" and self.link.request() == "regroup" and not stops():
+                    ending = None
+                with group.pulse.doing("storing"):
+                    recorder.close(ending)
+        # This also keeps the ranks together: some launchers end every worker once the first has left.
+        agreed: Ending | None = group.share_json(ending)
+        group.any(True)
+        return agreed
+
+    def _restore(self, task: Task, state: TrainingState) -> Checkpoint | None:
+        """Rank 0 reads and verifies the checkpoint, and hands it to the others."""
+        checkpoint = None
+        if self.group.rank == 0:
+            if (record := self.folder.record()) is None or record.id != self.job.run_id:
+                raise InputError(
+                    f"The worker on {self.link.node} does not find this run in {self.job.run}. "
+                    "Put run.dir on S3, or on a disk that every node mounts."
+                )
+            with self.group.pulse.doing("storing"):
+                checkpoint = self.folder.checkpoints.load_latest(self.warnings.append)
+        own = checkpoint.files if checkpoint else {}
+        files = {name: self.group.share(own.get(name, b"")) for name in self.group.share_json(list(own))}
+        if not files:
+            self.group.copy_from_first(task.model.state_dict().values())
+            return None
+        state.restore(files, self.warnings.append)
+        progress = state.progress
+        best = progress.closing_best or progress.best
+        if best and (best.metric, best.mode) != best_metric(self.config, task):
+            self.warnings.append("eval.metric or eval.mode has changed, so the search for the best starts again.")
+            progress.best = progress.closing_best = None
+        return checkpoint
+
+    def _conditions(self) -> dict[str, Any]:
+        """What equal bits depend on. Where the workers differ, every value is listed."""
+        own = {
+            **self.runtime.conditions(),
+            "train.micro_batch_size": self.job.slice_size,
+            "train.compile": self.config.train.compile,
+        }
+        everyone = self.group.gather_json(own)
+        return {name: " and ".join(sorted({show(each[name]) for each in everyone})) for name in own}
+
+    def _claim(self, conditions: dict[str, Any]) -> Recorder:
+        job, attempts = self.job, self.folder.attempts
+        if (previous := attempts.newest()) and self.folder.checkpoints.newest():
+            for name, old in previous[1].conditions.items():
+                if conditions.get(name, old) != old:
+                    self.warnings.append(
+                        f"{name[0].upper() + name[1:] if name.startswith('the') else name} was {old} and is now "
+                        f"{conditions[name]}, so the weights will not equal an unbroken run's bit for bit."
+                    )
+        record = AttemptRecord(
+            launch=job.launch,
+            started=time.time(),
+            driver=job.driver,
+            config=self.config.stored_values(),
+            data=job.data,
+            workers=self.group.size,
+            slice_size=job.slice_size,
+            conditions=conditions,
+            versions={"python": platform.python_version(), "raytrain": __version__, "torch": torch.__version__},
+        )
+        return Recorder(self.folder, attempts.claim(record), job.launch, self.config.checkpoint)
+
+    def _stops(self, recorder: Recorder | None) -> Callable[[], bool]:
+        if recorder is None:
+            return lambda: self.link.request() == "stop"
+        deadline = float("inf")
+        if seconds := self.config.train.max_seconds:
+            records = filter(None, (attempt.record() for attempt in self.folder.attempts.all()))
+            deadline = seconds + min(record.started for record in records if record.launch == self.job.launch)
+        return lambda: self.link.request() == "stop" or recorder.stop_requested or time.time() > deadline
+
+    def _introduction(self, state: TrainingState) -> str:
+        step, size = state.progress.step, self.group.size
+        device = "GPU" if self.group.device.type == "cuda" else "CPU"
+        parameters = sum(parameter.numel() for parameter in state.model.parameters())
+        return (
+            f"{f'Resuming at step {step}' if step else 'Training'} on {size} {device} worker{'s' * (size > 1)}: "
+            f"{parameters:,} parameters, batches of {self.config.train.batch_size} in slices of {self.job.slice_size}, "
+            f"{state.progress.batches_per_epoch:,} to an epoch."
+        )

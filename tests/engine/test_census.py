@@ -1,0 +1,38 @@
+from pathlib import Path
+
+import pytest
+
+from raytrain.engine import census
+from raytrain.engine.census import Reading, slow_workers
+from tests.support.ranks import finish_on
+from tests.support.runs import warnings
+
+
+def readings(*paces):
+    return [Reading(f"node-{rank}", {}, seconds, slices) for rank, (seconds, slices) in enumerate(paces)]
+
+
+@pytest.mark.parametrize(
+    ("paces", "expected"),
+    [
+        ([(2, 10), (2, 10), (6, 10)], {2: 3}),
+        ([(4, 20), (2, 10)], {}),  # It has twice the slices.
+        ([(2, 10), (0.5, 0)], {}),  # One is idle.
+        ([(0.01, 10), (0.05, 10)], {}),  # Too little of the step to matter.
+        ([(5, 10)], {}),
+    ],
+)
+def test_a_worker_is_slow_by_its_time_for_a_slice(paces, expected):
+    assert slow_workers(readings(*paces), elapsed=10) == pytest.approx(expected)
+
+
+def take_census_often(rank):
+    census.SECONDS_BETWEEN = 0.3
+
+
+def test_a_persistently_slow_worker_is_named_once(corpus):
+    Path("gate").write_text("0.15")
+    task = {"kind": "tests.support.toys:Slowed", "args": {"gate": "gate", "rank": 1}}
+    finish_on(2, {"task": task}, "train.steps=20", setup=take_census_often)
+    assert warnings().count("Worker 1 on") == 1
+    assert "Worker 0" not in warnings()
