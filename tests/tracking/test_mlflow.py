@@ -1,0 +1,154 @@
+import contextlib
+import math
+import platform
+import shlex
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+
+import raytrain
+from raytrain.engine.loop import Loop
+from raytrain.tracking import delivery
+from tests.support.mlflow import history, only_run
+from tests.support.proxy import HANG_UP, Proxy
+from tests.support.ranks import KillAfter, finish_on, train_on
+from tests.support.runs import cli, curve, train
+from tests.support.servers import free_port, wait_for
+from tests.support.toys import toy
+
+pytestmark = pytest.mark.usefixtures("corpus")
+
+
+@pytest.fixture
+def tracked(mlflow_server, workspace):
+    return {"tracking.uri": mlflow_server, "tracking.experiment": workspace.name}
+
+
+def test_by_default_a_run_goes_to_sqlite_with_its_settings_commit_samples_and_checkpoints(workspace, capsys):
+    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init", "-q"], ["commit", "-q", "--allow-empty", "-m", "Start"]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True)
+    status = train("tracking.uri=null", {"tracking.tags": {"who's (here)": "x'y"}})
+    uri = shlex.split(capsys.readouterr().err.splitlines()[-1])[-1]
+    assert uri == f"sqlite:///{workspace}/mlflow.db"
+    client, run = only_run(uri, "raytrain")
+    assert (run.info.run_name, run.info.status) == ("run", "FINISHED")
+    assert (run.data.params["model.hidden"], run.data.params["optimizer.lr"]) == ("12", "0.02")
+    assert run.data.tags["mlflow.source.git.commit"] == subprocess.getoutput("git rev-parse HEAD")
+    assert run.data.tags["raytrain.checkpoints"] == f"{workspace}/run/checkpoints"
+    assert run.data.tags["raytrain.weights_sha256"] == status.weights_sha256
+    assert run.data.tags["who_s _here_"] == "x'y"
+    own = {name: value for name, value in run.data.metrics.items() if not name.startswith(("system/", "cluster/"))}
+    assert own == {**status.metrics, "train/epoch": 1.2}
+    samples = [Path(each.path).name for each in client.list_artifacts(run.info.run_id, "samples")]
+    assert samples == sorted(path.name for path in Path("run/samples").iterdir())
+    assert len(samples) == 3
+    assert run.info.artifact_uri.startswith(f"file://{workspace}/mlartifacts/")
+
+
+def test_restarts_and_changed_settings_share_one_run_with_each_step_once(tracked):
+    train_on(1, "checkpoint.every_steps=10", setup=KillAfter(14))
+    train(tracked, "train.steps=20")
+    train(tracked, "train.steps=40", "tracking.experiment=another")
+    client, run = only_run(*tracked.values())
+    assert history(client, run, "train/loss") == list(curve("train/loss").items())
+    assert [step for step, _ in history(client, run, "speed/tokens_per_second")] == list(range(1, 41))
+    assert (run.data.params["train.steps"], run.data.tags["changed.train.steps"]) == ("30", "40")
+    assert client.get_experiment_by_name("another") is None
+
+
+def test_an_outage_warns_once_and_the_same_command_delivers_later(tracked, capsys):
+    assert train(f"tracking.uri=http://ann:hunter2@127.0.0.1:{free_port()}").state == "finished"
+    errors = capsys.readouterr().err
+    assert errors.count("Cannot log to MLflow") == 1
+    assert all("hunter2" not in text for text in [errors, *(p.read_text() for p in Path("run").rglob("*.json*"))])
+    train(tracked)
+    client, run = only_run(*tracked.values())
+    assert (run.info.status, len(history(client, run, "train/loss"))) == ("FINISHED", 30)
+
+
+def test_a_nan_metric_leaves_the_run_readable(tracked):
+    train(tracked, "eval.every_steps=1", "train.steps=3", config=toy("Scripted", scores=[1, "inf", "nan"]))
+    train(tracked, "eval.every_steps=1", "train.steps=3", config=toy("Scripted", scores=[1, "inf", "nan"]))
+    (_, first), (_, second), (_, third) = history(*only_run(*tracked.values()), "valid/loss")
+    assert (first, second > 1e308, math.isnan(third)) == (1, True, True)
+
+
+def test_a_failed_run_is_marked_failed_with_its_error(tracked):
+    with pytest.raises(raytrain.TrainingError):
+        train(tracked, config=toy("Faulty", rank=0))
+    _, run = only_run(*tracked.values())
+    assert run.info.status == "FAILED"
+    assert "the task's own bug" in run.data.tags["raytrain.error"]
+
+
+@pytest.fixture
+def proxied(tracked):
+    with Proxy(tracked["tracking.uri"]) as proxy:
+        proxy.settings = {**tracked, "tracking.uri": proxy.url}
+        yield proxy
+
+
+def test_an_outage_in_the_middle_warns_once_and_the_metrics_arrive(tracked, proxied, monkeypatch, capsys):
+    step, refused = Loop.step, []
+
+    def step_with_outage(loop):
+        if loop.progress.step == 5:
+            wait_for(lambda: steps_on_server(tracked), "the first metrics")
+            proxied.rule = lambda request: refused.append(request) or HANG_UP
+        if loop.progress.step == 15:
+            wait_for(lambda: refused, "a refusal")
+            proxied.rule = lambda request: None
+        step(loop)
+
+    monkeypatch.setattr(Loop, "step", step_with_outage)
+    train(proxied.settings)
+    assert capsys.readouterr().err.count("Cannot log to MLflow") == 1
+    assert steps_on_server(tracked) == list(range(1, 31))
+
+
+def steps_on_server(tracked):
+    with contextlib.suppress(AttributeError, ValueError):
+        return [step for step, _ in history(*only_run(*tracked.values()), "train/loss")]
+    return []
+
+
+def test_a_server_that_never_replies_holds_no_step_and_the_last_flush_has_a_limit(proxied, monkeypatch, capsys):
+    released = threading.Event()
+    proxied.rule = lambda request: released.wait() and HANG_UP
+    monkeypatch.setattr(delivery, "_LAST_SECONDS", 0.1)
+    try:
+        assert train(proxied.settings).state == "finished"
+        assert "too slow to wait for" in capsys.readouterr().err
+    finally:
+        released.set()
+
+
+def test_a_refused_host_name_is_explained_and_sync_delivers_everything_once(tracked, proxied, capsys):
+    proxied.rule = lambda request: request.headers.replace_header("Host", "mlflow.research.svc:5000")
+    train(proxied.settings)
+    assert "--allowed-hosts" in capsys.readouterr().err
+    refused = cli("sync", "run")
+    assert (refused.returncode, "--allowed-hosts" in refused.stderr) == (1, True)
+    proxied.rule = lambda request: None
+    first, second = raytrain.sync("run"), raytrain.sync("run")
+    assert (first["samples_sent"], second["samples_sent"], second["metrics_sent"]) == (3, 0, 0)
+    assert steps_on_server(tracked) == list(range(1, 31))
+    assert only_run(*tracked.values())[1].info.status == "FINISHED"
+
+
+def test_sync_shows_an_untracked_runs_restarts_resizes_and_machine_use(tracked):
+    train_on(1, "checkpoint.every_steps=10", setup=KillAfter(14))
+    raytrain.sync("run", tracked)
+    assert only_run(*tracked.values())[1].info.status == "FAILED"
+    finish_on(2)
+    raytrain.sync("run", tracked)
+    client, run = only_run(*tracked.values())
+    assert history(client, run, "cluster/workers") == [(step, 1 + (step > 14)) for step in range(1, 31)]
+    assert run.data.tags["raytrain.attempt.0002"] == "Resuming at step 10 on 2 CPU workers"
+    assert 0 < run.data.metrics[f"system/{platform.node()}/system_memory_usage_percentage"] < 100
+    assert f"system/{platform.node()}/cpu_utilization_percentage" in run.data.metrics
+    with pytest.raises(raytrain.InputError, match="only tracking settings"):
+        raytrain.sync("run", "train.steps=1")
