@@ -1,0 +1,305 @@
+"""Trains through `ray job submit` on three nodes and S3, under seeded faults, and compares with an undisturbed run.
+
+    python benchmarks/chaos.py lm
+    python benchmarks/chaos.py classifier gan --images mnist/t10k-images-idx3-ubyte.gz
+
+It starts its own Ray nodes, MinIO and MLflow on this machine, and needs what `make setup` installs on the PATH.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import psutil
+import s3fs
+
+import raytrain
+from raytrain.runs.folder import RunFolder
+from raytrain.runs.journal import JournalReader
+from tests.support.cluster import Cluster
+from tests.support.mlflow import history, only_run
+from tests.support.proxy import HANG_UP, Proxy
+from tests.support.runs import curve
+from tests.support.servers import BIN, Minio, Mlflow, wait_for
+
+# Each has dropout, carried state or BatchNorm, and three slices or more, so that a change of size would show.
+TASKS = {
+    "lm": {"extends": "demo", "model": {"hidden": 64, "layers": 2, "dropout": 0.2}, "task": {"sample_tokens": 20}},
+    "classifier": {"extends": "mnist", "model": {"kind": "resnet", "layers": 8}, "task": {"crop_padding": 2}},
+    "gan": {"extends": "mnist-dcgan", "model": {"width": 8}},
+}
+SHARED = {
+    "optimizer": {"schedule": {"steps": 10_000}},
+    "train": {"batch_size": 32, "micro_batch_size": 9},
+    "eval": {"every_steps": 150, "max_batches": 4},
+    "log": {"every_steps": 5},
+    "checkpoint": {"every_steps": 25},
+    "cluster": {"workers": [2, 3], "max_restarts": 100, "hang_seconds": 12},
+}
+FAULTS = {
+    "kill_worker": 3,
+    "kill_in_save": 3,
+    "lose_node": 2,
+    "drain_node": 1,
+    "freeze_worker": 1,
+    "lose_cluster": 1,
+    "stop_job": 1,
+    "s3_outage": 2,
+    "mlflow_outage": 2,
+    "corrupt_checkpoint": 2,
+}
+SHORT = ("kill_in_save", "freeze_worker", "lose_node", "s3_outage", "corrupt_checkpoint", "lose_cluster")
+NODES = 3
+OUTAGE_SECONDS = 8
+
+
+class Chaos:
+    """Each fault returns the time at which it struck."""
+
+    def __init__(self, task: str, cluster: Cluster, minio: Minio, s3: Proxy, mlflow: Mlflow, seed: int) -> None:
+        self.task, self.cluster, self.minio, self.s3, self.mlflow = task, cluster, minio, s3, mlflow
+        self.run, self.random = f"s3://chaos/{task}", random.Random(f"{seed} {task}")
+        self.jobs, self.count = 0, 0
+        self._entries: list = []
+        self._journal: JournalReader | None = None
+
+    def kill_worker(self) -> float:
+        self._any_worker().kill()
+        return self._restarts()
+
+    def kill_in_save(self) -> float:
+        """Kills the worker that uploads a checkpoint, at one of its files or at the pointer after them."""
+        file = self.random.choice(["optimizer.safetensors", "state.json", "manifest.json", "latest.json"])
+        workers, killed = self._workers(), threading.Event()
+
+        def kill_sender(request):
+            if request.command == "PUT" and request.path.endswith(file) and not killed.is_set():
+                for worker in workers:
+                    if any(each.laddr.port == request.client_address[1] for each in worker.net_connections()):
+                        worker.kill()
+                        killed.set()
+                        return HANG_UP
+            return None
+
+        self.s3.rule = kill_sender
+        wait_for(killed.is_set, "a save")
+        self.s3.rule = lambda request: None
+        return self._restarts()
+
+    def freeze_worker(self) -> float:
+        self._any_worker().suspend()
+        return self._restarts()
+
+    def lose_node(self) -> float:
+        self.cluster.lose(self.random.choice(self.cluster.busy_nodes()))
+        return self._restarts()
+
+    def drain_node(self) -> float:
+        self.cluster.drain(self.random.choice(self.cluster.busy_nodes()))
+        return self._restarts(loses_steps=False)
+
+    def join_node(self) -> float:
+        self.cluster.add_nodes()
+        return self._restarts(loses_steps=False)
+
+    def lose_cluster(self) -> float:
+        self.cluster.kill()
+        struck = time.time()
+        self.cluster.start()
+        self.cluster.add_nodes(NODES)
+        self.submit()
+        self._restarts()
+        return struck
+
+    def stop_job(self) -> float:
+        struck = time.time()
+        self._ray_job("stop", f"{self.task}-{self.jobs}")
+        assert raytrain.status(self.run).state == "stopped"
+        self.submit()
+        self._restarts(loses_steps=False)
+        return struck
+
+    def s3_outage(self) -> float:
+        return self._outage(self.minio)
+
+    def mlflow_outage(self) -> float:
+        return self._outage(self.mlflow)
+
+    def corrupt_checkpoint(self) -> float:
+        for worker in (workers := self._workers()):
+            worker.suspend()
+        time.sleep(1)  # An upload that was under way lands first.
+        checkpoints = RunFolder.open(self.run).checkpoints
+        name, _ = next(checkpoints.committed())
+        file = checkpoints.location(name) / self.random.choice(["model.safetensors", "optimizer.safetensors"])
+        content = bytearray(file.read())
+        content[self.random.randrange(len(content))] ^= 1
+        file.write(bytes(content))
+        assert not raytrain.verify(self.run)["sound"]
+        for worker in workers:
+            worker.kill()
+        struck = self._restarts()
+        assert any(each.attempt == self._attempt and "checksum" in (each.text or "") for each in self._entries)
+        return struck
+
+    def inject(self, fault: str) -> None:
+        time.sleep(self.random.uniform(0, 2))
+        struck = getattr(self, fault)()
+        steps = self._until(lambda: [each for each in self._steps() if each.time > struck])
+        self.count += 1
+        status = raytrain.status(self.run)
+        print(
+            f"{self.task} {self.count:2d} {fault:<18} next logged step after {steps[0].time - struck:5.1f} s: "
+            f"step {steps[0].step}, attempt {status.attempts}, {status.workers} workers",
+            flush=True,
+        )
+        self.until_saved()
+
+    def submit(self, steps: int = 1_000_000, wait: bool = False) -> None:
+        self.jobs += 1
+        options = ["--working-dir", ".", "--submission-id", f"{self.task}-{self.jobs}", *["--no-wait"] * (not wait)]
+        options += ["--runtime-env-json", json.dumps({"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "60"}})]
+        self._ray_job("submit", *options, "--", "exec", "raytrain", "train", "job.yaml", f"train.steps={steps}")
+
+    def until_saved(self) -> None:
+        """So that the run gets further between faults, and has a sound checkpoint to fall back on."""
+
+        def saved() -> bool:
+            names = [name for name, _ in RunFolder.open(self.run).checkpoints.committed()]
+            return len(names) > 1 and names[0].attempt == self._attempt
+
+        self._until(saved)
+
+    @property
+    def _attempt(self) -> int:
+        return self._entries[-1].attempt if self._entries else 0
+
+    def _steps(self) -> list:
+        return [each for each in self._entries if each.attempt == self._attempt and "train/loss" in each.metrics]
+
+    def _restarts(self, loses_steps: bool = True) -> float:
+        struck, before = time.time(), self._attempt
+        self._until(lambda: self._attempt > before and self._steps())
+        earlier = max(each.step for each in self._entries if each.attempt < self._attempt)
+        assert loses_steps or self._steps()[0].step > earlier, "Steps were trained twice"
+        return struck
+
+    def _outage(self, server) -> float:
+        server.kill()
+        struck, before = time.time(), self._attempt
+        time.sleep(OUTAGE_SECONDS)
+        server.start()
+        back = time.time()
+        self._until(lambda: self._steps()[-1].time > back)
+        assert self._attempt == before, "An outage restarted the workers"
+        return struck
+
+    def _until(self, condition):
+        def met():
+            with contextlib.suppress(raytrain.InputError):  # Until the job has made the run folder.
+                self._journal = self._journal or JournalReader(RunFolder.open(self.run))
+                self._entries += self._journal.new_entries()
+                assert not (error := raytrain.status(self.run).error), error
+                return condition()
+            return None
+
+        try:
+            return wait_for(met, "the run", seconds=300, pause=1)
+        except AssertionError:
+            print(self._ray_job("logs", f"{self.task}-{self.jobs}"))
+            raise
+
+    def _workers(self) -> list[psutil.Process]:
+        return [worker for node in self.cluster.nodes for worker in node.workers()]
+
+    def _any_worker(self) -> psutil.Process:
+        return self.random.choice(self._workers())
+
+    def _ray_job(self, verb: str, *arguments: str) -> str:
+        command = [BIN / "ray", "job", verb, "--address", self.cluster.dashboard, *arguments]
+        result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **self.cluster.access})
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+
+def write_config(chaos: Chaos, images: str | None) -> None:
+    data = {} if chaos.task == "lm" else {"data": {"train": images}}
+    tracking = {"uri": chaos.mlflow.url, "experiment": chaos.task}
+    config = {**TASKS[chaos.task], **SHARED, **data, "run": {"dir": chaos.run}, "tracking": tracking}
+    Path("job.yaml").write_text(json.dumps(config))
+
+
+def disturb(chaos: Chaos, short: bool) -> raytrain.Status:
+    """The run has no end while the faults strike. It is then stopped, and resumed to a limit just ahead."""
+    faults = [fault for fault, times in FAULTS.items() for _ in range(times)]
+    faults = list(SHORT) if short else faults
+    chaos.random.shuffle(faults)
+    chaos.submit()
+    chaos.until_saved()
+    for index, fault in enumerate(faults, 1):
+        if not short and fault in ("lose_node", "drain_node", "lose_cluster") and len(chaos.cluster.nodes) < NODES:
+            chaos.inject("join_node")
+        chaos.inject(fault)
+        if not short and len(chaos.cluster.nodes) < NODES and (index == len(faults) or chaos.random.random() < 0.4):
+            chaos.inject("join_node")
+    chaos.submit(raytrain.stop(chaos.run).step + 10, wait=True)
+    return raytrain.status(chaos.run)
+
+
+def compare(chaos: Chaos, status: raytrain.Status, scratch: Path) -> None:
+    calm = {"run.dir": scratch / chaos.task, "data.dir": scratch / "prepared", "train.steps": status.step}
+    undisturbed = raytrain.train("job.yaml", calm, "cluster.launcher=local", "tracking.uri=none", quiet=True)
+    assert (status.state, status.weights_sha256) == ("finished", undisturbed.weights_sha256), "The weights differ"
+    client, run = only_run(chaos.mlflow.url, chaos.task)
+    assert run.info.status == "FINISHED"
+    names = [name for name in undisturbed.metrics if not name.startswith("speed/") and name in run.data.metrics]
+    assert {"train/loss", "valid/loss"} <= set(names)
+    for name in names:
+        assert history(client, run, name) == list(curve(name, calm["run.dir"]).items()), f"{name} differs in MLflow"
+    print(
+        f"{chaos.task}: after {chaos.count} faults, {status.attempts} attempts and {status.step} steps, the weights "
+        f"are equal ({status.weights_sha256[:12]}), and so are {len(names)} curves in one MLflow run.",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tasks", nargs="+", choices=TASKS)
+    parser.add_argument("--images", type=os.path.abspath, help="data.train for the classifier and the GAN")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--short", action="store_true", help="six faults")
+    options = parser.parse_args()
+    if set(options.tasks) - {"lm"} and not options.images:
+        parser.error("The classifier and the GAN need --images.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for name in ("minio", "mlflow", "job"):
+            (scratch / name).mkdir()
+        os.chdir(scratch / "job")
+        minio, mlflow = stack.enter_context(Minio(scratch / "minio")), stack.enter_context(Mlflow(scratch / "mlflow"))
+        s3 = stack.enter_context(Proxy(minio.url))
+        os.environ.update(minio.variables)
+        s3fs.S3FileSystem().mkdir("chaos")
+        for task in options.tasks:
+            with Cluster({**minio.variables, "AWS_ENDPOINT_URL": s3.url}) as cluster:
+                cluster.add_nodes(NODES)
+                write_config(chaos := Chaos(task, cluster, minio, s3, mlflow, options.seed), options.images)
+                status = disturb(chaos, options.short)
+            compare(chaos, status, scratch)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+# An example for `raytrain k8s --patch`: a Kueue queue, a node pool, a network device and a volume for the data cache.
+metadata:
+  labels:
+    kueue.x-k8s.io/queue-name: research
+spec:
+  rayClusterSpec:
+    workerGroupSpecs:
+      - groupName: workers
+        template:
+          spec:
+            nodeSelector: {karpenter.sh/capacity-type: spot}
+            containers:
+              - name: ray-worker
+                env:
+                  - {name: RAYTRAIN_CACHE_DIR, value: /cache}
+                resources:
+                  limits: {vpc.amazonaws.com/efa: "1"}
+                volumeMounts:
+                  - {name: cache, mountPath: /cache}
+            volumes:
+              - name: cache
+                emptyDir: {sizeLimit: 25Gi}

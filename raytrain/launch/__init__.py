@@ -1,0 +1,1 @@
+"""The driver: checks before step 1, and the ways to start workers."""

@@ -1,0 +1,107 @@
+"""`raytrain train`, from the checks to the last word."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+
+from raytrain.config.settings import Config
+from raytrain.engine.job import Job
+from raytrain.errors import Interrupted, RaytrainError, StorageError
+from raytrain.launch.in_process import LocalLauncher, TorchrunLauncher
+from raytrain.launch.interrupts import Interrupts
+from raytrain.launch.job_folder import with_lasting_output
+from raytrain.launch.launcher import Launcher
+from raytrain.launch.on_ray.launcher import RayLauncher
+from raytrain.launch.planning import planned
+from raytrain.runs.attempts import Ending
+from raytrain.runs.folder import RunFolder
+from raytrain.runs.journal import JournalReader
+from raytrain.runs.status import Status, read_status
+from raytrain.storage.location import Location
+from raytrain.storage.retries import PATIENCE
+from raytrain.tracking.address import TrackingAddress
+from raytrain.tracking.delivery import Delivery
+from raytrain.tracking.terminal import Terminal
+
+_LAUNCHERS: dict[str, type[Launcher]] = {"ray": RayLauncher, "local": LocalLauncher, "torchrun": TorchrunLauncher}
+
+
+def is_first_rank() -> bool:
+    """Under torchrun every rank runs the command, and only one should speak."""
+    return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
+def drive(config: Config, fresh: bool, allow_change: bool, terminal: Terminal) -> Status:
+    config, interrupts = with_lasting_output(config, terminal.note), Interrupts()
+    kind = "torchrun" if "TORCHELASTIC_RUN_ID" in os.environ else config.cluster.launcher
+    launcher = _LAUNCHERS[kind](config, terminal, interrupts)
+    with interrupts.handling(), contextlib.ExitStack() as stack:
+        if isinstance(launcher, TorchrunLauncher):
+            stack.enter_context(launcher.joined())
+        if isinstance(launcher, TorchrunLauncher) and launcher.rank > 0:
+            launcher.assist()
+        else:
+            with terminal.live():
+                _Driver(config, launcher, terminal).train(fresh, allow_change)
+    if interrupts.signal:
+        raise Interrupted(interrupts.signal)
+    with PATIENCE.lasting(config.cluster.outage_seconds):
+        return read_status(RunFolder(Location.of(config.run.dir)))
+
+
+class _Driver:
+    def __init__(self, config: Config, launcher: Launcher, terminal: Terminal) -> None:
+        self.config, self.launcher, self.terminal = config, launcher, terminal
+        self.run = RunFolder(Location.of(config.run.dir))
+        self.address = TrackingAddress.of(config)
+        self.launch = uuid.uuid4().hex
+
+    def train(self, fresh: bool, allow_change: bool) -> None:
+        with contextlib.ExitStack() as stack:
+            with planned(self.config, self.launcher.workers, fresh, allow_change, self.terminal) as plan:
+                if plan.finished:
+                    self.terminal.note(f"{self.run} has finished. To train on, raise train.epochs or train.steps.")
+                    stack.enter_context(self._tracked())
+                    return
+                stack.enter_context(self.launcher.ready())
+                job = plan.begin(self.launch, self.terminal)
+            stack.enter_context(self._tracked())
+            self._run(job)
+
+    def _run(self, job: Job) -> None:
+        attempts = self.run.attempts.all()
+        journal = JournalReader(self.run, attempts[-1].number + 1 if attempts else 1)
+        try:
+            with self.terminal.following(journal, 0.25 if self.run.location.is_local else 1):
+                self.launcher.run(job)
+        except RaytrainError as error:
+            self._end("failed", str(error))
+            raise
+        except KeyboardInterrupt:
+            self._end("stopped")
+            raise
+        with PATIENCE.lasting(self.config.cluster.outage_seconds):
+            self._end("stopped")  # Unless rank 0 has already said how it ended.
+            status = read_status(self.run)
+        if status.state == "stopped" and status.checkpoint_step is not None:
+            self.terminal.note(f"Saved at step {status.checkpoint_step}. The same command resumes.")
+
+    def _end(self, ending: Ending, error: str | None = None) -> None:
+        with contextlib.suppress(StorageError):
+            for attempt in reversed(self.run.attempts.all()):
+                if (record := attempt.record()) and record.launch == self.launch:
+                    attempt.end(ending, error)
+                    return
+
+    @contextlib.contextmanager
+    def _tracked(self) -> Iterator[None]:
+        if self.address is None:
+            yield
+            return
+        delivery = Delivery(self.address, self.run, self.config.tracking, self.launch, self.terminal.warn)
+        try:
+            yield
+        finally:
+            if view := delivery.close():
+                self.terminal.note(f"See the curves in MLflow: {view}")

@@ -1,0 +1,59 @@
+"""A worker's error, in a form that survives the trip to the driver."""
+
+import os
+import re
+import sysconfig
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+from raytrain.errors import InputError, RaytrainError, StorageError, TrainingError
+
+_LOST_PEER = re.compile(r"gloo[/.:]|Connection (closed|reset)|NCCL|Broken pipe")
+_OWN_CODE = tuple(str(Path(__file__).parents[1] / layer) for layer in ("launch", "engine"))
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+
+
+@dataclass(eq=False)
+class WorkerFailure(Exception):
+    """Only strings and flags, so that the driver needs none of the worker's classes to read it."""
+
+    message: str
+    kind: str = ""
+    step: int | None = None
+    bad_input: bool = False
+    lost_peer: bool = False
+    may_pass: bool = False
+    """A fault of the machine raises these kinds too. Any other would come back, since a run is deterministic."""
+
+    def __post_init__(self) -> None:
+        self.args = (self.message,)
+
+    @classmethod
+    def of(cls, error: Exception, worker: str, step: int | None = None) -> "WorkerFailure":
+        if isinstance(error, StorageError):
+            return cls(f"{worker}: {error}")
+        if isinstance(error, RaytrainError):
+            return cls(str(error), bad_input=isinstance(error, InputError))
+        if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+            return cls(f"{worker} lost contact with another worker: {str(error).splitlines()[0]}", lost_peer=True)
+        frames = traceback.extract_tb(error.__traceback__)
+        # The frames that only lead from the launcher to the task say nothing of the fault.
+        start = max(index for index, frame in enumerate(frames) if frame.filename.startswith(_OWN_CODE))
+        lines = traceback.format_list(frames[min(start + 1, len(frames) - 1) :])
+        text = "".join([*lines, *traceback.format_exception_only(error)]).rstrip()
+        may_pass = isinstance(error, RuntimeError | OSError | MemoryError)
+        return cls(f"{worker} failed:\n{text}", type(error).__name__, step, may_pass=may_pass)
+
+    def as_error(self) -> RaytrainError:
+        return InputError(self.message) if self.bad_input else TrainingError(self.message)
+
+
+def place_of(frame: FrameType | None) -> str:
+    """The innermost line of a running thread that is not in an installed library, or else its innermost."""
+    stack = list(traceback.walk_stack(frame)) if frame else []
+    own = [item for item in stack if not item[0].f_code.co_filename.startswith(_LIBRARIES)]
+    for found, line in own or stack:
+        return f"{found.f_code.co_name} ({os.path.basename(found.f_code.co_filename)}:{line})"
+    return ""

@@ -1,0 +1,91 @@
+"""Launchers whose worker is this process: alone, or as one of the ranks that torchrun started."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from raytrain.collector import collector_paused
+from raytrain.config.settings import Config
+from raytrain.engine.job import Job
+from raytrain.engine.link import Link
+from raytrain.launch.failures import WorkerFailure
+from raytrain.launch.interrupts import Interrupts
+from raytrain.launch.launcher import Launcher
+from raytrain.tracking.terminal import Terminal
+
+if TYPE_CHECKING:
+    from raytrain.engine.group import Group
+
+
+class LocalLauncher(Launcher):
+    workers = 1
+    group: "Group"
+
+    @contextlib.contextmanager
+    def ready(self) -> Iterator[None]:
+        from raytrain.engine.group import Group
+        from raytrain.engine.runtime import local_device
+
+        self.group = Group(local_device(self.config), alone=True)
+        yield
+
+    def run(self, job: Job) -> None:
+        with collector_paused():
+            import torch._dynamo  # noqa: F401  # The optimizers would.
+
+            from raytrain.engine.worker import run_attempt
+
+        self.interrupts.deferred = True
+        try:
+            run_attempt(job, self.group, Link(lambda: "stop" if self.interrupts.requested() else None))
+        except Exception as error:
+            raise WorkerFailure.of(error, f"Worker {self.group.rank}").as_error() from error
+
+
+class TorchrunLauncher(LocalLauncher):
+    """Rank 0 is also the driver. The other ranks wait for its job."""
+
+    def __init__(self, config: Config, terminal: Terminal, interrupts: Interrupts) -> None:
+        super().__init__(config, terminal, interrupts)
+        if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+            example = f"torchrun --standalone --nproc-per-node {config.cluster.max_workers} -m raytrain train CONFIG"
+            raise config.mistake("cluster.launcher", f"is torchrun, but torchrun did not start this. Run: {example}")
+        self.rank, self.workers = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self._job_sent = False
+
+    @contextlib.contextmanager
+    def joined(self) -> Iterator[None]:
+        import torch
+        import torch.distributed as dist
+
+        from raytrain.engine.group import Group
+        from raytrain.engine.runtime import local_device
+
+        device = local_device(self.config, int(os.environ.get("LOCAL_RANK", self.rank)))
+        own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+        with contextlib.ExitStack() as cleanup:
+            if not dist.is_initialized():
+                dist.init_process_group("nccl" if own_gpu else "gloo")
+                cleanup.callback(dist.destroy_process_group)
+            self.group = Group(device)
+            cleanup.callback(self._release_waiting_ranks)
+            yield
+
+    def ready(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+        return contextlib.nullcontext()
+
+    def run(self, job: Job) -> None:
+        self._job_sent = True
+        self.group.share(job.to_bytes())
+        super().run(job)
+
+    def assist(self) -> None:
+        """The whole work of a rank other than 0."""
+        if content := self.group.share():
+            super().run(Job.model_validate_json(content))
+
+    def _release_waiting_ranks(self) -> None:
+        """They leave quietly, so that rank 0's message is the only one."""
+        if self.rank == 0 and not self._job_sent:
+            self.group.share(b"")

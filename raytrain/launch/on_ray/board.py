@@ -1,0 +1,86 @@
+"""The actor where the driver, Ray Train's controller and the workers leave word for each other.
+
+It carries nothing that a resume needs. It exists because it still works while storage is down.
+"""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from raytrain.launch.failures import WorkerFailure
+from raytrain.runs.attempts import Ending
+
+Action = Literal["train", "stop", "regroup", "abort", "end"]
+
+
+@dataclass(frozen=True)
+class Orders:
+    """`stop` and `regroup` let the workers save. `abort` ends them at once, and `end` ends the controller too."""
+
+    group: int = 0
+    """Counts the groups of workers that this command has started."""
+    action: Action = "train"
+    size: int = 0
+    selector: dict[str, str] = field(default_factory=dict)
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class WorkerNote:
+    group: int
+    rank: int
+    node_id: str
+    node: str
+    step: int | None = None
+    beats: int = 0
+    activity: str = "waiting"
+    place: str = ""
+    """The line that it is running."""
+    ending: Ending | Literal["regrouped"] | None = None
+    failure: WorkerFailure | None = None
+
+    def __str__(self) -> str:
+        return f"Worker {self.rank} on {self.node}"
+
+
+@dataclass(frozen=True)
+class ControllerNote:
+    actor: Any
+    ended: int = 0
+    """The last group whose workers are all gone."""
+    dead_ranks: tuple[int, ...] = ()
+    start_problem: str | None = None
+    lost_room: bool = False
+
+
+@dataclass(frozen=True)
+class News:
+    controller: ControllerNote | None
+    workers: dict[int, WorkerNote]
+    silent_seconds: dict[int, float]
+
+
+class Board:
+    def __init__(self) -> None:
+        self._orders = Orders()
+        self._controller: ControllerNote | None = None
+        self._workers: dict[int, tuple[WorkerNote, float]] = {}
+
+    def orders(self) -> Orders:
+        return self._orders
+
+    def from_worker(self, note: WorkerNote) -> Orders:
+        if note.group == self._orders.group:
+            self._workers[note.rank] = note, time.monotonic()
+        return self._orders
+
+    def from_controller(self, note: ControllerNote) -> Orders:
+        self._controller = note
+        return self._orders
+
+    def from_driver(self, orders: Orders) -> News:
+        if orders.group != self._orders.group:
+            self._workers = {}
+        self._orders = orders
+        notes = {rank: note for rank, (note, _) in sorted(self._workers.items())}
+        return News(self._controller, notes, {rank: time.monotonic() - at for rank, (_, at) in self._workers.items()})

@@ -1,0 +1,59 @@
+"""Takes Ray's chatter, and what workers print, off the terminal."""
+
+import contextlib
+import io
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from raytrain.errors import StorageError
+from raytrain.redaction import redact
+from raytrain.storage.location import Location
+
+
+class RayLog(io.TextIOBase):
+    """Held in memory until there is a run folder to keep it in."""
+
+    def __init__(self) -> None:
+        self.location: Location | None = None
+        self._file: TextIO = io.StringIO()
+        self._lock = threading.RLock()
+
+    def write(self, text: str) -> int:
+        with self._lock, contextlib.suppress(OSError):
+            self._file.write(redact(text))
+            self._file.flush()
+        return len(text)
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        with contextlib.redirect_stdout(self), contextlib.redirect_stderr(self):
+            yield
+
+    @contextlib.contextmanager
+    def kept_in(self, run: Location) -> Iterator[None]:
+        """A local log can be read as it grows. A remote one is uploaded at the end."""
+        self.location = run / "logs" / f"ray-{time.strftime('%Y%m%d-%H%M%S')}.log"
+        with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
+            path = Path(self.location.url) if run.is_local else Path(scratch, "ray.log")
+            path.parent.mkdir(exist_ok=True)
+            try:
+                with path.open("a", encoding="utf-8", errors="replace") as file:
+                    earlier = self._swap(file)
+                    self.write(earlier.getvalue() if isinstance(earlier, io.StringIO) else "")
+                    try:
+                        yield
+                    finally:
+                        self._swap(io.StringIO())
+            finally:
+                with contextlib.suppress(StorageError):
+                    if not run.is_local:
+                        self.location.upload(path)
+
+    def _swap(self, file: TextIO) -> TextIO:
+        with self._lock:
+            earlier, self._file = self._file, file
+        return earlier

@@ -1,0 +1,84 @@
+"""What Ray Train runs on each worker. It never calls ray.train.report, which is a slow barrier."""
+
+import contextlib
+import os
+import sys
+import threading
+from dataclasses import replace
+from typing import Any
+
+import ray
+import ray.train
+import ray.train.torch
+
+from raytrain.collector import collector_paused
+from raytrain.engine.group import Group
+from raytrain.engine.job import Job
+from raytrain.engine.link import Link, Request
+from raytrain.launch.failures import WorkerFailure, place_of
+from raytrain.launch.on_ray.board import Orders, WorkerNote
+from raytrain.launch.on_ray.nodes import node_names
+from raytrain.storage.retries import PATIENCE
+
+_SECONDS_BETWEEN_NOTES = 0.25
+
+
+class Regrouping(Exception):
+    """If the workers returned, Ray Train would take the run as finished."""
+
+
+def train_on_worker(arguments: dict[str, Any]) -> None:
+    job, group = Job.model_validate_json(arguments["job"]), Group(ray.train.torch.get_device())
+    contact = _Contact(arguments["board"], group)
+    try:
+        with collector_paused():
+            import torch._dynamo  # noqa: F401  # DDP and the optimizers would.
+
+            from raytrain.engine.worker import run_attempt
+
+        with contextlib.suppress(OSError):
+            os.chdir(job.folder)
+        link, wanted = Link(contact.request, contact.note.node, contact.orders.reason), contact.orders.action != "end"
+        ending = run_attempt(job, group, link) if wanted else None
+    except Exception as error:
+        contact.close(failure=(failure := WorkerFailure.of(error, str(contact.note), group.pulse.step)))
+        raise failure from None
+    contact.close(ending=ending or "regrouped")
+    if ending is None:
+        raise Regrouping
+
+
+class _Contact:
+    """Reports from a thread of its own, which goes on while the training thread is stuck."""
+
+    def __init__(self, board: Any, group: Group) -> None:
+        self._board, self._pulse, self._trainer = board, group.pulse, threading.get_ident()
+        node_id = ray.get_runtime_context().get_node_id()
+        self.orders: Orders = ray.get(board.orders.remote())
+        self.note = WorkerNote(self.orders.group, group.rank, node_id, node_names().get(node_id, node_id))
+        self._post()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._keep_up, name="raytrain-contact", daemon=True)
+        self._thread.start()
+
+    def request(self) -> Request | None:
+        action = self.orders.action
+        return None if action == "train" else "stop" if action == "stop" else "regroup"
+
+    def close(self, **outcome: Any) -> None:
+        self._closing.set()
+        self._thread.join()
+        self._post(**outcome)
+
+    def _keep_up(self) -> None:
+        while not self._closing.wait(_SECONDS_BETWEEN_NOTES):
+            with contextlib.suppress(ray.exceptions.RayError):
+                self._post()
+
+    def _post(self, **outcome: Any) -> None:
+        pulse, place = self._pulse, place_of(sys._current_frames().get(self._trainer))
+        activity = "storing" if PATIENCE.is_waiting else pulse.activity
+        note = replace(self.note, step=pulse.step, beats=pulse.beats, activity=activity, place=place, **outcome)
+        orders = ray.get(self._board.from_worker.remote(note))
+        # A worker that was frozen may wake up after it has been replaced.
+        self.orders = orders if orders.group == self.note.group else Orders(action="end")

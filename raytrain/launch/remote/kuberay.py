@@ -1,0 +1,143 @@
+"""Renders a run as a KubeRay RayJob and its ConfigMap."""
+
+import base64
+import hashlib
+import importlib.metadata
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from raytrain.config.settings import Config
+from raytrain.errors import InputError
+from raytrain.launch.remote.lasting import data_folder, require_lasting
+from raytrain.launch.remote.parcel import CONFIG_FILE, STOP_WAIT_VARIABLE, command, modules, settings_text
+from raytrain.launch.remote.patching import patched
+from raytrain.launch.remote.pods import FOLDER, Site, head_group, worker_group
+from raytrain.launch.remote.yaml_text import yaml_text
+from raytrain.storage.filesystems import explained
+from raytrain.storage.location import Location
+
+MAX_CONFIG_MAP_BYTES = 1_000_000
+
+
+def manifests(
+    config: Config,
+    site: Site,
+    patch: Mapping[str, Any],
+    prepare: bool,
+    allow_change: bool,
+    note: Callable[[str], None],
+) -> list[dict[str, Any]]:
+    if config.cluster.launcher != "ray" and not prepare:
+        raise config.mistake("cluster.launcher", f"is {config.cluster.launcher}, and a RayJob needs ray. Change it.")
+    name = site.name or _name(config.run.dir, "-prepare" if prepare else "")
+    # Pinned, so that a job whose GPU pods are late never starts on CPUs.
+    gpus = 1.0 if config.cluster.gpus_per_worker is None else config.cluster.gpus_per_worker
+    sources = modules(config)
+    keys = {path: f"{index}-{re.sub(r'[^A-Za-z0-9_.-]', '_', path)}"[:253] for index, path in enumerate(sources, 1)}
+    items = [{"key": key, "path": path} for path, key in {CONFIG_FILE: CONFIG_FILE, **keys}.items()]
+    volume = {"name": name, "items": items}
+
+    job = _ray_job(name, site, head_group(site, volume), prepare, allow_change)
+    if not prepare:
+        _add_workers(job["spec"]["rayClusterSpec"], worker_group(config.cluster, gpus, site, volume))
+    job = patched(job, _for_job(patch, prepare))
+    pods = _pods(job)
+    replace(site, name=job["metadata"].get("name", ""))  # The operator checks the name only after it is applied.
+    require_lasting(config, pods, needs_run=not prepare)
+
+    changes: dict[str, Any] = {"cluster": {"gpus_per_worker": gpus}, "data": {"dir": data_folder(config, pods)}}
+    variables = [each.get("name") for each in pods[0]["containers"][0].get("env", [])]
+    if not config.tracking.uri and "MLFLOW_TRACKING_URI" not in variables and not prepare:
+        note("tracking.uri is unset, so this job logs to no MLflow. `raytrain sync` can send its curves later.")
+        changes["tracking"] = {"uri": "none"}
+    if config.cluster.accelerator_type and not any(pod.keys() & {"nodeSelector", "affinity"} for pod in pods[1:]):
+        note(f"Nothing steers the pods to {config.cluster.accelerator_type} nodes. Add a nodeSelector with --patch.")
+    files = {CONFIG_FILE: settings_text(config, **changes).encode()}
+    for path, source in sources.items():
+        with explained("read", str(source)):
+            files[keys[path]] = source.read_bytes()
+    return [_config_map(name, job["metadata"].get("namespace"), files), job]
+
+
+def _ray_job(name: str, site: Site, head: dict[str, Any], prepare: bool, allow_change: bool) -> dict[str, Any]:
+    return {
+        "apiVersion": "ray.io/v1",
+        "kind": "RayJob",
+        "metadata": _metadata(name, site.namespace),
+        "spec": {
+            "entrypoint": command("prepare", FOLDER)
+            if prepare
+            else command("train", FOLDER, allow_change=allow_change),
+            "runtimeEnvYAML": yaml_text({"env_vars": {STOP_WAIT_VARIABLE: str(site.grace_seconds)}}),
+            "backoffLimit": site.retries,
+            "shutdownAfterJobFinishes": True,
+            "rayClusterSpec": {
+                "rayVersion": importlib.metadata.version("ray"),
+                "authOptions": {"mode": "token"},
+                "headGroupSpec": head,
+            },
+        },
+    }
+
+
+def _add_workers(cluster: dict[str, Any], workers: dict[str, Any]) -> None:
+    if workers["maxReplicas"] > workers["minReplicas"]:
+        cluster.update(enableInTreeAutoscaling=True, autoscalerOptions={"version": "v2"})
+    cluster["workerGroupSpecs"] = [workers]
+
+
+def _for_job(patch: Mapping[str, Any], prepare: bool) -> Any:
+    """One patch serves both jobs, though the one that prepares has no workers."""
+    if unknown := patch.keys() - {"apiVersion", "kind", "metadata", "spec"}:
+        raise InputError(f"The patch has {min(unknown)} at its top. It is laid over a RayJob: use metadata and spec.")
+    if patch.get("kind", "RayJob") != "RayJob":
+        raise InputError(f"The patch is for a {patch['kind']}. It is laid over a RayJob: change or remove its kind.")
+    spec = patch.get("spec")
+    if prepare and isinstance(spec, dict) and isinstance(cluster := spec.get("rayClusterSpec"), dict):
+        return {**patch, "spec": {**spec, "rayClusterSpec": {**cluster, "workerGroupSpecs": None}}}
+    return dict(patch)
+
+
+def _pods(job: dict[str, Any]) -> list[dict[str, Any]]:
+    try:
+        cluster = job["spec"]["rayClusterSpec"]
+        pods = [group["template"]["spec"] for group in (cluster["headGroupSpec"], *cluster.get("workerGroupSpecs", []))]
+        lists = [each for pod in pods for each in (pod["containers"], pod.get("volumes", []))]
+        lists += [pod["containers"][0].get(key, []) for pod in pods for key in ("env", "volumeMounts")]
+        if job["metadata"] and all(isinstance(item, dict) for each in lists for item in each):
+            return pods
+    except (KeyError, TypeError, IndexError, AttributeError):
+        pass
+    raise InputError("The patch leaves the job without whole pods. Compare it with what `raytrain k8s` prints alone.")
+
+
+def _config_map(name: str, namespace: str | None, files: dict[str, bytes]) -> dict[str, Any]:
+    if (size := sum(map(len, files.values()))) > MAX_CONFIG_MAP_BYTES:
+        raise InputError(
+            f"The config and the modules beside it take {size:,} bytes, and a ConfigMap holds 1 MB. "
+            "Install them in the image, and move the config to a folder of its own."
+        )
+    result: dict[str, Any] = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": _metadata(name, namespace)}
+    for key, content in files.items():
+        try:
+            result.setdefault("data", {})[key] = content.decode()
+        except UnicodeDecodeError:
+            result.setdefault("binaryData", {})[key] = base64.b64encode(content).decode()
+    return result
+
+
+def _metadata(name: str, namespace: str | None) -> dict[str, Any]:
+    labels = {"app.kubernetes.io/name": "raytrain"}
+    return {"name": name, **({"namespace": namespace} if namespace else {}), "labels": labels}
+
+
+def _name(run: str, suffix: str) -> str:
+    """A DNS label of at most 47 characters, which differs where the folders' names do."""
+    given = Location.of(run).name
+    name = re.sub(r"[^a-z0-9]+", "-", given.lower()).strip("-")
+    if name == given and name[:1].isalpha() and len(name + suffix) <= 47:
+        return name + suffix
+    stem = (name if name[:1].isalpha() else f"run-{name}")[: 40 - len(suffix)].rstrip("-")
+    return f"{stem}-{hashlib.sha256(given.encode()).hexdigest()[:6]}{suffix}"

@@ -1,0 +1,34 @@
+import pytest
+
+from raytrain.config.loading import load_config
+from raytrain.launch.node_checks import problem_here, versions
+from raytrain.launch.planning import planned
+from raytrain.tracking.terminal import Terminal
+from tests.support.runs import LSTM
+
+
+@pytest.fixture
+def job(corpus):
+    with planned(load_config(LSTM), 1, False, False, Terminal(quiet=True)) as plan:
+        return plan.begin("launch", Terminal(quiet=True))
+
+
+def problem(job, needs_gpu=False, **expected):
+    return problem_here(job.to_bytes(), {**versions(), **expected}, needs_gpu, patient=False)
+
+
+def test_another_version_is_named(job):
+    assert problem(job) is None
+    assert "and the driver has 1.0" in problem(job, torch="1.0")
+    assert problem(job, raytrain="0.0").startswith("has raytrain ")
+
+
+def test_a_missing_module_is_named(job):
+    job.config["model"] = {"kind": "absent_nets.deep:Net"}
+    assert problem(job).startswith("has no module absent_nets.")
+
+
+def test_a_gpu_job_never_falls_back_to_a_cpu(job):
+    import torch
+
+    assert (problem(job, needs_gpu=True) is None) == torch.cuda.is_available()

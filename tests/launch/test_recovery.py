@@ -1,0 +1,75 @@
+"""The driver's judgement of a group of workers, on a clock that the test moves."""
+
+import pytest
+
+from raytrain.config.cluster import ClusterSettings
+from raytrain.errors import InputError, TrainingError
+from raytrain.launch.failures import WorkerFailure
+from raytrain.launch.on_ray import recovery
+from raytrain.launch.on_ray.board import ControllerNote, News, WorkerNote
+
+
+def news(*workers, silent=(), **controller):
+    notes = {
+        rank: WorkerNote(1, rank, "id", f"node-{rank}", **{"step": 4, **each}) for rank, each in enumerate(workers)
+    }
+    return News(ControllerNote(None, **controller), notes, dict.fromkeys(notes, 0) | dict(silent))
+
+
+@pytest.fixture
+def after(monkeypatch):
+    """What a watch with a limit of 10 s says when it has seen the same news for so long."""
+
+    def verdict(seconds, seen):
+        monkeypatch.setattr(recovery.time, "monotonic", lambda: 0)
+        (watch := recovery.HangWatch(10)).hang(seen)
+        monkeypatch.setattr(recovery.time, "monotonic", lambda: seconds)
+        return watch.hang(seen)
+
+    return verdict
+
+
+def test_the_worker_that_is_stuck_is_named_and_not_those_that_wait_for_it(after):
+    stuck = news({}, {"activity": "working", "place": "loss (task.py:7)"}, {})
+    assert after(9, stuck) is None
+    assert after(12, stuck) == "Worker 1 on node-1 has been stuck for 10 s at step 5, in loss (task.py:7)."
+
+
+def test_a_frozen_worker_is_named_even_in_a_save(after):
+    assert after(0, news({"activity": "storing"}, {}, silent={0: 11})).startswith("Worker 0 on node-0 has not answered")
+
+
+def test_waiting_for_storage_and_starting_up_are_not_hangs(after):
+    assert after(10_000, news({"activity": "storing"}, {})) is None
+    assert after(100, news({"step": None}, {"step": None})) is None
+    assert after(400, news({"step": None}, {"step": None}))
+
+
+def test_an_error_is_retried_only_if_it_may_pass_and_has_not_recurred_at_its_step():
+    def failed(step, **flags):
+        return news(
+            {"failure": WorkerFailure("peer", lost_peer=True)}, {"failure": WorkerFailure("own", "E", step, **flags)}
+        )
+
+    restarts = recovery.Restarts(ClusterSettings())
+    for step in (3, 8):
+        assert f"raised E at step {step + 1}" in restarts.after_failure(failed(step, may_pass=True), [])
+    with pytest.raises(TrainingError, match="own"):
+        restarts.after_failure(failed(3, may_pass=True), [])
+    with pytest.raises(InputError, match="own"):
+        restarts.after_failure(failed(9, bad_input=True), [])
+
+
+def test_restarts_run_out():
+    restarts = recovery.Restarts(ClusterSettings(max_restarts=1))
+    reason = restarts.after_failure(news({}, {}, dead_ranks=(1,)), [])
+    assert restarts.spend(reason) == "Worker 1 on node-1 died at step 5. Restart 1 of 1."
+    with pytest.raises(TrainingError, match="node-1 died.*cluster.max_restarts=1"):
+        restarts.spend(reason)
+
+
+def test_workers_that_twice_fail_to_start_alike_end_the_run():
+    restarts = recovery.Restarts(ClusterSettings())
+    assert "did not start" in restarts.after_failure(news(start_problem="no NCCL"), [])
+    with pytest.raises(TrainingError, match="cannot start: no NCCL"):
+        restarts.after_failure(news(start_problem="no NCCL"), [])

@@ -1,0 +1,109 @@
+"""What goes with a job, and what is refused before it is sent."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import raytrain
+from raytrain.config.loading import load_config, shipped_configs
+from raytrain.launch.job_folder import as_workers_see, with_lasting_output
+from raytrain.launch.remote.parcel import CONFIG_FILE, settings_text
+from raytrain.launch.remote.upload import staged
+from tests.support.runs import LSTM, snapshot, train
+from tests.support.servers import free_port
+
+pytestmark = pytest.mark.usefixtures("corpus")
+REMOTE = "run.dir=s3://bucket/run"
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+def sent(*overrides, config=LSTM, folder="."):
+    with staged(load_config(config, [REMOTE, *overrides]), Path(folder), ["*.bak"]) as (upload, _):
+        return {str(path.relative_to(upload)) for path in upload.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_a_config_arrives_as_it_left(name):
+    config = load_config(
+        name, [REMOTE, {"tracking.tags": {"no": "1e3", "it's": "$(x) `y`\n\u2028é\r\n", "a": "b: c #"}}]
+    )
+    Path(CONFIG_FILE).write_text(settings_text(config))
+    assert load_config(CONFIG_FILE).values() == config.values()
+
+
+def test_runs_secrets_and_ignored_files_stay_out_and_what_the_config_names_goes_in():
+    train("run.dir=results/old", "train.steps=1")
+    write(
+        {
+            ".gitignore": "*.txt\nscratch/\n",
+            ".env": "KEY=1",
+            "scratch/a": "",
+            "big.pt": "",
+            "x.bak": "",
+            "notes.txt": "",
+        }
+    )
+    write({"code/.gitignore": "!words.txt\nlocal.py", "code/words.txt": "", "code/local.py": "", "code/own.py": ""})
+    assert sent() == {CONFIG_FILE, "train.txt", "valid.txt", "test.txt", "code/words.txt", "code/own.py"}
+
+
+def test_a_config_outside_the_working_folder_brings_its_modules():
+    config = {"extends": "demo", "model": {"kind": "nets.deep:Net"}}
+    write({"away/job.yaml": json.dumps(config), "away/nets/deep.py": "", "away/parts.py": "", "here/readme": ""})
+    assert sent(config="away/job.yaml", folder="here") == {CONFIG_FILE, "nets/deep.py", "parts.py", "readme"}
+
+
+def test_an_upload_that_is_too_large_names_what_makes_it_so():
+    write({"videos/raw.bin": ""})
+    os.truncate("videos/raw.bin", 600 << 20)
+    with pytest.raises(raytrain.InputError, match=r"videos \(600 MiB\).*\.rayignore"):
+        sent()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "options", "message"),
+    [
+        ([], {}, "run.dir is run, which would be in the job's temporary folder"),
+        ([REMOTE, "data.dir=shards"], {}, "data.dir is shards"),
+        ([REMOTE, "tracking.uri=sqlite:///m.db"], {}, "Name an MLflow server"),
+        ([REMOTE, "tracking.uri=http://ann:hunter2@host"], {}, "tracking.uri holds a password"),
+        ([REMOTE, "data.train=absent.txt"], {}, "finds no file"),
+        ([REMOTE, "data.train=../up.txt"], {}, "outside the working folder"),
+        ([REMOTE], {"working_dir": "absent"}, "--working-dir"),
+        ([REMOTE], {"runtime_env": {"working_dir": "."}}, "pass --working-dir"),
+        ([REMOTE], {"runtime_env": "absent.yaml"}, "Cannot read absent.yaml"),
+        ([REMOTE], {"address": "ray://127.0.0.1:10001"}, "dashboard's URL"),
+        ([REMOTE], {"address": None}, "Name the cluster"),
+        ([REMOTE], {}, "No Ray dashboard answers"),
+    ],
+)
+def test_a_job_that_cannot_work_is_refused(monkeypatch, overrides, options, message):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "a-token-for-the-test")
+    before = snapshot()
+    with pytest.raises(raytrain.InputError, match=message) as refusal:
+        raytrain.submit(LSTM, *overrides, **{"address": f"http://127.0.0.1:{free_port()}", **options})
+    assert "hunter2" not in str(refusal.value)
+    assert snapshot() == before
+
+
+def test_nothing_is_written_into_rays_copy_of_the_working_folder(workspace, monkeypatch):
+    (copy := workspace / "session/runtime_resources/working_dir_files/_ray_pkg_0").mkdir(parents=True)
+    monkeypatch.chdir(copy)
+    lasting = f"run.dir={workspace}/runs/a"
+    for overrides in ([], [lasting, "data.dir=here"], [lasting, "tracking.uri=sqlite:///m.db"]):
+        with pytest.raises(raytrain.InputError, match="temporary folder"):
+            raytrain.train("demo", *overrides)
+    with pytest.raises(raytrain.InputError, match="temporary folder"):
+        raytrain.prepare("demo")
+    config = with_lasting_output(load_config("demo", [lasting]), (notes := []).append)
+    assert (config.data.dir, config.tracking.uri) == (f"{workspace}/runs/prepared", "none")
+    assert "raytrain sync" in notes[0]
+    assert [as_workers_see(folder, str(copy)) for folder in (f"{copy}/configs", "/opt")] == ["configs", "/opt"]
+    assert not list(copy.iterdir())
