@@ -1,0 +1,34 @@
+"""Training, and preparing its data."""
+
+from typing import Any
+
+from raytrain.config.loading import ConfigSource, load_config
+from raytrain.config.parsing import Override
+from raytrain.runs.status import Status
+from raytrain.tracking.terminal import Terminal
+
+
+def train(
+    config: ConfigSource, *overrides: Override, fresh: bool = False, allow_change: bool = False, quiet: bool = False
+) -> Status:
+    """Trains a run to its end, or resumes it.
+
+    `config` is a path, a shipped config's name or a mapping. An override is "key=value", or a mapping such as
+    {"optimizer.lr": 0.1}. Ctrl-C and SIGTERM save, and then raise `Interrupted`.
+    """
+    settings = load_config(config, overrides)
+    from raytrain.launch.driver import drive, is_first_rank
+
+    return drive(settings, fresh, allow_change, Terminal(quiet or not is_first_rank()))
+
+
+def prepare(config: ConfigSource, *overrides: Override, quiet: bool = False) -> dict[str, Any]:
+    """Turns the config's data files into shards, unless that has been done, and describes them."""
+    settings = load_config(config, overrides)
+    from raytrain.data.store import DataStore
+    from raytrain.launch.job_folder import with_lasting_output
+
+    note = Terminal(quiet).note
+    store = DataStore(with_lasting_output(settings, note, needs_run=False), note)
+    with store.staged() as prepared:
+        return store.publish(prepared).dataset.summary()

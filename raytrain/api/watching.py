@@ -1,0 +1,91 @@
+"""Asking after a run, from any machine that reaches its folder."""
+
+import os
+import time
+from collections import deque
+from typing import Any
+
+from raytrain.config.checking import check, check_stored
+from raytrain.config.merging import merge
+from raytrain.config.origins import Origins
+from raytrain.config.parsing import Override, parse_overrides
+from raytrain.config.settings import Config
+from raytrain.errors import InputError
+from raytrain.runs.folder import RunFolder
+from raytrain.runs.journal import JournalReader
+from raytrain.runs.status import Status, read_status
+from raytrain.runs.verifying import verify_run
+from raytrain.runs.waiting import Waiting
+from raytrain.storage.retries import PATIENCE
+from raytrain.tracking.address import TrackingAddress
+from raytrain.tracking.delivery import deliver_all
+from raytrain.tracking.terminal import Terminal
+
+_OUTAGE_SECONDS = 600
+# After an outage, the first heartbeat may land later than a follower's first read.
+_LOST_SECONDS = 10
+
+
+def status(run: str | os.PathLike[str], follow: bool = False) -> Status:
+    """Where a run stands. With `follow`, shows its progress first, until it is no longer running."""
+    folder = RunFolder.open(run)
+    current = read_status(folder)
+    if not follow or current.state != "running":
+        return current
+    terminal, journal = Terminal(), JournalReader(folder, max(1, current.attempts))
+    seen_running = time.monotonic()
+    with terminal.live(), PATIENCE.lasting(_OUTAGE_SECONDS):
+        for entry in deque((each for each in journal.new_entries() if "train/lr" in each.metrics), maxlen=1):
+            terminal.show(entry)
+        waiting = None
+        while current.state == "running" or (
+            current.state == "lost" and time.monotonic() - seen_running < _LOST_SECONDS
+        ):
+            if current.waiting and current.waiting != waiting:
+                terminal.waiting(current.waiting)
+            time.sleep(0.5 if folder.location.is_local else 2)
+            waiting, before, current = current.waiting, current.state, read_status(folder)
+            seen_running = time.monotonic() if before == "running" else seen_running
+            for entry in journal.new_entries():
+                terminal.show(entry, restarts=True)
+    return current
+
+
+def stop(run: str | os.PathLike[str]) -> Status:
+    """Asks a run to save and stop, and waits until it has."""
+    folder = RunFolder.open(run)
+    while (current := read_status(folder)).state == "running":
+        if waiting := Waiting.of(folder):
+            waiting.request_stop(folder)
+        if (newest := folder.attempts.newest()) and newest[0].state() == "running" and not newest[0].stop_requested():
+            newest[0].request_stop()
+        time.sleep(0.25)
+    return current
+
+
+def verify(run: str | os.PathLike[str]) -> dict[str, Any]:
+    """Checks every file of every checkpoint. `sound` is False if any is damaged."""
+    return verify_run(RunFolder.open(run))
+
+
+def sync(run: str | os.PathLike[str], *overrides: Override) -> dict[str, Any]:
+    """Sends MLflow whatever it lacks of a run. Overrides such as "tracking.uri=..." name another server."""
+    folder = RunFolder.open(run)
+    if (newest := folder.attempts.newest()) is None:
+        raise InputError(f"{folder} has not trained yet, so there is nothing to send.")
+    changes = parse_overrides(overrides, origins := Origins())
+    if other := changes.keys() - {"tracking"}:
+        raise InputError(f"sync takes only tracking settings, and {min(other)} is not one. Remove it.")
+    stored = check_stored(newest[1].config, folder).values()
+    own_uri = stored["tracking"]["uri"]
+    # Tracking was off, or the address had a password, which is never stored.
+    if own_uri and (own_uri.lower() == "none" or "***" in own_uri):
+        stored["tracking"]["uri"] = None
+    config = check(merge(Config, stored, changes), origins)
+    if own_uri and "***" in own_uri and not config.tracking.uri and not os.environ.get("MLFLOW_TRACKING_URI"):
+        raise InputError(f"{folder} logged to {own_uri}. Give that address again, whole, as tracking.uri=...")
+    if (address := TrackingAddress.of(config)) is None:
+        raise InputError("Tracking is off. Name an MLflow server, as in tracking.uri=http://HOST:5000.")
+    if newest[0].state() == "running" and own_uri == config.tracking.uri:
+        raise InputError(f"{folder} is running, and its driver sends to MLflow by itself. Sync it after it has ended.")
+    return {"run": str(folder), **deliver_all(address, folder, config.tracking)}

@@ -1,0 +1,38 @@
+"""The `raytrain` command. Each verb has a file that parses, calls and prints."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from raytrain.cli import eval, generate, k8s, predict, prepare, status, stop, submit, sync, train, verify
+from raytrain.cli.output import reporting_errors
+from raytrain.version import __version__
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for module in (train, prepare, submit, k8s, status, stop, verify, sync, eval, generate, predict):
+    app.command()(reporting_errors(getattr(module, module.__name__.rpartition(".")[2])))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"raytrain {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Kill a run, move it, resize it, and the same model comes out.
+
+    Start with: raytrain train demo
+    """
+
+
+def main() -> None:
+    # A sample may hold characters that the locale cannot print.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    app(prog_name="raytrain")

@@ -1,0 +1,14 @@
+"""Arguments that several verbs take."""
+
+from typing import Annotated
+
+import typer
+
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a shipped config.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override.")]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run folder: a path or a URL.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Which = Annotated[str, typer.Option("--checkpoint", metavar="best|latest|STEP", help="The checkpoint to use.")]
+Trust = Annotated[bool, typer.Option("--trust", help="Import the module:name code that the run names.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Set the old run aside, and start from zero.")]
+AllowChange = Annotated[bool, typer.Option("--allow-change", help="Resume although the optimizer or task has changed.")]

@@ -1,0 +1,30 @@
+from typing import Annotated
+
+import typer
+
+from raytrain.cli.arguments import AsJson, Overrides, RunName, Trust, Which
+from raytrain.cli.output import print_json, print_rows
+from raytrain.tracking.formatting import value_text
+
+
+def eval(
+    run: RunName,
+    overrides: Overrides = None,
+    split: Annotated[
+        str | None, typer.Option(metavar="train|valid|test", help="By default test, or valid if there is none.")
+    ] = None,
+    checkpoint: Which = "best",
+    trust: Trust = False,
+    as_json: AsJson = False,
+) -> None:
+    """Score a checkpoint on a whole split, or on other files.
+
+    Example: raytrain eval runs/ptb-small data.test=other.txt
+    """
+    from raytrain.api.evaluating import evaluate
+
+    scores = evaluate(run, *overrides or (), split=split, checkpoint=checkpoint, trust=trust)
+    if as_json:
+        print_json(scores)
+    else:
+        print_rows({name: value_text(name, each) if isinstance(each, float) else each for name, each in scores.items()})

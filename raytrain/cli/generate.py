@@ -1,0 +1,55 @@
+import io
+from typing import Annotated, Any
+
+import typer
+
+from raytrain.cli.arguments import AsJson, RunName, Trust, Which
+from raytrain.cli.output import print_json
+from raytrain.errors import InputError
+from raytrain.tracking.formatting import printable
+
+
+def generate(
+    run: RunName,
+    prompt: Annotated[str, typer.Option(help="Text to go on from.")] = "",
+    tokens: Annotated[int, typer.Option(help="How many tokens to write.")] = 300,
+    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
+    top_k: Annotated[int | None, typer.Option(help="Draw only from this many likeliest tokens.")] = None,
+    count: Annotated[int, typer.Option(help="How many images a GAN draws.")] = 100,
+    label: Annotated[str | None, typer.Option(help="The class for a conditional GAN to draw.")] = None,
+    out: Annotated[str | None, typer.Option(help="The file to write. For a GAN, RUN-samples.png by default.")] = None,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same result.")] = 0,
+    checkpoint: Which = "best",
+    trust: Trust = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write text with a language model, or draw a PNG with a GAN.
+
+    Example: raytrain generate runs/demo --prompt 'The "for" statement'
+    """
+    from raytrain.api import inference
+    from raytrain.storage.location import Location
+
+    sampling: dict[str, Any] = {
+        "tokens": tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "count": count,
+        "label": label,
+    }
+    result = inference.generate(run, prompt, **sampling, seed=seed, checkpoint=checkpoint, trust=trust)
+    if isinstance(result, str):
+        if out:
+            Location.of(out).write(result.encode())
+        field, shown = "text", result
+    else:
+        target = Location.of(out or f"{Location.of(run).name}-samples.png")
+        if not target.name.lower().endswith(".png"):
+            raise InputError(f"--out cannot be {out}: a GAN's samples are a PNG. End the name with .png.")
+        result.save(picture := io.BytesIO(), "PNG")
+        target.write(picture.getvalue())
+        field, shown = "file", str(target)
+    if as_json:
+        print_json({field: shown})
+    else:
+        print(printable(shown))

@@ -1,0 +1,32 @@
+from typing import Annotated
+
+import typer
+
+from raytrain.cli.arguments import AsJson, RunName, Trust, Which
+from raytrain.cli.output import print_json, print_rows
+
+
+def predict(
+    run: RunName,
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Image files, folders or URLs.")],
+    top: Annotated[int, typer.Option(help="How many of the likeliest classes to show.")] = 5,
+    checkpoint: Which = "best",
+    trust: Trust = False,
+    as_json: AsJson = False,
+) -> None:
+    """Classify images, with the preprocessing that the model was trained with.
+
+    Example: raytrain predict runs/cifar10-resnet20 cat.jpg holiday/
+    """
+    from raytrain.api import inference
+
+    predictions = inference.predict(run, *files, top=top, checkpoint=checkpoint, trust=trust)
+    if as_json:
+        print_json({"predictions": predictions})
+        return
+    print_rows(
+        {
+            each["file"]: "  ".join(f"{name} {share:.1%}" for name, share in each["probabilities"].items())
+            for each in predictions
+        }
+    )

@@ -1,0 +1,28 @@
+from typing import Any
+
+from raytrain.cli.arguments import AsJson, ConfigName, Overrides
+from raytrain.cli.output import print_json, print_rows
+
+
+def prepare(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Turn data files into shards, ahead of training.
+
+    Example: raytrain prepare ptb-small data.train='corpus/*.txt' data.dir=s3://bucket/prepared
+    """
+    from raytrain.api import training
+
+    summary = training.prepare(config, *overrides or ())
+    if as_json:
+        print_json(summary)
+        return
+    splits = summary.pop("splits")
+    rows = {name.replace("_", " "): _text(value) for name, value in summary.items()}
+    for split, counts in splits.items():
+        rows[split] = ", ".join(f"{count:,} {name}" for name, count in counts.items())
+    print_rows(rows)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_text, value))
+    return f"{value:.4f}" if isinstance(value, float) else str(value)

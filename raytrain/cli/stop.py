@@ -1,0 +1,12 @@
+from raytrain.cli.arguments import AsJson, RunName
+from raytrain.cli.output import print_status
+
+
+def stop(run: RunName, as_json: AsJson = False) -> None:
+    """Ask a run to save and stop, and wait until it has.
+
+    Example: raytrain stop runs/demo
+    """
+    from raytrain.api import watching
+
+    print_status(watching.stop(run), as_json)

@@ -1,0 +1,45 @@
+from typing import Annotated
+
+import typer
+
+from raytrain.cli.arguments import AllowChange, AsJson, ConfigName, Fresh, Overrides
+from raytrain.cli.output import print_json, print_rows, print_status
+
+
+def submit(
+    config: ConfigName,
+    overrides: Overrides = None,
+    address: Annotated[
+        str | None, typer.Option(metavar="URL", help="The Ray dashboard. By default RAY_API_SERVER_ADDRESS.")
+    ] = None,
+    working_dir: Annotated[str, typer.Option(metavar="FOLDER", help="The folder to send with the job.")] = ".",
+    runtime_env: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A Ray runtime environment, in YAML or JSON.")
+    ] = None,
+    wait: Annotated[bool, typer.Option(help="Follow the job to its end. Ctrl-C leaves it running.")] = True,
+    fresh: Fresh = False,
+    allow_change: AllowChange = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train as a job on a Ray cluster. The same command resumes it.
+
+    Example: raytrain submit ptb-small run.dir=s3://bucket/runs/ptb --address http://127.0.0.1:8265
+    """
+    from raytrain.api import clusters
+
+    job = clusters.submit(
+        config,
+        *overrides or (),
+        address=address,
+        working_dir=working_dir,
+        runtime_env=runtime_env,
+        wait=wait,
+        fresh=fresh,
+        allow_change=allow_change,
+    )
+    if job.attempts:
+        print_status(job, as_json)
+    elif as_json:
+        print_json(job.model_dump(include={"run", "state", "job_id", "job_status"}))
+    else:
+        print_rows({"run": job.run, "job": f"{job.job_id}, {job.job_status.lower()}"})

@@ -1,0 +1,22 @@
+from raytrain.cli.arguments import AllowChange, AsJson, ConfigName, Fresh, Overrides
+from raytrain.cli.output import print_status
+
+
+def train(
+    config: ConfigName,
+    overrides: Overrides = None,
+    fresh: Fresh = False,
+    allow_change: AllowChange = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train a model. The same command resumes it.
+
+    Example: raytrain train shakespeare-gpt-cpu data.train=book.txt cluster.workers=4
+    """
+    from raytrain.api import training
+
+    status = training.train(config, *overrides or (), fresh=fresh, allow_change=allow_change)
+    from raytrain.launch.driver import is_first_rank
+
+    if is_first_rank():
+        print_status(status, as_json)
