@@ -192,8 +192,15 @@ class Chaos:
         struck, before = time.time(), self._attempt
         self._until(lambda: self._attempt > before and self._steps())
         earlier = max(each.step for each in self._entries if each.attempt < self._attempt)
-        assert loses_steps or self._steps()[0].step > earlier, "Steps were trained twice"
+        assert loses_steps or self._steps()[0].step > earlier, f"Steps were trained twice:\n{self._story()}"
         return struck
+
+    def _story(self) -> str:
+        last = {each.attempt: each.step for each in self._entries}
+        told = [each for each in self._entries if each.kind in ("restart", "started", "warning")][-10:]
+        return "\n".join(
+            f"attempt {each.attempt}, steps {each.step} to {last[each.attempt]}: {each.text}" for each in told
+        )
 
     def _outage(self, server) -> float:
         server.kill()

@@ -7,14 +7,18 @@ from raytrain.errors import InputError, Interrupted, RaytrainError, TrainingErro
 from raytrain.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from raytrain.api.checking import check
     from raytrain.api.clusters import k8s, submit
     from raytrain.api.evaluating import evaluate
     from raytrain.api.evaluating import evaluate as eval
+    from raytrain.api.exporting import export
     from raytrain.api.inference import generate, load_model, predict
+    from raytrain.api.language import load_language_model, score
     from raytrain.api.training import prepare, train
     from raytrain.api.watching import status, stop, sync, verify
     from raytrain.runs.status import Status
-    from raytrain.tasks.task import Loss, Phase, Slice, Task
+    from raytrain.tasks.metrics import auroc
+    from raytrain.tasks.task import Loss, Phase, Review, Slice, Task
 
 __all__ = [
     "InputError",
@@ -22,17 +26,23 @@ __all__ = [
     "Loss",
     "Phase",
     "RaytrainError",
+    "Review",
     "Slice",
     "Status",
     "Task",
     "TrainingError",
+    "auroc",
+    "check",
     "eval",
     "evaluate",
+    "export",
     "generate",
     "k8s",
+    "load_language_model",
     "load_model",
     "predict",
     "prepare",
+    "score",
     "status",
     "stop",
     "submit",
@@ -43,13 +53,17 @@ __all__ = [
 
 # Imported on first use, so that `raytrain status` does not wait for torch.
 _HOMES = {
+    "api.checking": ("check",),
     "api.clusters": ("k8s", "submit"),
     "api.evaluating": ("evaluate",),
+    "api.exporting": ("export",),
     "api.inference": ("generate", "load_model", "predict"),
+    "api.language": ("load_language_model", "score"),
     "api.training": ("prepare", "train"),
     "api.watching": ("status", "stop", "sync", "verify"),
     "runs.status": ("Status",),
-    "tasks.task": ("Loss", "Phase", "Slice", "Task"),
+    "tasks.metrics": ("auroc",),
+    "tasks.task": ("Loss", "Phase", "Review", "Slice", "Task"),
 }
 
 

@@ -7,13 +7,15 @@ from typing import Any
 
 from raytrain.config.parsing import Override
 from raytrain.data.batches import LaneSizes
-from raytrain.data.dataset import Split
+from raytrain.data.dataset import Dataset
 from raytrain.data.store import DataStore
-from raytrain.engine.evaluation import Evaluator
+from raytrain.engine.evaluation import Evaluator, Trial
 from raytrain.engine.group import Group
 from raytrain.engine.trained import Trained, open_trained
 from raytrain.errors import InputError
+from raytrain.launch.failures import WorkerFailure
 from raytrain.runs.folder import RunFolder
+from raytrain.samples.loading import loaders_for
 from raytrain.storage.location import Location
 from raytrain.tracking.terminal import Terminal
 
@@ -30,31 +32,42 @@ def evaluate(
     An override such as "data.test=other.txt" scores other files, read as the run's own were.
     """
     folder, terminal = RunFolder.open(run), Terminal()
-    trained = open_trained(folder, checkpoint, [{"eval.max_batches": None}, *overrides], trust, terminal.warn)
-    config = trained.config
-    split = split or _default_split(trained)
-    newest = folder.attempts.newest()
-    slice_size = config.train.micro_batch_size or (newest[1].slice_size if newest else config.train.batch_size)
-    sizes = LaneSizes(config.train.batch_size, slice_size, config.eval.max_batches)
-    with _split(folder, trained, split, terminal) as rows, trained.runtime.applied():
-        group = Group(trained.runtime.device, alone=True)
-        scores = Evaluator(trained.task, trained.runtime, group, config.run.seed).score(trained.task.lanes(rows, sizes))
-    return {"split": split, "step": trained.step, **scores.metrics}
+    with open_trained(
+        folder, checkpoint, [{"eval.max_batches": None}, *overrides], trust, terminal.warn, with_data=True
+    ) as trained:
+        config, progress, newest = trained.config, trained.progress, folder.attempts.newest()
+        split = split or _default_split(trained)
+        slice_size = config.train.micro_batch_size or (newest[1].slice_size if newest else config.train.batch_size)
+        sizes = LaneSizes(config.train.batch_size, slice_size, config.eval.max_batches)
+        with _data(folder, trained, split, terminal) as dataset, trained.runtime.applied():
+            trial = Trial(
+                split, trained.task.lanes(dataset.splits[split], sizes), loaders_for(config, dataset, [split])[split]
+            )
+            evaluator = Evaluator(
+                trained.task, trained.runtime, Group(trained.runtime.device, alone=True), config.run.seed
+            )
+            try:
+                return {
+                    "split": split,
+                    "step": progress.step,
+                    **evaluator.score(trial, progress.step, progress.epochs_done).metrics,
+                }
+            except Exception as error:
+                raise WorkerFailure.of(error, "The evaluation").as_error() from error
 
 
 def _default_split(trained: Trained) -> str:
-    names, stored = trained.config.data.sources(), trained.stored.data.sources()
+    names, stored = trained.config.data.given(), trained.stored.data.given()
     overridden = [split for split in ("test", "valid", "train") if split in names and names[split] != stored.get(split)]
     return overridden[0] if overridden else "test" if "test" in names else "valid"
 
 
 @contextlib.contextmanager
-def _split(run: RunFolder, trained: Trained, split: str, terminal: Terminal) -> Iterator[Split]:
+def _data(run: RunFolder, trained: Trained, split: str, terminal: Terminal) -> Iterator[Dataset]:
     store = DataStore(trained.config, terminal.note)
-    names = trained.config.data.sources().get(split)
-    if names and names != trained.stored.data.sources().get(split):
-        with store.read({split: names}, trained.schema) as other:
-            yield other.splits[split]
+    if trained.config.data.given().get(split) not in (None, trained.stored.data.given().get(split)):
+        with store.read(split, trained.schema) as other:
+            yield other
         return
     record, newest = run.record(), run.attempts.newest()
     assert record is not None
@@ -71,4 +84,4 @@ def _split(run: RunFolder, trained: Trained, split: str, terminal: Terminal) -> 
         if split not in dataset.splits:
             choices = " or ".join(dataset.splits)
             raise InputError(f"{run} has no {split} split. Choose --split {choices}, or name a file: data.test=FILE.")
-        yield dataset.splits[split]
+        yield dataset

@@ -1,9 +1,12 @@
 """Training, and preparing its data."""
 
+import functools
 from typing import Any
 
+from raytrain.config.importing import code_of
 from raytrain.config.loading import ConfigSource, load_config
 from raytrain.config.parsing import Override
+from raytrain.modules.importer import importable
 from raytrain.runs.status import Status
 from raytrain.tracking.terminal import Terminal
 
@@ -27,8 +30,10 @@ def prepare(config: ConfigSource, *overrides: Override, quiet: bool = False) -> 
     settings = load_config(config, overrides)
     from raytrain.data.store import DataStore
     from raytrain.launch.job_folder import with_lasting_output
+    from raytrain.launch.on_ray.preparing import parallel_map
 
     note = Terminal(quiet).note
-    store = DataStore(with_lasting_output(settings, note, needs_run=False), note)
-    with store.staged() as prepared:
+    settings = with_lasting_output(settings, note, needs_run=False)
+    store = DataStore(settings, note, functools.partial(parallel_map, settings, note))
+    with importable(code_of(settings), settings.folders), store.staged() as prepared:
         return store.publish(prepared).dataset.summary()

@@ -3,13 +3,14 @@
 import os
 import time
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 from raytrain.config.checking import check, check_stored
 from raytrain.config.merging import merge
 from raytrain.config.origins import Origins
 from raytrain.config.parsing import Override, parse_overrides
-from raytrain.config.settings import Config
+from raytrain.config.settings import Config, TrackingSettings
 from raytrain.errors import InputError
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.journal import JournalReader
@@ -71,11 +72,20 @@ def verify(run: str | os.PathLike[str]) -> dict[str, Any]:
 def sync(run: str | os.PathLike[str], *overrides: Override) -> dict[str, Any]:
     """Sends MLflow whatever it lacks of a run. Overrides such as "tracking.uri=..." name another server."""
     folder = RunFolder.open(run)
+    address, settings = tracking_settings(folder, overrides)
+    newest = folder.attempts.newest()
+    if newest and newest[0].state() == "running" and newest[1].config["tracking"]["uri"] == settings.uri:
+        raise InputError(f"{folder} is running, and its driver sends to MLflow by itself. Sync it after it has ended.")
+    return {"run": str(folder), **deliver_all(address, folder, settings)}
+
+
+def tracking_settings(folder: RunFolder, overrides: Iterable[Override]) -> tuple[TrackingAddress, TrackingSettings]:
+    """Where the run has logged, unless the overrides say otherwise."""
     if (newest := folder.attempts.newest()) is None:
         raise InputError(f"{folder} has not trained yet, so there is nothing to send.")
     changes = parse_overrides(overrides, origins := Origins())
     if other := changes.keys() - {"tracking"}:
-        raise InputError(f"sync takes only tracking settings, and {min(other)} is not one. Remove it.")
+        raise InputError(f"This command takes only tracking settings, and {min(other)} is not one. Remove it.")
     stored = check_stored(newest[1].config, folder).values()
     own_uri = stored["tracking"]["uri"]
     # Tracking was off, or the address had a password, which is never stored.
@@ -86,6 +96,4 @@ def sync(run: str | os.PathLike[str], *overrides: Override) -> dict[str, Any]:
         raise InputError(f"{folder} logged to {own_uri}. Give that address again, whole, as tracking.uri=...")
     if (address := TrackingAddress.of(config)) is None:
         raise InputError("Tracking is off. Name an MLflow server, as in tracking.uri=http://HOST:5000.")
-    if newest[0].state() == "running" and own_uri == config.tracking.uri:
-        raise InputError(f"{folder} is running, and its driver sends to MLflow by itself. Sync it after it has ended.")
-    return {"run": str(folder), **deliver_all(address, folder, config.tracking)}
+    return address, config.tracking

@@ -6,12 +6,27 @@ from typing import Annotated
 
 import typer
 
-from raytrain.cli import eval, generate, k8s, predict, prepare, status, stop, submit, sync, train, verify
+from raytrain.cli import (
+    check,
+    eval,
+    export,
+    generate,
+    k8s,
+    predict,
+    prepare,
+    score,
+    status,
+    stop,
+    submit,
+    sync,
+    train,
+    verify,
+)
 from raytrain.cli.output import reporting_errors
 from raytrain.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for module in (train, prepare, submit, k8s, status, stop, verify, sync, eval, generate, predict):
+for module in (train, check, prepare, submit, k8s, status, stop, verify, sync, eval, generate, score, predict, export):
     app.command()(reporting_errors(getattr(module, module.__name__.rpartition(".")[2])))
 
 

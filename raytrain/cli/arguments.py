@@ -9,6 +9,7 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...",
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run folder: a path or a URL.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Which = Annotated[str, typer.Option("--checkpoint", metavar="best|latest|STEP", help="The checkpoint to use.")]
-Trust = Annotated[bool, typer.Option("--trust", help="Import the module:name code that the run names.")]
+Weights = Annotated[str | None, typer.Option(metavar="raw|averaged", help="By default those that the run evaluated.")]
+Trust = Annotated[bool, typer.Option("--trust", help="Run the module:name code that the run holds.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Set the old run aside, and start from zero.")]
 AllowChange = Annotated[bool, typer.Option("--allow-change", help="Resume although the optimizer or task has changed.")]

@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from raytrain.cli.arguments import AsJson, RunName, Trust, Which
+from raytrain.cli.arguments import AsJson, RunName, Trust, Weights, Which
 from raytrain.cli.output import print_json
 from raytrain.errors import InputError
 from raytrain.tracking.formatting import printable
@@ -15,11 +15,13 @@ def generate(
     tokens: Annotated[int, typer.Option(help="How many tokens to write.")] = 300,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
     top_k: Annotated[int | None, typer.Option(help="Draw only from this many likeliest tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Draw only from the likeliest that add up to this.")] = None,
     count: Annotated[int, typer.Option(help="How many images a GAN draws.")] = 100,
     label: Annotated[str | None, typer.Option(help="The class for a conditional GAN to draw.")] = None,
     out: Annotated[str | None, typer.Option(help="The file to write. For a GAN, RUN-samples.png by default.")] = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same result.")] = 0,
     checkpoint: Which = "best",
+    weights: Weights = None,
     trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
@@ -34,10 +36,11 @@ def generate(
         "tokens": tokens,
         "temperature": temperature,
         "top_k": top_k,
+        "top_p": top_p,
         "count": count,
         "label": label,
     }
-    result = inference.generate(run, prompt, **sampling, seed=seed, checkpoint=checkpoint, trust=trust)
+    result = inference.generate(run, prompt, **sampling, seed=seed, checkpoint=checkpoint, weights=weights, trust=trust)
     if isinstance(result, str):
         if out:
             Location.of(out).write(result.encode())

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from raytrain.cli.arguments import AsJson, RunName, Trust, Which
+from raytrain.cli.arguments import AsJson, RunName, Trust, Weights, Which
 from raytrain.cli.output import print_json, print_rows
 
 
@@ -11,6 +11,7 @@ def predict(
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Image files, folders or URLs.")],
     top: Annotated[int, typer.Option(help="How many of the likeliest classes to show.")] = 5,
     checkpoint: Which = "best",
+    weights: Weights = None,
     trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
@@ -20,7 +21,7 @@ def predict(
     """
     from raytrain.api import inference
 
-    predictions = inference.predict(run, *files, top=top, checkpoint=checkpoint, trust=trust)
+    predictions = inference.predict(run, *files, top=top, checkpoint=checkpoint, weights=weights, trust=trust)
     if as_json:
         print_json({"predictions": predictions})
         return

@@ -25,4 +25,6 @@ def prepare(config: ConfigName, overrides: Overrides = None, as_json: AsJson = F
 def _text(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(_text, value))
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {item if isinstance(item, list) else _text(item)}" for name, item in value.items())
     return f"{value:.4f}" if isinstance(value, float) else str(value)

@@ -33,6 +33,7 @@ _SYNONYMS = {
 
 
 def check(values: dict[str, Any], origins: Origins) -> Config:
+    values = merge(Config, {}, values)
     values = merge(Config, _defaults(values), values)
     for error in _errors(Config, values):
         if error["type"] == "string_type" and error["input"] is not None and "[key]" not in error["loc"]:
@@ -61,8 +62,7 @@ def check_stored(values: dict[str, Any], run: object) -> Config:
 def _defaults(values: dict[str, Any]) -> dict[str, Any]:
     """The kind of data suggests a task, and the task suggests the rest."""
     data = DataSettings.variant(values.get("data")) or DataSettings
-    tasks = [kind for kind, task in TaskSettings.kinds().items() if task.data_kind == data.model_fields["kind"].default]
-    usual = {"kind": tasks[0]} if tasks else {}
+    usual = {"kind": data.usual_task} if data.usual_task else {}
     task = TaskSettings.variant(merge(None, usual, values.get("task") or {})) or TaskSettings
     return {"data": {}, "task": usual, **task.defaults}
 
@@ -109,8 +109,9 @@ def _wrong_value(error: ErrorDetails) -> str:
 def _unknown_key(root: type[Section], values: Any, key: Key, prefix: Key) -> str:
     family = root
     for part in key[:-1]:
-        family = (family.variant(values) or family).subsection(part) or family
-        values = values[part]
+        if (current := family.variant(values) or family).subsection(part) or part in current.model_fields:
+            family = current.subsection(part) or current.member(part) or family
+        values = values.get(part, values) if isinstance(values, dict) else values[int(part)]
     known = (family.variant(values) or family).model_fields
     name = _SYNONYMS.get(key[-1], key[-1])
     parent = "".join(f"{part}." for part in (*prefix, *key[:-1]))

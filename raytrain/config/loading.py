@@ -28,7 +28,8 @@ def shipped_configs() -> dict[str, Path]:
 def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Config:
     origins = Origins()
     if isinstance(source, Mapping):
-        name, values = "run", _extended(parse_overrides([source], own := Origins()), own, Path(), origins, ())
+        own = Origins(lifter=origins.lifter)
+        name, values = "run", _extended(parse_overrides([source], own), own, Path(), origins, ())
     else:
         path = _find(os.fspath(source), Path())
         name, values = path.stem, _read(path, origins, ())

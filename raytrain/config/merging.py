@@ -7,6 +7,8 @@ from raytrain.config.section import Choice, Section
 
 def merge(section: type[Section] | None, old: Any, new: Any) -> Any:
     """Mappings merge key by key. An inherited key is dropped where the new values make it meaningless."""
+    if section and section.shorthand and isinstance(new, str | list):
+        new = {section.shorthand: new}
     if not isinstance(new, dict):
         return new
     old = old if isinstance(old, dict) else {}
@@ -23,8 +25,11 @@ def merge(section: type[Section] | None, old: Any, new: Any) -> Any:
 
 
 def _stale_keys(section: type[Section], old: dict[str, Any], new: dict[str, Any]) -> set[str]:
-    stale = {key for given, keys in section.replaces.items() if new.get(given) is not None for key in keys}
     before, after = section.variant(old), section.variant({**old, **new})
+    replaced = (
+        keys for given, keys in (after or section).replaces.items() if not isinstance(new.get(given), dict | None)
+    )
+    stale = {key for keys in replaced for key in keys}
     if before and after and issubclass(section, Choice) and new.get("kind", old.get("kind")) != old.get("kind"):
         stale |= (set(before.model_fields) - set(after.model_fields)) | set(section.kind_bound)
     return stale

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from raytrain.config.section import Choice, Count, Custom, Positive, SettingError, Share
+from raytrain.config.section import Arguments, Choice, Count, Custom, Positive, SettingError, Share, Side, Text
 from raytrain.config.tasks import GanSettings, LanguageSettings, TaskSettings
 
 
@@ -33,6 +33,23 @@ class RecurrentSettings(_LanguageModelSettings):
     init_range: Positive | None = Field(
         None, description="Draw every weight uniformly within ± this. Unset: torch's defaults, and ±0.1 to embed."
     )
+
+
+class AwdSettings(ModelSettings):
+    """The weight-dropped LSTM and QRNN of Merity, Keskar and Socher (2018). Their state carries like an LSTM's."""
+
+    target = "raytrain.models.awd:AwdLanguageModel"
+    family = "language"
+    kind: Literal["awd_lstm", "qrnn"] = "awd_lstm"
+    embedding: Count = Field(400, description="The width of the embedding and of the last layer.")
+    hidden: Count = Field(1150, description="The width of the other layers.")
+    layers: Count = Field(3, description="The number of layers.")
+    tied: bool = Field(True, description="Share the embedding with the output layer.")
+    dropout: Share = Field(0.4, description="On the last layer's output. A row keeps one mask for its whole window.")
+    input_dropout: Share = Field(0.4, description="Like `dropout`, on the embedded input.")
+    layer_dropout: Share = Field(0.25, description="Like `dropout`, between layers.")
+    embedding_dropout: Share = Field(0.1, description="The share of the vocabulary whose vectors a slice zeroes.")
+    weight_drop: Share = Field(0.5, description="Dropout on an LSTM's recurrent weights, or on a QRNN's gate weights.")
 
 
 class TransformerSettings(_LanguageModelSettings):
@@ -141,6 +158,22 @@ class DcganSettings(ModelSettings):
             raise SettingError("model.encoder", "cannot be false with task.loss=vae_gan.")
         norm = self.norm or ("none" if loss == "wgan_gp" else "batch")
         return self.model_copy(update={"norm": norm, "encoder": self.encoder or loss == "vae_gan"})
+
+
+class HuggingFaceSettings(ModelSettings):
+    """A causal language model or an image classifier from Hugging Face. It needs `raytrain[transformers]`."""
+
+    target = "raytrain.models.huggingface:huggingface_model"
+    kind: Literal["huggingface"] = "huggingface"
+    name: Text = Field(description="A name on the hub, with `@REVISION` to pin it, or a folder.")
+    pretrained: bool = Field(True, description="Start from its weights. If false, only its architecture is used.")
+    size: Side | None = Field(None, description="The side that images are scaled to. Unset: the model's own.")
+    args: Arguments = Field({}, description="Changes to its `config.json`, such as a dropout rate.")
+
+    def fitted_to(self, task: TaskSettings) -> Self:
+        if isinstance(task, GanSettings):
+            raise SettingError("model.kind", "cannot be huggingface for a GAN. Use dcgan, or a model of your own.")
+        return self
 
 
 class CustomModelSettings(ModelSettings, Custom):

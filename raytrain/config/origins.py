@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from raytrain.modules.lifting import Lifter
+
 Key = tuple[str, ...]
 
 
@@ -11,6 +13,8 @@ class Origins:
     spellings: dict[Key, str] = field(default_factory=dict)
     """Scalars as they were typed, so that a name such as 1.10 or 007 is not read back as a number."""
     folders: list[str] = field(default_factory=list)
+    lifter: Lifter = field(default_factory=Lifter)
+    """Names the classes and functions that were passed as values."""
 
     def describe(self, key: Key, problem: str) -> str:
         nearest = (self.places[key[:length]] for length in range(len(key), -1, -1) if key[:length] in self.places)

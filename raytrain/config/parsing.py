@@ -11,7 +11,9 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from raytrain.config.origins import Key, Origins
+from raytrain.config.section import REFERENCE_KEYS
 from raytrain.errors import InputError
+from raytrain.modules.lifting import LiftError
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
@@ -20,6 +22,7 @@ MAX_DEPTH = 32
 Override = str | Mapping[str, Any]
 
 _TAG = "tag:yaml.org,2002:"
+_CODE_KEYS = (*REFERENCE_KEYS, "data", "model", "task", "optimizer", "schedule", "augmentation")
 _PLAIN_WORD = re.compile(r"[\w.+~-]*")
 
 
@@ -58,8 +61,9 @@ def parse_overrides(overrides: Iterable[Override], origins: Origins) -> dict[str
         origins.places.update({key[:length]: "command line" for length in range(len(key), 0, -1)})
         # Anything else is text as it stands: YAML would cut a path at " #" and split it at ": ".
         is_yaml = text.startswith(("[", "{", '"', "'")) or (_PLAIN_WORD.fullmatch(text) and text.strip("-."))
+        is_template = key[-1] == "template" and text.startswith(("{", "["))
         reader = _Reader(f"command line ({name})", origins, numbered=False)
-        _insert(tree, key, reader.read(text, key) if is_yaml else text or None)
+        _insert(tree, key, reader.read(text, key) if is_yaml and not is_template else text or None)
     return tree
 
 
@@ -70,13 +74,20 @@ def _plain(value: Any, key: Key, origins: Origins) -> Any:
         return {str(name): _plain(item, (*key, str(name)), origins) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item, (*key, str(index)), origins) for index, item in enumerate(value)]
+    if key[-1] in _CODE_KEYS and "args" not in key and not isinstance(value, str | int | float | None):
+        try:
+            return origins.lifter.reference(value)
+        except LiftError as error:
+            raise InputError(origins.describe(key, str(error))) from None
+    if type(value).__module__ == "numpy" and not value.shape:
+        return value.item()
     return str(value) if isinstance(value, Path) else value
 
 
 def _insert(tree: dict[str, Any], key: Key, value: Any) -> None:
     for part in key[:-1]:
-        if not isinstance(tree.get(part), dict):
-            tree[part] = {}
+        if not isinstance(given := tree.get(part), dict):
+            tree[part] = {"kind": given} if part in _CODE_KEYS and isinstance(given, str) else {}
         tree = tree[part]
     if isinstance(value, dict) and isinstance(tree.get(key[-1]), dict):
         for name, item in value.items():

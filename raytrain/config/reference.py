@@ -34,6 +34,9 @@ def _section(name: str, section: type[Section]) -> Iterator[str]:
     children = {
         key: child for variant in variants for key in variant.model_fields if (child := variant.subsection(key))
     }
+    children |= {
+        f"{key}.NAME": child for key in section.model_fields if key == "groups" and (child := section.member(key))
+    }
     for key, child in children.items():
         yield from _section(f"{name}.{key}", child)
 

@@ -1,20 +1,30 @@
 """The `optimizer.schedule` section."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from raytrain.config.section import Choice, Count, Fraction, Positive, Whole
+from raytrain.config.section import Choice, Count, Custom, Factor, Fraction, Positive, SettingError, Whole
 
-Factor = Annotated[Positive, Field(le=1)]
+_LENGTHS = [(f"{length}steps", f"{length}epochs") for length in ("", "warmup_", "period_")]
 
 
 class ScheduleSettings(Choice):
+    replaces: ClassVar = {one: (other,) for pair in _LENGTHS for one, other in (pair, pair[::-1])}
     kind: str = "constant"
     warmup_steps: Whole = Field(0, description="Steps over which the rate first rises in a line to its full value.")
     steps: Count | None = Field(
         None, description="Its length, warm-up included. Unset: the length of the run at its first launch."
     )
+    warmup_epochs: Positive | None = Field(None, description="`warmup_steps`, in epochs.")
+    epochs: Positive | None = Field(None, description="`steps`, in epochs.")
+
+    @model_validator(mode="after")
+    def _one_unit(self) -> Self:
+        for steps, epochs in _LENGTHS:
+            if getattr(self, steps, None) and getattr(self, epochs, None):
+                raise SettingError(epochs, f"and {steps} give the same length. Keep one.")
+        return self
 
 
 class ConstantSettings(ScheduleSettings):
@@ -69,6 +79,30 @@ class MilestoneSettings(ScheduleSettings):
     factor: Factor = Field(0.1, description="What the rate is multiplied by.")
 
 
+class _PeriodicSettings(ScheduleSettings):
+    period_steps: Count | None = Field(None, description="The length of a period. Unset: one epoch.")
+    period_epochs: Positive | None = Field(None, description="`period_steps`, in epochs.")
+
+
+class RestartSettings(_PeriodicSettings):
+    """After the warm-up the rate falls along half a cosine in each period (Loshchilov and Hutter, 2017)."""
+
+    target = "raytrain.optim.schedules:Restarts"
+    kind: Literal["cosine_restarts"] = "cosine_restarts"
+    period_factor: Annotated[Positive, Field(ge=1)] = Field(2, description="How much longer each period is.")
+    factor: Factor = Field(1, description="What the height of the cosine is multiplied by at each restart.")
+    final_factor: Fraction = Field(0.0, description="The rate at the end of a period, as a share of `lr`.")
+
+
+class ExponentialSettings(_PeriodicSettings):
+    """After the warm-up the rate falls by a factor over each period."""
+
+    target = "raytrain.optim.schedules:Exponential"
+    kind: Literal["exponential"] = "exponential"
+    factor: Factor = Field(0.5, description="What the rate is multiplied by.")
+    staircase: bool = Field(False, description="Fall all at once, at the end of a period.")
+
+
 class PlateauSettings(ScheduleSettings):
     """The rate falls by a factor when `eval.metric` stops improving."""
 
@@ -76,3 +110,10 @@ class PlateauSettings(ScheduleSettings):
     kind: Literal["plateau"] = "plateau"
     factor: Factor = Field(0.25, description="What the rate is multiplied by.")
     patience: Whole = Field(0, description="Validations in a row without a new best that are let pass.")
+
+
+class CustomScheduleSettings(ScheduleSettings, Custom):
+    """Your own function from `step`, `epoch` or `steps` to a factor of the rate; or a scheduler like torch's."""
+
+    target = "raytrain.optim.own_schedule:OwnSchedule"
+    interval: Literal["step", "epoch"] = Field("step", description="How often a scheduler like torch's is stepped.")

@@ -1,10 +1,23 @@
 """What every section of a config is built from."""
 
 import difflib
+import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 
 class SettingError(ValueError):
@@ -35,8 +48,50 @@ NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 Share = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 Fraction = Annotated[float, Field(ge=0, le=1), _NUMBER]
 Text = Annotated[str, Field(min_length=1)]
+Factor = Annotated[Positive, Field(le=1)]
+Side = Annotated[Count, Field(le=4096)]
 
 CUSTOM = "module:name"
+REFERENCE_KEYS = ("kind", "collate")
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _plain_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    def refuse(value: Any) -> None:
+        raise ValueError(
+            f"holds a {type(value).__name__}, and only numbers, text, lists and mappings can be stored and sent to "
+            "workers. Make it inside your class."
+        )
+
+    json.dumps(arguments, default=refuse)
+    return arguments
+
+
+def _reference(text: str) -> str:
+    if not re.fullmatch(r"[\w.]+:[\w.]+", text):
+        raise ValueError(f"should be {CUSTOM}, as in my_data:collate, not {text!r}.")
+    return text
+
+
+def one_message(problem: str) -> WrapValidator:
+    """For a key that takes several types, about each of which pydantic would complain."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(problem) from None
+
+    return WrapValidator(validate)
+
+
+LISTED = BeforeValidator(_listed)
+Texts = Annotated[list[Text], LISTED]
+Arguments = Annotated[dict[str, Any], AfterValidator(_plain_arguments)]
+Reference = Annotated[str, AfterValidator(_reference)]
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
@@ -50,6 +105,8 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
     replaces: ClassVar[dict[str, tuple[str, ...]]] = {}
     """For a key, the inherited keys that overriding it drops."""
+    shorthand: ClassVar[str | None] = None
+    """The key that a value in place of the whole section stands for."""
 
     @classmethod
     def variant(cls, values: Any) -> type[Self] | None:
@@ -62,14 +119,26 @@ class Section(BaseModel):
         options = get_args(annotation) if type(None) in get_args(annotation) else (annotation,)
         return next((item for item in options if isinstance(item, type) and issubclass(item, Section)), None)
 
+    @classmethod
+    def member(cls, key: str) -> "type[Section] | None":
+        """The section that a list or mapping under this key holds."""
+        options = get_args(cls.model_fields[key].annotation)
+        return next((item for item in options if isinstance(item, type) and issubclass(item, Section)), None)
+
     def values(self) -> dict[str, Any]:
         return self.model_dump(mode="json", serialize_as_any=True)
+
+    def references(self) -> list[str]:
+        """Every `module:name` in this section and below it."""
+        own = [value for key, value in self if key in REFERENCE_KEYS and value and ":" in value]
+        return own + [name for _, value in self if isinstance(value, Section) for name in value.references()]
 
 
 class Choice(Section):
     """A section whose `kind` decides its other keys. A subclass with a Literal `kind` registers those kinds."""
 
     kind: str
+    shorthand = "kind"
     kind_bound: ClassVar[tuple[str, ...]] = ("args",)
     """Keys that several kinds have, but whose value suits only the kind that it was written for."""
     target: ClassVar[str]
@@ -112,4 +181,4 @@ class Choice(Section):
 class Custom(Section):
     """Marks the variant of a Choice that stands for a user's own class or function."""
 
-    args: dict[str, Any] = Field({}, description="Keyword arguments for your class or function.")
+    args: Arguments = Field({}, description="Keyword arguments for your class or function.")

@@ -1,19 +1,23 @@
 """The whole config, and the sections that have no kinds."""
 
-from typing import Any, ClassVar, Literal, Self
+import os
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
 from raytrain.config.attacks import AttackSettings
 from raytrain.config.cluster import ClusterSettings
 from raytrain.config.data import DataSettings
+from raytrain.config.init import InitSettings
 from raytrain.config.models import ModelSettings, RecurrentSettings
 from raytrain.config.optimizers import AdamSettings, OptimizerSettings
 from raytrain.config.origins import Origins
-from raytrain.config.section import Count, Positive, Section, SettingError, Text, Whole
+from raytrain.config.section import LISTED, Count, Positive, Section, SettingError, Text, Whole
 from raytrain.config.tasks import LanguageSettings, TaskSettings
 from raytrain.errors import InputError
 from raytrain.redaction import redact_settings
+
+SplitNames = Annotated[list[Literal["train", "valid", "test"]], LISTED]
 
 
 class RunSettings(Section):
@@ -49,11 +53,29 @@ class EvalSettings(Section):
     max_batches: Count | None = Field(None, description="Score only this many batches of a split while training.")
     metric: Text | None = Field(None, description="What decides the best checkpoint. Unset: the task's first metric.")
     mode: Literal["min", "max"] | None = Field(None, description="Which way is better. Unset: as suits the metric.")
+    patience: Count | None = Field(None, description="End the run after this many validations without a new best.")
+    at_start: bool = Field(False, description="Also evaluate before the first step.")
+    splits: SplitNames | None = Field(None, description="What each evaluation scores. Unset: `valid`.")
+    final_splits: SplitNames | None = Field(
+        None, description="What the best checkpoint is scored on at the end. Unset: `test`."
+    )
+    weights: Literal["averaged", "raw"] = Field(
+        "averaged", description="Which to use, once `optimizer.average` has begun."
+    )
     attack: AttackSettings | None = None
+
+    @property
+    def scheduled(self) -> list[str]:
+        return ["valid"] if self.splits is None else list(dict.fromkeys(self.splits))
+
+    @property
+    def final(self) -> list[str]:
+        return ["test"] if self.final_splits is None else list(dict.fromkeys(self.final_splits))
 
 
 class LogSettings(Section):
     every_steps: Count = Field(10, description="Steps between records of the training metrics, which are means.")
+    histogram_steps: Count = Field(500, description="Steps between TensorBoard's histograms of weights and gradients.")
 
 
 class CheckpointSettings(Section):
@@ -73,6 +95,7 @@ class TrackingSettings(Section):
     experiment: Text = Field("raytrain", description="The MLflow experiment.")
     name: Text | None = Field(None, description="The MLflow run's name. Unset: the run folder's.")
     tags: dict[str, str] = Field({}, description="Tags for the MLflow run.")
+    tensorboard: bool = Field(False, description="Also write TensorBoard's files. It needs `raytrain[tensorboard]`.")
 
 
 class Config(Section):
@@ -81,6 +104,7 @@ class Config(Section):
     task: TaskSettings = Field(default_factory=LanguageSettings)
     model: ModelSettings = Field(default_factory=RecurrentSettings)
     optimizer: OptimizerSettings = Field(default_factory=AdamSettings)
+    init: InitSettings = Field(default_factory=InitSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
     log: LogSettings = Field(default_factory=LogSettings)
@@ -93,14 +117,21 @@ class Config(Section):
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         task, model = self.task, self.model
-        if task.data_kind not in (None, self.data.kind):
-            raise SettingError("data.kind", f"must be {task.data_kind} for task.kind={task.kind}.")
+        self.__dict__["data"] = self.data.fitted_to(task, model)
         if task.model_family and model.family not in (None, task.model_family):
             suitable = [kind for kind, other in ModelSettings.kinds().items() if other.family == task.model_family]
             raise SettingError("model.kind", f"must be one of {', '.join(suitable)} for task.kind={task.kind}.")
         self.__dict__["model"] = model.fitted_to(task)
         self.__dict__["eval"] = self.eval.model_copy(update={"attack": task.evaluation_attack(self.eval.attack)})
+        if self.init.vectors and self.data.kind != "tokens":
+            raise SettingError("init.vectors", "are for text, and this data is not. Remove it.")
+        if self.eval.patience and "valid" not in self.eval.scheduled:
+            raise SettingError("eval.patience", "counts validations, so eval.splits must include valid.")
         return self
+
+    def references(self) -> list[str]:
+        phases = [name for phase in self.optimizer.phases for name in self.optimizer.for_phase(phase).references()]
+        return list(dict.fromkeys([*super().references(), *phases]))
 
     def stored_values(self) -> dict[str, Any]:
         """The settings as they may be written down: without credentials."""
@@ -113,8 +144,13 @@ class Config(Section):
 
     @property
     def folders(self) -> list[str]:
-        """The folders of the files that it was read from."""
-        return self._origins.folders
+        """Where its modules may lie: beside its files, beside the classes that it was given, or where it runs."""
+        return list(dict.fromkeys([*self._origins.lifter.folders, *self._origins.folders, os.getcwd()]))
+
+    @property
+    def written_modules(self) -> dict[str, str]:
+        """The text of the definitions that it was given from a script or notebook."""
+        return self._origins.lifter.written
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -129,6 +165,8 @@ def show(value: Any) -> str:
     """A setting's value as a user would type it."""
     if isinstance(value, list):
         return show(value[0]) if len(value) == 1 else f"[{', '.join(map(show, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key}: {show(item)}' for key, item in value.items() if item not in (None, [], {}))}}}"
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)

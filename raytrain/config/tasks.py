@@ -1,22 +1,37 @@
 """The `task` section."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from raytrain.config.attacks import AttackSettings, PgdSettings
 from raytrain.config.section import (
     Choice,
     Count,
     Custom,
+    Factor,
     Fraction,
     NonNegative,
     Positive,
     SettingError,
     Share,
     Whole,
+    one_message,
     suggestion,
 )
+
+ClassWeights = Annotated[
+    Literal["balanced"] | dict[str, NonNegative],
+    one_message("should be balanced, or weights of 0 or more by class, as in {cat: 2}."),
+]
+
+
+class AugmentationSettings(Choice):
+    kind: str = ""
+
+
+class CustomAugmentationSettings(AugmentationSettings, Custom):
+    """Your own function or class, from a slice of images (rows, channels, height, width) between 0 and 1 to another."""
 
 
 class TaskSettings(Choice):
@@ -42,6 +57,16 @@ class LanguageSettings(TaskSettings):
     kind: Literal["lm"] = "lm"
     window: Count = Field(64, description="Tokens in a row of the batch; how far gradients reach back.")
     sample_tokens: Whole = Field(200, description="The length of the sample written at each evaluation; 0 for none.")
+    reverse: bool = Field(False, description="Read the text backwards.")
+    variable_window: bool = Field(
+        False, description="Draw each step's window around `window`, and scale the rate with it. For recurrent models."
+    )
+    activation_penalty: NonNegative = Field(
+        0.0, description="α: the weight of the mean square of the last layer's output, after dropout."
+    )
+    temporal_penalty: NonNegative = Field(
+        0.0, description="β: the weight of the mean square of that output's change between tokens, before dropout."
+    )
 
 
 class ClassifierSettings(TaskSettings):
@@ -54,18 +79,16 @@ class ClassifierSettings(TaskSettings):
     kind: Literal["classifier"] = "classifier"
     crop_padding: Whole = Field(0, description="Train on random crops from the image padded by this many black pixels.")
     flip: bool = Field(False, description="Mirror half of the training images.")
+    resized_crop: Factor | None = Field(
+        None, description="Train on random parts of an image, of this share of its area or more, scaled to full size."
+    )
+    color_jitter: Share = Field(0.0, description="Brightness, contrast and saturation each vary by up to this share.")
+    mixup: NonNegative = Field(0.0, description="Blend pairs of images and labels, in shares from Beta(this, this).")
+    augmentation: AugmentationSettings | None = None
     label_smoothing: Share = Field(0.0, description="The share of the target that is spread over all classes.")
-    class_weights: Literal["balanced"] | dict[str, NonNegative] | None = Field(
+    class_weights: ClassWeights | None = Field(
         None, description="`balanced`, or weights by class name (1 for the rest). They are scaled to average 1."
     )
-
-    @field_validator("class_weights", mode="wrap")
-    @classmethod
-    def _one_message(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return validate(value)
-        except ValidationError:
-            raise ValueError("should be balanced, or weights of 0 or more by class, as in {cat: 2}.") from None
 
     def evaluation_attack(self, given: AttackSettings | None) -> AttackSettings | None:
         if given:
@@ -89,6 +112,8 @@ class AdversarialSettings(ClassifierSettings):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         self.attack.require_usable("attack")
+        if self.mixup:
+            raise SettingError("mixup", "does not go with attacks, which need one true class for an image. Remove it.")
         if self.loss == "trades" and self.clean_weight:
             raise SettingError("clean_weight", "does nothing with task.loss=trades. Use task.trades_beta.")
         return self

@@ -25,6 +25,9 @@ class Batches(ABC):
     def size(self, position: Position) -> int:
         return self.batch_size
 
+    def rate_factor(self, position: Position) -> float:
+        return 1.0
+
     def after(self, position: Position, batches: int) -> Position:
         epochs, batch = divmod(position.batch + batches, self.per_epoch)
         return Position(position.epoch + epochs, batch)

@@ -1,11 +1,11 @@
-"""A node's copies of remote shards, named by their content and bounded in size."""
+"""A node's copies of remote shards, named by their content and bounded in size. Its workers share them."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from raytrain.data.manifest import Shard
 from raytrain.data.shards import file_sha256
@@ -13,31 +13,50 @@ from raytrain.storage.filesystems import explained
 from raytrain.storage.location import Location
 
 
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "raytrain"
+    return Path(os.environ.get("RAYTRAIN_CACHE_DIR") or default)
+
+
 class ShardCache:
     def __init__(self, limit_bytes: float) -> None:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "raytrain"
-        self._folder = Path(os.environ.get("RAYTRAIN_CACHE_DIR") or default) / "shards"
-        self._limit = limit_bytes
+        self._folder, self.limit = cache_folder() / "shards", limit_bytes
 
     @contextlib.contextmanager
-    def holding(self, shard: Shard, remote: Location) -> Iterator[Path]:
-        """A copy that no other worker evicts during the block. A map made then outlives the eviction."""
+    def holding(self, shard: Shard, remote: Location) -> Iterator[Path | None]:
+        """A checked copy that no other worker evicts during the block, or None if the remote one is damaged.
+
+        A map made in the block outlives the eviction.
+        """
         path = self._folder / f"{shard.sha256}.arrow"
         with explained("cache a shard in", str(self._folder)):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self._folder / "lock"):
-                if not path.exists() or file_sha256(path) != shard.sha256:
-                    self._make_room(shard.size)
-                    remote.download(draft := self._folder / "partial")
-                    draft.replace(path)
-                path.touch()
-                yield path
+            (self._folder / "locks").mkdir(parents=True, exist_ok=True)
+            with self._lock(path):
+                sound = path.exists() and file_sha256(path) == shard.sha256
+                if not sound:
+                    remote.download(draft := path.with_suffix(".partial"))
+                    if sound := file_sha256(draft) == shard.sha256:
+                        draft.replace(path)
+                    draft.unlink(missing_ok=True)
+                    self._evict()
+                if sound:
+                    path.touch()
+                yield path if sound else None
 
-    def _make_room(self, size: int) -> None:
-        held = [(path.stat(), path) for path in self._folder.glob("*.arrow")]
-        total = size + sum(stat.st_size for stat, _ in held)
-        for stat, path in sorted(held, key=lambda item: item[0].st_mtime_ns):
-            if total <= self._limit:
+    def _lock(self, path: Path) -> FileLock:
+        """Shards share a fixed number of lock files, since a lock file cannot safely be deleted."""
+        return FileLock(self._folder / "locks" / path.name[:3], poll_interval=0.005)
+
+    def _evict(self) -> None:
+        """The longest unused go first. What a killed worker left half written counts, and goes the same way."""
+        held = []
+        for entry in os.scandir(self._folder):
+            with contextlib.suppress(FileNotFoundError):
+                held += [(entry.stat().st_mtime_ns, entry.stat().st_size, entry.path)] if entry.is_file() else []
+        excess = sum(size for _, size, _ in held) - self.limit
+        for _, size, path in sorted(held):
+            if excess <= 0:
                 return
-            path.unlink()
-            total -= stat.st_size
+            with contextlib.suppress(Timeout), self._lock(Path(path)).acquire(timeout=0):
+                Path(path).unlink(missing_ok=True)
+                excess -= size

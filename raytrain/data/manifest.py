@@ -18,6 +18,8 @@ class SplitManifest(Record):
     counts: dict[str, int]
     """What `prepare` reports, such as documents and tokens."""
     shards: list[Shard]
+    corpora: list[int] | None = None
+    """The lengths of the texts that are to be mixed, which lie one after another."""
 
 
 class DataManifest(SealedRecord):

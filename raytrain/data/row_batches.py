@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from raytrain.data.batches import Batches, Lanes, LaneSizes, Position
-from raytrain.data.dataset import Split
 from raytrain.data.shards import Columns
 from raytrain.data.shuffle import Shuffle
+from raytrain.data.split import Split
 
 _BLOCK_ROWS = 4096
 

@@ -8,7 +8,12 @@ from raytrain.config.importing import resolve
 from raytrain.errors import InputError
 
 SCHEMA_FILE = "schema.json"
-_KINDS = {"tokens": "raytrain.data.tokenizers:Tokenizer", "images": "raytrain.data.images.schema:ImageSchema"}
+_KINDS = {
+    "tokens": "raytrain.data.tokenizers.base:Tokenizer",
+    "images": "raytrain.data.images.schema:ImageSchema",
+    "table": "raytrain.data.tables.schema:TableSchema",
+    "dataset": "raytrain.samples.schema:DatasetSchema",
+}
 
 
 class Schema(ABC):
@@ -21,6 +26,18 @@ class Schema(ABC):
     def summary(self) -> dict[str, Any]:
         """What `prepare` reports."""
         return self.facts()
+
+    def offered(self) -> dict[str, Any]:
+        """What a model or task may take as arguments."""
+        return {**self.facts(), "schema": self}
+
+    def labels(self) -> tuple[str, list[str]] | None:
+        """The column that holds each row's class, and the classes."""
+        return None
+
+    def weights(self) -> str | None:
+        """The column that holds each row's weight."""
+        return None
 
     @abstractmethod
     def to_json(self) -> dict[str, Any]: ...

@@ -8,27 +8,31 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from raytrain.data.digests import Digest
 from raytrain.data.manifest import Shard
+from raytrain.storage.location import Location
 
 Array = NDArray[Any]
 Columns = dict[str, Array]
 
 
-class ShardWriter:
-    """Cuts a stream of rows into shards, and hashes the rows in a way that the cuts do not affect."""
+class WrittenShard(Shard):
+    digests: dict[str, Digest]
+    documents: int
 
-    def __init__(self, folder: Path, split: str, shard_bytes: float) -> None:
-        self.shards: list[Shard] = []
-        self._folder, self._split, self._shard_bytes = folder, split, shard_bytes
+
+class ShardWriter:
+    """Cuts a stream of rows into shards. They are named by their content, so that two jobs can write them at once."""
+
+    def __init__(self, folder: Location, shard_bytes: float, end_token: int | None = None) -> None:
+        self._folder, self._shard_bytes, self._end_token = folder, shard_bytes, end_token
+        self._shards: list[WrittenShard] = []
         self._pending: list[Columns] = []
         self._pending_rows = 0
-        self._digests: dict[str, Any] = {}
 
     def add(self, rows: Columns) -> None:
         if not (count := len(next(iter(rows.values())))):
             return
-        for name, column in rows.items():
-            self._digests.setdefault(name, hashlib.sha256()).update(np.ascontiguousarray(column))
         capacity = max(1, int(self._shard_bytes * count / sum(column.nbytes for column in rows.values())))
         start = 0
         while start < count:
@@ -39,36 +43,44 @@ class ShardWriter:
             if self._pending_rows >= capacity:
                 self._write()
 
-    def close(self) -> dict[str, str]:
-        """Writes the last shard, and returns each column's digest."""
+    def close(self) -> list[WrittenShard]:
         if self._pending:
             self._write()
-        return {name: digest.hexdigest() for name, digest in self._digests.items()}
+        return self._shards
 
     def _write(self) -> None:
         columns = {name: np.concatenate([rows[name] for rows in self._pending]) for name in self._pending[0]}
+        columns = {name: np.ascontiguousarray(column) for name, column in columns.items()}
+        self._pending = []
         batch = pa.record_batch({name: _to_arrow(column) for name, column in columns.items()})
         sink = pa.BufferOutputStream()
         with pa.ipc.new_file(sink, batch.schema) as writer:
             writer.write_batch(batch)
-        content = sink.getvalue()
+        content = sink.getvalue().to_pybytes()
         digest = hashlib.sha256(content).hexdigest()
-        # The digest in the name keeps two jobs with different shard sizes from overwriting each other's files.
-        name = f"{self._split}-{len(self.shards):05d}-{digest[:8]}.arrow"
-        (self._folder / name).write_bytes(content)
-        self.shards.append(Shard(file=name, count=self._pending_rows, size=content.size, sha256=digest))
-        self._pending, self._pending_rows = [], 0
+        (self._folder / (name := f"{digest[:32]}.arrow")).write(content)
+        self._shards.append(
+            WrittenShard(
+                file=name,
+                count=self._pending_rows,
+                size=len(content),
+                sha256=digest,
+                digests={name: Digest.of(column.reshape(-1).view("u1").data) for name, column in columns.items()},
+                documents=0 if self._end_token is None else int((columns["tokens"] == self._end_token).sum()),
+            )
+        )
+        self._pending_rows = 0
 
 
 def _to_arrow(column: Array) -> Any:
     return pa.array(column) if column.ndim == 1 else pa.FixedShapeTensorArray.from_numpy_ndarray(column)
 
 
-def map_shard(path: Path) -> Columns:
+def map_shard(source: Path | bytes) -> Columns:
     """Read-only arrays over the file's own pages."""
-    batch = pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)
+    batch = pa.ipc.open_file(pa.memory_map(str(source)) if isinstance(source, Path) else source).get_batch(0)
     return {
-        name: column.to_numpy_ndarray() if isinstance(column, pa.FixedShapeTensorArray) else column.to_numpy()
+        name: column.to_numpy_ndarray() if isinstance(column, pa.FixedShapeTensorArray) else column.to_numpy(False)
         for name, column in zip(batch.schema.names, batch.columns, strict=True)
     }
 

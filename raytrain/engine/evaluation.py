@@ -1,20 +1,25 @@
 """Scores every token or example of a split once, across all workers."""
 
 import contextlib
+import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from raytrain.data.batches import Lanes
+from raytrain.engine.carry import packed_rows
 from raytrain.engine.feed import on_device
 from raytrain.engine.group import Group
 from raytrain.engine.runtime import Runtime
-from raytrain.engine.seeds import reseed
 from raytrain.engine.sums import COUNT, Sums, means_of, terms_of
+from raytrain.nested import unpack
+from raytrain.samples.loading import Loader, Request
+from raytrain.samples.seeds import reseed
 from raytrain.tasks.modes import evaluation_mode
-from raytrain.tasks.task import Review, Sample, Slice, Task
+from raytrain.tasks.task import Review, Slice, Task
 
 _SECONDS_BETWEEN_VOTES = 1.0
 
@@ -24,9 +29,12 @@ class StopRequested(Exception):
 
 
 @dataclass(frozen=True)
-class Scores:
-    metrics: dict[str, float]
-    review: Review
+class Trial:
+    """A split, ready to be scored."""
+
+    split: str
+    lanes: Lanes
+    loader: Loader
 
 
 @dataclass(frozen=True)
@@ -37,32 +45,61 @@ class Evaluator:
     seed: int
     should_stop: Callable[[], bool] = lambda: False
 
-    def score(self, lanes: Lanes) -> Scores:
-        sums = Sums(self.group)
-        with self._evaluating():
-            self._work_through(self._score_slices(lanes, sums))
+    def score(self, trial: Trial, step: int, epoch: float = 0.0) -> Review:
+        sums, first = Sums(self.group), list[Slice]()
+        gathered: dict[str, Tensor] = {}
+        with (
+            self.evaluating(),
+            contextlib.closing(
+                self._score_slices(trial, Slice(None, None, epoch, step), sums, gathered, first)
+            ) as slices,
+        ):
+            self._work_through(slices)
         totals = sums.totals()
-        metrics = {COUNT: int(totals[COUNT]), **self.task.summarize(means_of(totals), totals)}
-        return Scores(metrics, Review(totals, Slice(on_device(next(lanes.read(0)), self.runtime.device))))
+        means, totals = means_of(totals), totals | self._joined(gathered)
+        metrics = {name: float(value) for name, value in self.task.summarize(means, totals).items()}
+        return Review(totals, next(iter(first), None), {COUNT: int(totals[COUNT]), **metrics}, trial.split, step)
 
-    def samples(self, review: Review) -> dict[str, Sample]:
-        with self.group.pulse.doing("working"), self._evaluating(), self.runtime.autocast():
-            reseed(self.runtime.device, self.seed, "samples")
-            return self.task.samples(review)
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with evaluation_mode(self.task.model), torch.no_grad():
+            yield
 
-    def _score_slices(self, lanes: Lanes, sums: Sums) -> Iterator[bool]:
-        for lane in range(self.group.rank, lanes.count, self.group.size):
-            carry = None
-            for index, columns in enumerate(lanes.read(lane)):
-                if carry:  # A lane may narrow to its last rows.
-                    rows = len(next(iter(columns.values())))
-                    carry = {name: state[-rows:] for name, state in carry.items()}
-                reseed(self.runtime.device, self.seed, "evaluation", lane, index)
+    @contextlib.contextmanager
+    def working_alone(self, *key: int | str) -> Iterator[None]:
+        """For what one rank does with the model after an evaluation."""
+        with self.group.pulse.doing("working"), self.evaluating(), self.runtime.autocast():
+            reseed(self.runtime.device, self.seed, *key)
+            yield
+
+    def _score_slices(
+        self, trial: Trial, when: Slice, sums: Sums, gathered: dict[str, Tensor], first: list[Slice]
+    ) -> Generator[bool, None, None]:
+        device, carried = self.runtime.device, None
+        requests, requested = itertools.tee(
+            _requests(trial, range(self.group.rank, trial.lanes.count, self.group.size))
+        )
+        with contextlib.closing(trial.loader.load(requested)) as loaded:
+            for columns, request in zip(loaded, requests, strict=True):
+                *_, lane, index = request.batch
+                rows, carry = len(next(iter(request.rows.values()))), None
+                if carried and index:  # A lane may narrow to its last rows.
+                    carry = unpack(carried[0], {name: state[-rows:] for name, state in carried[1].items()})
+                first += [] if first else [Slice(on_device(columns, device), None, when.epoch, when.step)]
+                reseed(device, self.seed, "evaluation", lane, index)
                 with self.runtime.autocast():
-                    loss = self.task.evaluate(Slice(on_device(columns, self.runtime.device), carry))
-                sums.add(lane, terms_of(loss))
-                carry = dict(loss.carry) if loss.carry else None
+                    loss = self.task.evaluate(Slice(on_device(columns, device), carry, when.epoch, when.step))
+                sums.add(int(lane), terms_of(loss))
+                gathered |= {f"{lane:012}{index:012}/{name}": each for name, each in loss.gather.items()}
+                carried = None if loss.carry is None else packed_rows(loss.carry, rows)
                 yield True
+
+    def _joined(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
+        parts = {key: rows for each in self.group.gather_tensors(own) for key, rows in each.items()}
+        by_name: dict[str, list[Tensor]] = {}
+        for key in sorted(parts):
+            by_name.setdefault(key.partition("/")[2], []).append(torch.atleast_1d(parts[key]))
+        return {name: torch.cat(rows) for name, rows in by_name.items()}
 
     def _work_through(self, slices: Iterator[bool]) -> None:
         """Ranks have unequal work, so they meet by the clock to hear of a stop."""
@@ -81,7 +118,8 @@ class Evaluator:
         with self.group.pulse.doing("working"):
             return next(slices, False)
 
-    @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        with evaluation_mode(self.task.model), torch.no_grad():
-            yield
+
+def _requests(trial: Trial, lanes: Iterable[int]) -> Iterator[Request]:
+    for lane in lanes:
+        for index, rows in enumerate(trial.lanes.read(lane)):
+            yield Request(rows, (trial.split, lane, index), 0)

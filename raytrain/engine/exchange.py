@@ -26,9 +26,12 @@ class LocalSum:
         for parameter in self.parameters:
             parameter.grad = None
 
+    def close(self) -> None:
+        """Lets another sum take over the parameters."""
+
     def add(self, compute: Compute | None, last: bool) -> None:
         """One round: the gradient of this worker's slice, if it has one."""
-        if compute and (loss := compute()).requires_grad:
+        if compute and (loss := compute()).requires_grad and self.parameters:
             loss.backward(inputs=self.parameters)
 
     def total(self) -> list[Tensor]:
@@ -45,6 +48,9 @@ class AllReduceSum(LocalSum):
             _WholeLoss(parameters), init_sync=False, forward_sync_buffers=False, gradient_as_bucket_view=True
         )
         self._ddp.register_comm_hook(None, self._exchange)
+
+    def close(self) -> None:
+        self._ddp._remove_autograd_hooks()
 
     def add(self, compute: Compute | None, last: bool) -> None:
         with contextlib.nullcontext() if last else self._ddp.no_sync():
@@ -100,7 +106,7 @@ class OrderedSum(AllReduceSum):
 
 
 def gradient_sum(parameters: list[nn.Parameter], group: Group, slices: int, exact: bool) -> LocalSum:
-    if group.size == 1:
+    if group.size == 1 or not parameters:
         return LocalSum(parameters)
     # Two numbers and some zeros have the same sum in any order.
     return OrderedSum(parameters, group.size) if exact and slices > 2 else AllReduceSum(parameters)

@@ -61,6 +61,9 @@ class Group:
     def share_json(self, value: Any = None) -> Any:
         return json.loads(self.share(json.dumps(value).encode()))
 
+    def share_files(self, files: dict[str, bytes]) -> dict[str, bytes]:
+        return {name: self.share(files.get(name, b"")) for name in self.share_json(list(files))}
+
     def gather(self, content: bytes) -> list[bytes]:
         """Every rank's bytes, on every rank."""
         if self.size == 1:

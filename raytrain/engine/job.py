@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from raytrain.modules.code import Code
 from raytrain.runs.attempts import DataOrigin
+from raytrain.runs.checkpoints import StoredFile
 from raytrain.runs.processes import Process
 from raytrain.storage.records import Record
 
@@ -20,3 +22,6 @@ class Job(Record):
     folder: str
     """Where the command ran. It and the search path are relative where each node has its own copy."""
     search_path: list[str]
+    code: Code = Code()
+    initial: dict[str, StoredFile] = {}
+    """The files that `init` has put in the run folder."""

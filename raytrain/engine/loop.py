@@ -1,49 +1,42 @@
 """The training loop: update, evaluate, decide, save."""
 
-import math
 import time
 from collections.abc import Callable
 
-from raytrain.data.batches import Lanes
-from raytrain.engine.building import best_metric
+import torch
+
+from raytrain.engine.assembly import Training
 from raytrain.engine.census import Census
-from raytrain.engine.evaluation import Evaluator, StopRequested
-from raytrain.engine.feed import Feed
-from raytrain.engine.progress import Best
+from raytrain.engine.evaluation import StopRequested
+from raytrain.engine.judging import Judge
 from raytrain.engine.reporting import Reporter
-from raytrain.engine.runtime import Runtime
-from raytrain.engine.state import MODEL_FILE, TrainingState, load_weights
 from raytrain.errors import TrainingError
 from raytrain.runs.attempts import Ending
-from raytrain.runs.checkpoints import CheckpointName
 from raytrain.runs.recorder import Recorder
-from raytrain.storage.records import DamagedError
+from raytrain.samples.seeds import reseed
 from raytrain.storage.retries import PATIENCE
-from raytrain.tasks.task import Review, Task
 
 
 class Loop:
     def __init__(
         self,
-        task: Task,
-        state: TrainingState,
-        feed: Feed,
-        lanes: dict[str, Lanes],
-        runtime: Runtime,
+        training: Training,
         attempt: int,
         recorder: Recorder | None,
         census: Census,
         stop_requested: Callable[[], bool],
     ) -> None:
-        self.state, self.feed, self.lanes, self.attempt, self.recorder = state, feed, lanes, attempt, recorder
-        self.config, self.progress, self.group = state.config, state.progress, state.group
-        self.last_step = self.progress.last_step(self.config.train, feed.per_step)
-        self.report = Reporter(task, state, recorder, self.last_step)
-        self.evaluator = Evaluator(task, runtime, self.group, self.config.run.seed, self._should_stop)
-        self._metric = best_metric(self.config, task)
+        self.task, self.state, self.feed, self.recorder = training.task, training.state, training.feed, recorder
+        self.config, self.progress, self.group = self.state.config, self.state.progress, self.state.group
+        self.report = Reporter(training, recorder, self.last_step)
+        self.judge = Judge(training, self.report, attempt, recorder, self._should_stop)
         self._census, self._stop_requested = census, stop_requested
         self._unsaved = self._save_due = False
         self._saved_at = time.monotonic()
+
+    @property
+    def last_step(self) -> int:
+        return self.progress.last_step(self.config, self.feed.per_step)
 
     def fit(self) -> Ending:
         try:
@@ -51,30 +44,36 @@ class Loop:
             while self.progress.step < self.last_step:
                 self.step()
                 self.settle()
-            self.test()
+            self.judge.test()
         except StopRequested:
             self.save()
             return "stopped"
         return "finished"
 
     def step(self) -> None:
-        progress, config = self.progress, self.config
+        progress, config, updaters = self.progress, self.config, self.state.updaters
         self.group.pulse.step = progress.step
         batches = self.feed.take(progress.position)
-        rates = {each.phase.name: each.optimizer.rate(progress.step, progress.epoch) for each in self.state.updaters}
-        for updater in self.state.updaters:
+        factors = {each.phase.name: each.optimizer.schedule.factor(progress.step, progress.epoch) for each in updaters}
+        for updater in updaters:
             name = updater.phase.name
+            updater.freeze_for(progress.step, progress.epochs_done)
             for repeat in range(updater.phase.repeats):
-                self._count_update(name, updater.run(batches[repeat], progress.step, repeat, rates[name]))
+                self._count_update(name, updater.run(batches[repeat], progress.step, repeat, factors[name]))
 
         epoch_before = progress.epoch
         progress.step += 1
         progress.epoch, progress.batch = self.feed.batches.after(progress.position, len(batches))
+        reseed(self.group.device, config.run.seed, progress.step, "after")
+        with torch.no_grad():
+            self.task.after_step(progress.step)
         due = self._at_multiple(config.eval.every_steps) if config.eval.every_steps else progress.epoch > epoch_before
         progress.evaluation, progress.closing_best = "owed" if due else "none", None
         self._unsaved, self._save_due = True, self._save_due or self._scheduled_save(epoch_before)
         if (on_schedule := self._at_multiple(config.log.every_steps)) or progress.step == self.last_step:
-            self.report.training(rates, close_window=on_schedule)
+            self.report.training(factors, close_window=on_schedule)
+        if config.tracking.tensorboard and (progress.step == 1 or self._at_multiple(config.log.histogram_steps)):
+            self.report.histograms()
 
     def settle(self) -> None:
         """Does what is due after a step. The clock is rank 0's, and all ranks hear of a stop together."""
@@ -85,33 +84,14 @@ class Loop:
             raise StopRequested
         if census:
             self.report.census(*self._census.take())
-        at_end = self.progress.step == self.last_step
-        improved = False
-        if self.progress.evaluation == "owed" or (at_end and self.progress.evaluation == "none"):
+        owed, improved = self.progress.evaluation == "owed", False
+        if owed or (self.progress.step == self.last_step and self.progress.evaluation == "none"):
             with self.report.off_the_clock():
-                improved = self.validate(scheduled=self.progress.evaluation == "owed")
+                improved, self._unsaved = self.judge.validate(scheduled=owed), True
+        at_end = self.progress.step == self.last_step
         kept = self._save_due and self._at_multiple(self.config.checkpoint.keep_every_steps)
         if improved or at_end or kept or ((overdue or self._save_due) and not blocked):
             self.save()
-
-    def validate(self, scheduled: bool) -> bool:
-        """Returns whether these weights are the best so far. Off the schedule, training is not told."""
-        progress = self.progress
-        metrics = self._evaluate("valid")
-        progress.evaluation, self._unsaved = "done", True
-        if not metrics or not self._metric:
-            return False
-        name, mode = self._metric
-        folder = str(CheckpointName(self.attempt, progress.step))
-        candidate = Best(folder=folder, step=progress.step, metric=name, mode=mode, value=metrics.get(name, math.nan))
-        improved = candidate.beats(progress.best)
-        if scheduled:
-            progress.best = candidate if improved else progress.best
-            for updater in self.state.updaters:
-                updater.optimizer.schedule.observe(improved)
-        elif improved:
-            progress.closing_best = candidate
-        return improved
 
     def save(self) -> None:
         if self._unsaved:
@@ -120,41 +100,6 @@ class Loop:
                 with self.group.pulse.doing("storing"):
                     self.recorder.save(serialize)
             self._unsaved, self._save_due, self._saved_at = False, False, time.monotonic()
-
-    def test(self) -> None:
-        """Scores the best checkpoint. The model is left with its weights, so this comes last."""
-        if "test" not in self.lanes:
-            return
-        best = self.progress.closing_best or self.progress.best
-        weights = b""
-        if self.recorder:
-            with self.group.pulse.doing("storing"):
-                self.recorder.wait()
-                if best and best.step != self.progress.step:
-                    weights = self._stored_weights(self.recorder, best)
-        if weights := self.group.share(weights):
-            load_weights(self.state.model, weights)
-        self._evaluate("test")
-
-    def _stored_weights(self, recorder: Recorder, best: Best) -> bytes:
-        name = CheckpointName.parse(best.folder)
-        assert name is not None
-        try:
-            weights = recorder.run.checkpoints.load(name, MODEL_FILE.__eq__).files[MODEL_FILE]
-        except DamagedError as error:
-            self.report.say("warning", f"{error} Testing the latest weights instead of the best.")
-            return b""
-        self.report.say("note", f"Testing the best checkpoint, from step {best.step}.")
-        return weights
-
-    def _evaluate(self, split: str) -> dict[str, float]:
-        scores = self.evaluator.score(self.lanes[split]) if split in self.lanes else None
-        if scores:
-            self.report.scores(split, scores.metrics)
-        if self.recorder:
-            samples = self.evaluator.samples(scores.review if scores else Review({}, None))
-            self.report.samples({f"{split}-{name}": sample for name, sample in samples.items()})
-        return scores.metrics if scores else {}
 
     def _count_update(self, phase: str, applied: bool) -> None:
         progress = self.progress

@@ -3,11 +3,13 @@
 import math
 from typing import Any, Literal
 
-from raytrain.config.settings import TrainSettings
+from raytrain.config.settings import Config, EvalSettings
 from raytrain.data.batches import Position
 from raytrain.storage.records import Record
 
 STATE_FILE = "state.json"
+CONFIG_FILE = "config.json"
+ARCHITECTURE_FILE = "architecture.json"
 
 
 class Best(Record):
@@ -33,10 +35,15 @@ class Progress(Record):
     best: Best | None = None
     closing_best: Best | None = None
     """Set when the unscheduled validation at the end of a run beat `best`. The next step forgets it."""
+    since_best: int = 0
+    """Scheduled validations."""
     updates: dict[str, int] = {}
     skipped: int = 0
     skipped_in_a_row: dict[str, int] = {}
     schedules: dict[str, dict[str, Any]] = {}
+    averages: dict[str, dict[str, Any]] = {}
+    optimizer_layouts: dict[str, str] = {}
+    carry_layouts: dict[str, str] = {}
     metrics: dict[str, float] = {}
     """The latest value of each."""
 
@@ -44,11 +51,24 @@ class Progress(Record):
     def position(self) -> Position:
         return Position(self.epoch, self.batch)
 
+    @property
+    def epochs_done(self) -> float:
+        return self.epoch + self.batch / self.batches_per_epoch
+
+    def forget_best(self) -> None:
+        self.best, self.closing_best, self.since_best = None, None, 0
+
+    def has_stalled(self, settings: EvalSettings) -> bool:
+        return settings.patience is not None and self.since_best >= settings.patience
+
     def fit_epoch(self, batches: int) -> None:
         """Keeps the same share of the epoch done, if a changed task cuts the data differently."""
         self.batch, self.batches_per_epoch = self.batch * batches // self.batches_per_epoch, batches
 
-    def last_step(self, limits: TrainSettings, batches_per_step: int) -> int:
+    def last_step(self, config: Config, batches_per_step: int) -> int:
+        if self.has_stalled(config.eval):
+            return self.step
+        limits = config.train
         epochs = 1 if limits.epochs is None and limits.steps is None else limits.epochs
         ends = [] if limits.steps is None else [limits.steps]
         if epochs is not None:

@@ -2,33 +2,45 @@
 
 import contextlib
 import io
+import re
 import time
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
-from raytrain.engine.state import TrainingState
+import torch
+
+from raytrain.engine.assembly import Training
+from raytrain.engine.inspection import graph, histograms
 from raytrain.engine.sums import means_of
 from raytrain.engine.update import Updater
 from raytrain.runs.journal import Entry
 from raytrain.runs.recorder import Recorder
-from raytrain.tasks.task import Sample, Task
+from raytrain.tasks.pictures import as_picture
+from raytrain.tasks.task import Sample, Slice
 
 
 class Reporter:
-    def __init__(self, task: Task, state: TrainingState, recorder: Recorder | None, last_step: int) -> None:
-        self._task, self._state, self._recorder, self._last_step = task, state, recorder, last_step
-        self._clock, self._counted = time.perf_counter(), 0.0
+    def __init__(self, training: Training, recorder: Recorder | None, last_step: int) -> None:
+        self._task, self._state, self._feed = training.task, training.state, training.feed
+        self._recorder, self._last_step = recorder, last_step
+        self._clock, self._counted, self._waited = time.perf_counter(), 0.0, 0.0
+        self._wants_graph = self._state.config.tracking.tensorboard
 
-    def training(self, rates: Mapping[str, float], close_window: bool) -> None:
+    def training(self, factors: Mapping[str, float], close_window: bool) -> None:
         """The means since the last record. A record off the schedule leaves the window open, as if it were not made."""
         updaters = self._state.updaters
-        by_phase = {each.phase.name: {**self._means(each), "lr": rates[each.phase.name]} for each in updaters}
+        by_phase = {
+            each.phase.name: {**self._means(each), "lr": each.optimizer.settings.lr * factors[each.phase.name]}
+            for each in updaters
+        }
         metrics = next(iter(by_phase.values()))
         if len(updaters) > 1:
             metrics = {key: metrics[key] for key in ("lr", "grad_norm") if key in metrics}
             metrics.update({f"{phase}/{key}": value for phase, own in by_phase.items() for key, value in own.items()})
             if all("loss" in own for own in by_phase.values()):
                 metrics["loss"] = sum(own["loss"] for own in by_phase.values())
+        with torch.no_grad():
+            metrics |= {name: float(value) for name, value in self._task.scalars().items()}
         if self._state.progress.skipped:
             metrics["skipped_updates"] = self._state.progress.skipped
         if close_window:
@@ -42,12 +54,30 @@ class Reporter:
     def samples(self, samples: Mapping[str, Sample]) -> None:
         if self._recorder is None:
             return
-        for name, sample in samples.items():
+        for given, sample in samples.items():
+            name = re.sub(r"[^\w.-]+", "-", given)
             if isinstance(sample, str):
                 self._recorder.log_sample(self._state.progress.step, f"{name}.txt", sample.encode(), sample)
             else:
-                sample.save(picture := io.BytesIO(), "PNG")
+                as_picture(sample).save(picture := io.BytesIO(), "PNG")
                 self._recorder.log_sample(self._state.progress.step, f"{name}.png", picture.getvalue(), None)
+
+    def histograms(self) -> None:
+        if self._recorder:
+            self._log(
+                Entry(kind="histograms", step=self._state.progress.step, histograms=histograms(self._state.model))
+            )
+
+    def graph(self, example: Slice | None) -> None:
+        """Once for each attempt, if TensorBoard is on."""
+        if self._recorder and self._wants_graph and example:
+            self._wants_graph = False
+            try:
+                self._recorder.log_sample(self._state.progress.step, "graph.pb", graph(self._task, example), None)
+            except Exception as error:  # Tracing fails in many ways, and training does not need it.
+                self.say(
+                    "warning", f"TensorBoard gets no graph, as the model cannot be traced: {str(error).strip()[:200]}"
+                )
 
     def census(self, usage: dict[str, float], warnings: list[str]) -> None:
         self._log(Entry(kind="system", step=self._state.progress.step, usage=usage))
@@ -73,9 +103,13 @@ class Reporter:
 
     def _speed(self) -> dict[str, float]:
         counted, now = float(self._state.updaters[0].counted), time.perf_counter()
-        speed = (counted - self._counted) / (now - self._clock)
-        self._clock, self._counted = now, counted
-        return {f"speed/{self._task.unit}_per_second": speed}
+        seconds, waited = now - self._clock, self._feed.waited
+        speed = {
+            f"speed/{self._task.unit}_per_second": (counted - self._counted) / seconds,
+            "speed/data_wait": (waited - self._waited) / seconds,
+        }
+        self._clock, self._counted, self._waited = now, counted, waited
+        return speed
 
     def _record(self, metrics: dict[str, float]) -> None:
         progress = self._state.progress
@@ -85,6 +119,6 @@ class Reporter:
     def _log(self, entry: Entry) -> None:
         if self._recorder:
             progress = self._state.progress
-            entry.epoch, entry.last_step = progress.epoch + progress.batch / progress.batches_per_epoch, self._last_step
+            entry.epoch, entry.last_step = progress.epochs_done, self._last_step
             self._recorder.log(entry)
             self._recorder.progress(progress.step, progress.epoch, progress.metrics)

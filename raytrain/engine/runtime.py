@@ -12,6 +12,7 @@ import torch.utils.deterministic
 
 from raytrain.config.settings import Config
 from raytrain.data.shuffle import ORDER_VERSION
+from raytrain.samples.seeds import generators_restored
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Runtime:
             torch.use_deterministic_algorithms(True)
             determinism.fill_uninitialized_memory = False
         try:
-            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            with generators_restored(self.device):
                 yield
         finally:
             torch.set_num_threads(threads)

@@ -1,66 +1,93 @@
 """All that training depends on, to a checkpoint's files and back."""
 
-import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import safetensors.torch
-import torch
-from torch import Tensor, nn
+from torch import nn
 
+from raytrain.config.section import Custom
 from raytrain.config.settings import Config
 from raytrain.data.schema import SCHEMA_FILE, Schema
 from raytrain.engine.group import Group, host_copy
-from raytrain.engine.progress import STATE_FILE, Progress
+from raytrain.engine.progress import ARCHITECTURE_FILE, CONFIG_FILE, STATE_FILE, Progress
 from raytrain.engine.update import Updater
-from raytrain.errors import InputError
+from raytrain.engine.weights import (
+    AVERAGE_FILE,
+    MODEL_FILE,
+    Tensors,
+    aliases,
+    load_weights,
+    stored_weights,
+    weights_sha256,
+)
+from raytrain.modules.code import Code
 from raytrain.runs.checkpoints import Manifest
+from raytrain.runs.code import CODE_FILE, CodeRecord
 
-MODEL_FILE = "model.safetensors"
-CONFIG_FILE = "config.json"
 _OPTIMIZER_FILE = "optimizer.safetensors"
-_CARRY_FILE = "carry.safetensors"
+CARRY_FILE = "carry.safetensors"
 _WINDOW_FILE = "metrics.safetensors"
 
-Tensors = dict[str, Tensor]
+Note = Callable[[str], None]
 
 
 @dataclass
 class TrainingState:
     config: Config
     schema: Schema
+    code: Code
     model: nn.Module
     updaters: list[Updater]
     progress: Progress
     group: Group
 
+    def averages(self) -> Tensors:
+        return {name: tensor for each in self.updaters if each.average for name, tensor in each.average.tensors.items()}
+
     def snapshot(self) -> Callable[[], tuple[Manifest, dict[str, bytes]]]:
         """Copies the state to host memory, and returns the slow rest of the work. All ranks call it; rank 0 saves."""
+        phases = {updater.phase.name: updater for updater in self.updaters}
         tensors = {
-            _CARRY_FILE: self._by_phase(self._gather_carry),
-            _WINDOW_FILE: self._by_phase(lambda updater: updater.window.gather()),
+            CARRY_FILE: _by_phase({name: each.carry.gather() for name, each in phases.items()}),
+            _WINDOW_FILE: _by_phase({name: each.window.gather() for name, each in phases.items()}),
         }
-        if self.group.rank == 0:
-            tensors[MODEL_FILE] = host_copy(self.model.state_dict())
-            tensors[_OPTIMIZER_FILE] = self._by_phase(lambda updater: host_copy(updater.optimizer.tensors()))
-        self.progress.schedules = {each.phase.name: each.optimizer.schedule.state for each in self.updaters}
         progress = self.progress.model_copy(deep=True)
+        if self.group.rank == 0:
+            optimizers = {name: each.optimizer.state() for name, each in phases.items()}
+            tensors[MODEL_FILE] = host_copy(self.model.state_dict())
+            tensors[_OPTIMIZER_FILE] = host_copy(_by_phase({name: state for name, (_, state) in optimizers.items()}))
+            if averages := self.averages():
+                names = aliases(self.model)
+                tensors[AVERAGE_FILE] = host_copy(
+                    {alias: each for name, each in averages.items() for alias in names[name]}
+                )
+            progress.schedules = {name: each.optimizer.schedule.state for name, each in phases.items()}
+            progress.averages = {name: each.average.state for name, each in phases.items() if each.average}
+            progress.optimizer_layouts = {name: layout for name, (layout, _) in optimizers.items() if layout}
+            progress.carry_layouts = {name: each.carry.layout for name, each in phases.items() if each.carry.layout}
         return lambda: self._serialize(progress, tensors)
 
-    def restore(self, files: dict[str, bytes], note: Callable[[str], None]) -> None:
-        load_weights(self.model, files[MODEL_FILE])
+    def restore(self, files: dict[str, bytes], note: Note) -> None:
+        load_weights(self.model, stored_weights(files, averaged=False))
         batches = self.progress.batches_per_epoch
         self.progress = Progress.model_validate_json(files[STATE_FILE])
         self.progress.fit_epoch(batches)
         before = Config.model_validate_json(files[CONFIG_FILE])
-        optimizers, carries, windows = (
-            safetensors.torch.load(files[name]) for name in (_OPTIMIZER_FILE, _CARRY_FILE, _WINDOW_FILE)
+        optimizers, carries, windows, averages = (
+            safetensors.torch.load(files[name]) if name in files else {}
+            for name in (_OPTIMIZER_FILE, CARRY_FILE, _WINDOW_FILE, AVERAGE_FILE)
         )
         for updater in self.updaters:
-            self._restore_optimizer(updater, _of_phase(optimizers, updater), before, note)
-            self._scatter_carry(updater, _of_phase(carries, updater))
-            updater.window.load(_of_phase(windows, updater))
+            name = updater.phase.name
+            self._restore_optimizer(updater, _of_phase(optimizers, name), before, note)
+            updater.carry.scatter(self.progress.carry_layouts.get(name), _of_phase(carries, name))
+            updater.window.load(_of_phase(windows, name))
+            if (average := updater.average) and name in self.progress.averages:
+                average.state = self.progress.averages[name]
+                if all(each in averages for each in average.names):
+                    average.tensors = {each: averages[each].to(self.group.device, copy=True) for each in average.names}
 
     def _serialize(self, progress: Progress, tensors: dict[str, Tensors]) -> tuple[Manifest, dict[str, bytes]]:
         best = progress.closing_best or progress.best
@@ -72,65 +99,43 @@ class TrainingState:
             best=best.folder if best else None,
             scheduled_best=progress.best.folder if progress.best else None,
         )
-        return manifest, {
+        files = {
             **{name: safetensors.torch.save(content) for name, content in tensors.items()},
             STATE_FILE: progress.to_bytes(),
             CONFIG_FILE: json.dumps(self.config.stored_values(), indent=1).encode(),
             SCHEMA_FILE: self.schema.to_bytes(),
         }
+        if self.code.sources:
+            files[CODE_FILE] = CodeRecord.of(self.code).to_bytes()
+        if not isinstance(self.config.model, Custom) and (architecture := getattr(self.model, "architecture", None)):
+            files[ARCHITECTURE_FILE] = json.dumps(architecture, indent=1).encode()
+        return manifest, files
 
-    def _restore_optimizer(
-        self, updater: Updater, tensors: Tensors, before: Config, note: Callable[[str], None]
-    ) -> None:
+    def _restore_optimizer(self, updater: Updater, tensors: Tensors, before: Config, note: Note) -> None:
         name, optimizer = updater.phase.name, updater.optimizer
         optimizer.schedule.state = self.progress.schedules.get(name, {})
         if not self.progress.updates.get(name):
             return
-        changed = before.optimizer.for_phase(name) != optimizer.settings
-        if changed and {key.rpartition("/")[2] for key in tensors} != optimizer.state_keys():
+        old, new = before.optimizer.for_phase(name), optimizer.settings
+        if isinstance(old, Custom) or isinstance(new, Custom):
+            fits = old.kind == new.kind
+        else:
+            fits = old == new or (set(tensors) <= (keys := optimizer.state_keys()) and _kinds(tensors) == _kinds(keys))
+        if not fits:
             note(f"The new optimizer keeps other state than the old one, so phase {name} starts with none.")
             self.progress.updates[name] = 0
-        else:
-            optimizer.load(tensors)
-
-    def _by_phase(self, tensors_of: Callable[[Updater], Tensors]) -> Tensors:
-        return {f"{each.phase.name}/{key}": value for each in self.updaters for key, value in tensors_of(each).items()}
-
-    def _gather_carry(self, updater: Updater) -> Tensors:
-        """Recurrent state as rows of the global batch, whoever holds them."""
-        own = {f"{index:09d}/{name}": rows for index, carry in updater.carry.items() for name, rows in carry.items()}
-        slices = {key: rows for part in self.group.gather_tensors(own) for key, rows in part.items()}
-        by_name: dict[str, list[Tensor]] = {}
-        for key in sorted(slices):
-            by_name.setdefault(key.partition("/")[2], []).append(slices[key])
-        return {name: torch.cat(parts) for name, parts in by_name.items()}
-
-    def _scatter_carry(self, updater: Updater, carry: Tensors) -> None:
-        for name, whole in carry.items():
-            for index, rows in enumerate(whole.split(updater.slice_size)):
-                if self.group.owns(index):
-                    updater.carry.setdefault(index, {})[name] = rows.to(self.group.device, copy=True)
+            return
+        layout, changed = self.progress.optimizer_layouts.get(name), old != new
+        optimizer.load(layout, tensors, lambda parameter: changed or bool(new.freezes()), with_groups=not changed)
 
 
-def _of_phase(tensors: Tensors, updater: Updater) -> Tensors:
-    prefix = f"{updater.phase.name}/"
-    return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+def _kinds(keys: Tensors | set[str]) -> set[str]:
+    return {key.rpartition("/")[2] for key in keys}
 
 
-def load_weights(model: nn.Module, content: bytes) -> None:
-    try:
-        model.load_state_dict(safetensors.torch.load(content))
-    except RuntimeError as error:
-        raise InputError(
-            f"The checkpoint does not fit the model: {' '.join(str(error).split())} "
-            "Use the code that it was trained with, or a new run.dir."
-        ) from None
+def _by_phase(phases: dict[str, Tensors]) -> Tensors:
+    return {f"{phase}/{key}": value for phase, tensors in phases.items() for key, value in tensors.items()}
 
 
-def weights_sha256(weights: Tensors) -> str:
-    """A digest of the sorted names, types, shapes and bytes."""
-    digest = hashlib.sha256()
-    for name, tensor in sorted(weights.items()):
-        digest.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
-        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def _of_phase(tensors: Tensors, phase: str) -> Tensors:
+    return {key.removeprefix(f"{phase}/"): value for key, value in tensors.items() if key.startswith(f"{phase}/")}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from raytrain.engine.group import Group
+from raytrain.errors import TrainingError
 from raytrain.tasks.task import Loss
 
 COUNT = "count"
@@ -47,7 +48,13 @@ class Sums:
 
 
 def terms_of(loss: Loss) -> dict[str, Tensor]:
-    return {"loss": loss.total.detach(), COUNT: torch.as_tensor(loss.count), **loss.terms}
+    if not isinstance(loss, Loss) or not isinstance(loss.total, Tensor) or loss.total.ndim:
+        raise TrainingError(
+            "A task's loss must return raytrain.Loss(total, count), where the total is a tensor of one number, summed "
+            "over the rows; or raytrain.Loss.mean(mean, count)."
+        )
+    terms = {"loss": loss.total, COUNT: loss.count, **loss.terms}
+    return {name: torch.as_tensor(term).detach() for name, term in terms.items()}
 
 
 def means_of(totals: Mapping[str, Tensor]) -> dict[str, float]:

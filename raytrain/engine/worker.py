@@ -8,38 +8,33 @@ from typing import Any
 
 import torch
 
-from raytrain.config.importing import extend_search_path
 from raytrain.config.settings import Config, show
-from raytrain.data.batches import LaneSizes
 from raytrain.data.dataset import Dataset
-from raytrain.engine.building import best_metric, build_batches, build_task
+from raytrain.engine.assembly import Blueprint, assemble
 from raytrain.engine.census import Census
-from raytrain.engine.feed import Feed
 from raytrain.engine.group import Group
 from raytrain.engine.job import Job
 from raytrain.engine.link import Link
 from raytrain.engine.loop import Loop
-from raytrain.engine.progress import Progress
 from raytrain.engine.runtime import Runtime
 from raytrain.engine.state import TrainingState
-from raytrain.engine.update import Updater
 from raytrain.errors import InputError
+from raytrain.modules.importer import importable
 from raytrain.runs.attempts import AttemptRecord, Ending
 from raytrain.runs.checkpoints import Checkpoint
 from raytrain.runs.folder import RunFolder
+from raytrain.runs.initial import read_initial
 from raytrain.runs.recorder import Recorder
 from raytrain.storage.location import Location
 from raytrain.storage.retries import PATIENCE
-from raytrain.tasks.task import Task
 from raytrain.version import __version__
 
 
 def run_attempt(job: Job, group: Group, link: Link) -> Ending | None:
     """Returns None if the run is to go on with other workers."""
-    extend_search_path(job.search_path)
     config = Config.model_validate(job.config)
     runtime = Runtime.of(config, group.device)
-    with runtime.applied(), PATIENCE.lasting(config.cluster.outage_seconds):
+    with importable(job.code, job.search_path), runtime.applied(), PATIENCE.lasting(config.cluster.outage_seconds):
         return _Worker(job, config, runtime, group, link).run()
 
 
@@ -52,42 +47,31 @@ class _Worker:
     def run(self) -> Ending | None:
         job, config, group = self.job, self.config, self.group
         dataset = Dataset.open(Location(job.data.location), config.data.cache_gb)
-        task = build_task(config, dataset.schema, group.device)
-        batches = build_batches(config, task, dataset)
-        sizes = LaneSizes(config.train.batch_size, job.slice_size, config.eval.max_batches)
-        lanes = {name: task.lanes(split, sizes) for name, split in dataset.splits.items() if name != "train"}
-        updaters = [
-            Updater(phase, task.model, config, self.runtime, group, job.slice_size, job.schedule_steps)
-            for phase in task.phases()
-        ]
-        progress = Progress(batches_per_epoch=batches.per_epoch)
-        state = TrainingState(config, dataset.schema, task.model, updaters, progress, group)
-        checkpoint = self._restore(task, state)
+        checkpoint, files = self._starting_point()
+        plan = Blueprint(config, dataset, job.code, job.slice_size, job.schedule_steps)
+        training = assemble(plan, files, self.runtime, group, self.warnings.append)
         conditions = self._conditions()
 
         recorder = self._claim(conditions) if group.rank == 0 else None
-        feed = Feed(batches, job.slice_size, max(each.phase.repeats for each in updaters), group)
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(feed.close)
+            cleanup.callback(training.feed.close)
             if recorder:
                 cleanup.callback(recorder.abandon)
                 if checkpoint:
                     recorder.resume_from(checkpoint)
-            del checkpoint
+            del checkpoint, files
             attempt = group.share_json(recorder and recorder.attempt.number)
             stops = self._stops(recorder)
 
             def leaves() -> bool:
                 return stops() or (recorder is not None and self.link.request() == "regroup")
 
-            loop = Loop(
-                task, state, feed, lanes, self.runtime, attempt, recorder, Census(group, self.link.node), leaves
-            )
+            loop = Loop(training, attempt, recorder, Census(group, self.link.node), leaves)
             if self.link.reason:
                 loop.report.say("restart", self.link.reason)
             for warning in self.warnings:
                 loop.report.say("warning", warning)
-            loop.report.say("started", self._introduction(state))
+            loop.report.say("started", self._introduction(training.state))
             ending: Ending | None = loop.fit()
             if recorder:
                 if ending == "stopped" and self.link.request() == "regroup" and not stops():
@@ -99,9 +83,9 @@ class _Worker:
         group.any(True)
         return agreed
 
-    def _restore(self, task: Task, state: TrainingState) -> Checkpoint | None:
-        """Rank 0 reads and verifies the checkpoint, and hands it to the others."""
-        checkpoint = None
+    def _starting_point(self) -> tuple[Checkpoint | None, dict[str, bytes]]:
+        """Rank 0 reads and verifies the checkpoint, or else what `init` chose, and hands its files to the others."""
+        checkpoint, files = None, {}
         if self.group.rank == 0:
             if (record := self.folder.record()) is None or record.id != self.job.run_id:
                 raise InputError(
@@ -110,18 +94,8 @@ class _Worker:
                 )
             with self.group.pulse.doing("storing"):
                 checkpoint = self.folder.checkpoints.load_latest(self.warnings.append)
-        own = checkpoint.files if checkpoint else {}
-        files = {name: self.group.share(own.get(name, b"")) for name in self.group.share_json(list(own))}
-        if not files:
-            self.group.copy_from_first(task.model.state_dict().values())
-            return None
-        state.restore(files, self.warnings.append)
-        progress = state.progress
-        best = progress.closing_best or progress.best
-        if best and (best.metric, best.mode) != best_metric(self.config, task):
-            self.warnings.append("eval.metric or eval.mode has changed, so the search for the best starts again.")
-            progress.best = progress.closing_best = None
-        return checkpoint
+                files = checkpoint.files if checkpoint else read_initial(self.folder.location, self.job.initial)
+        return checkpoint, self.group.share_files(files)
 
     def _conditions(self) -> dict[str, Any]:
         """What equal bits depend on. Where the workers differ, every value is listed."""

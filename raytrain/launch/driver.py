@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import uuid
 from collections.abc import Iterator
 
@@ -22,6 +23,7 @@ from raytrain.storage.location import Location
 from raytrain.storage.retries import PATIENCE
 from raytrain.tracking.address import TrackingAddress
 from raytrain.tracking.delivery import Delivery
+from raytrain.tracking.tensorboard import Board, require_tensorboard
 from raytrain.tracking.terminal import Terminal
 
 _LAUNCHERS: dict[str, type[Launcher]] = {"ray": RayLauncher, "local": LocalLauncher, "torchrun": TorchrunLauncher}
@@ -34,6 +36,7 @@ def is_first_rank() -> bool:
 
 def drive(config: Config, fresh: bool, allow_change: bool, terminal: Terminal) -> Status:
     config, interrupts = with_lasting_output(config, terminal.note), Interrupts()
+    require_tensorboard(config)
     kind = "torchrun" if "TORCHELASTIC_RUN_ID" in os.environ else config.cluster.launcher
     launcher = _LAUNCHERS[kind](config, terminal, interrupts)
     with interrupts.handling(), contextlib.ExitStack() as stack:
@@ -59,13 +62,14 @@ class _Driver:
 
     def train(self, fresh: bool, allow_change: bool) -> None:
         with contextlib.ExitStack() as stack:
-            with planned(self.config, self.launcher.workers, fresh, allow_change, self.terminal) as plan:
+            with planned(self.config, self.launcher.workers, self.terminal, fresh, allow_change) as plan:
                 if plan.finished:
                     self.terminal.note(f"{self.run} has finished. To train on, raise train.epochs or train.steps.")
                     stack.enter_context(self._tracked())
                     return
                 stack.enter_context(self.launcher.ready())
                 job = plan.begin(self.launch, self.terminal)
+            del plan  # It may hold a model's worth of initial weights.
             stack.enter_context(self._tracked())
             self._run(job)
 
@@ -96,12 +100,16 @@ class _Driver:
 
     @contextlib.contextmanager
     def _tracked(self) -> Iterator[None]:
-        if self.address is None:
-            yield
-            return
-        delivery = Delivery(self.address, self.run, self.config.tracking, self.launch, self.terminal.warn)
+        settings, warn = self.config.tracking, self.terminal.warn
+        board = Board(self.run, warn) if settings.tensorboard else None
+        delivery = Delivery(self.address, self.run, settings, self.launch, warn) if self.address else None
         try:
             yield
         finally:
-            if view := delivery.close():
+            if board:
+                board.close()
+                self.terminal.note(
+                    f"See the curves in TensorBoard: {shlex.join(['tensorboard', '--logdir', str(board.folder)])}"
+                )
+            if delivery and (view := delivery.close()):
                 self.terminal.note(f"See the curves in MLflow: {view}")

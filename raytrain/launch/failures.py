@@ -11,7 +11,7 @@ from types import FrameType
 from raytrain.errors import InputError, RaytrainError, StorageError, TrainingError
 
 _LOST_PEER = re.compile(r"gloo[/.:]|Connection (closed|reset)|NCCL|Broken pipe")
-_OWN_CODE = tuple(str(Path(__file__).parents[1] / layer) for layer in ("launch", "engine"))
+_OWN_CODE = tuple(str(Path(__file__).parents[1] / layer) for layer in ("launch", "engine", "samples"))
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
 
 
@@ -40,7 +40,7 @@ class WorkerFailure(Exception):
             return cls(f"{worker} lost contact with another worker: {str(error).splitlines()[0]}", lost_peer=True)
         frames = traceback.extract_tb(error.__traceback__)
         # The frames that only lead from the launcher to the task say nothing of the fault.
-        start = max(index for index, frame in enumerate(frames) if frame.filename.startswith(_OWN_CODE))
+        start = max((index for index, frame in enumerate(frames) if frame.filename.startswith(_OWN_CODE)), default=0)
         lines = traceback.format_list(frames[min(start + 1, len(frames) - 1) :])
         text = "".join([*lines, *traceback.format_exception_only(error)]).rstrip()
         may_pass = isinstance(error, RuntimeError | OSError | MemoryError)

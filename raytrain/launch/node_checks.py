@@ -6,11 +6,12 @@ import importlib.util
 import os
 import uuid
 
-from raytrain.config.importing import custom_modules, extend_search_path
+from raytrain.config.importing import custom_modules
 from raytrain.config.settings import Config
 from raytrain.data.dataset import Dataset
 from raytrain.engine.job import Job
 from raytrain.errors import InputError
+from raytrain.modules.importer import importable
 from raytrain.runs.folder import RunFolder
 from raytrain.storage.location import Location
 from raytrain.storage.retries import PATIENCE
@@ -58,10 +59,10 @@ def _data(job: Job) -> str | None:
 def _modules(job: Job, config: Config) -> str | None:
     with contextlib.suppress(OSError):
         os.chdir(job.folder)
-    extend_search_path(job.search_path)
-    for module in custom_modules(config):
-        if importlib.util.find_spec(module) is None:
-            return f"has no module {module}. Install it there, or start the run with `raytrain submit`, which sends it."
+    with importable(job.code, job.search_path):
+        for module in custom_modules(config):
+            if importlib.util.find_spec(module) is None:
+                return f"has no module {module}. Install it there, or put it beside the config, from where it is sent."
     return None
 
 

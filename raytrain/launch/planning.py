@@ -1,16 +1,17 @@
 """Every check that comes before step 1. Nothing is written until they have all passed and `Plan.begin` is called."""
 
 import contextlib
+import functools
 import os
 import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from raytrain.collector import collector_paused
 from raytrain.config.checking import check_stored
 from raytrain.config.data import SPLITS
-from raytrain.config.importing import extend_search_path
+from raytrain.config.importing import code_of
+from raytrain.config.section import Custom
 from raytrain.config.settings import Config
 from raytrain.data.store import DataStore, Prepared
 from raytrain.engine.job import Job
@@ -18,8 +19,14 @@ from raytrain.engine.progress import STATE_FILE, Progress
 from raytrain.errors import InputError
 from raytrain.launch.changes import NEW_RUN, describe, differences, require_resumable, training_changes
 from raytrain.launch.job_folder import as_workers_see, job_folder
+from raytrain.launch.on_ray.preparing import parallel_map
+from raytrain.launch.rehearsal import Rehearsal, rehearse
+from raytrain.modules.code import Code
+from raytrain.modules.importer import importable
 from raytrain.runs.attempts import AttemptRecord, DataOrigin
+from raytrain.runs.code import CODE_FILE, CodeRecord, keep_code
 from raytrain.runs.folder import RunFolder, RunRecord
+from raytrain.runs.initial import write_initial
 from raytrain.runs.processes import Process
 from raytrain.runs.waiting import Waiting
 from raytrain.storage.location import Location
@@ -46,27 +53,34 @@ class Plan:
     """None for a run that starts anew."""
     store: DataStore
     data: Prepared
+    code: Code
+    rehearsal: Rehearsal
     slice_size: int
-    steps: int
     finished: bool
-    search_path: list[str]
 
     def begin(self, launch: str, terminal: Terminal) -> Job:
         data = self.store.publish(self.data)
         record = self.history.record if self.history else self._create_run(terminal)
+        if not record.schedule_steps and self.rehearsal.steps:  # It was first launched only to be evaluated.
+            record.schedule_steps = self.rehearsal.steps
+            (self.run.location / "run.json").write(record.to_bytes())
+        keep_code(self.run.location, self.code)
         stored = self.config.stored_values()
+        unneeded = ["init", "tracking", *["data"] * (not isinstance(self.config.data, Custom))]
         return Job(
             launch=launch,
             driver=Process.current(),
             # Ray may log the job. Workers read no source and reach no tracker, so they need neither's credentials.
-            config={**self.config.values(), "data": stored["data"], "tracking": stored["tracking"]},
+            config={**self.config.values(), **{section: stored[section] for section in unneeded}},
             run=self.run.location.url,
             run_id=record.id,
             data=DataOrigin(location=data.dataset.location.url, stamp=data.stamp),
             slice_size=self.slice_size,
             schedule_steps=record.schedule_steps,
             folder=as_workers_see(os.getcwd(), job_folder() or "."),
-            search_path=[as_workers_see(folder, os.getcwd()) for folder in self.search_path],
+            search_path=[as_workers_see(folder, os.getcwd()) for folder in self.config.folders],
+            code=self.code,
+            initial=write_initial(self.run.location, self.rehearsal.initial),
         )
 
     def _create_run(self, terminal: Terminal) -> RunRecord:
@@ -77,36 +91,57 @@ class Plan:
             created=time.time(),
             config=self.config.stored_values(),
             fingerprint=self.data.dataset.fingerprint,
-            schedule_steps=self.steps,
+            schedule_steps=self.rehearsal.steps,
         )
         self.run.create(record)
         return record
 
 
 @contextlib.contextmanager
-def planned(config: Config, workers: int, fresh: bool, allow_change: bool, terminal: Terminal) -> Iterator[Plan]:
-    run = RunFolder(Location.of(config.run.dir))
+def planned(
+    config: Config,
+    workers: int,
+    terminal: Terminal,
+    fresh: bool = False,
+    allow_change: bool = False,
+    trial: bool = False,
+) -> Iterator[Plan]:
+    """A `trial` is planned as a new run, whatever the folder holds. The user's code imports during the block."""
+    run, code = RunFolder(Location.of(config.run.dir)), code_of(config)
     history = _history(config, run, fresh)
     # A folder that never reached a checkpoint has nothing to protect.
-    committed = history is not None and (history.live or run.checkpoints.ever_saved())
+    saved = history is not None and run.checkpoints.ever_saved()
+    committed = history is not None and (history.live or saved)
+    if history and committed and trial:
+        if changes := training_changes(history.config, config):
+            terminal.warn(f"{describe(run, changes)} So `raytrain train` would not simply resume it.")
+        history, saved, committed = None, False, False
     if history and committed:
         require_resumable(run, history.config, config, allow_change)
         if run.location.is_local and not history.live:
             run.checkpoints.load_latest(lambda _: None)  # Rank 0 would also find that none is sound, but later.
-    store = DataStore(config, terminal.note)
-    with _data(config, run, history if committed else None, store, terminal) as data:
-        same_data = history is not None and history.record.fingerprint == data.dataset.fingerprint
-        if history and not committed and (not same_data or training_changes(history.config, config)):
-            history = None
-        search_path = list(dict.fromkeys([*config.folders, os.getcwd()]))
-        extend_search_path(search_path)
-        per_epoch, per_step = _try_building(config, data)
-        steps = Progress(batches_per_epoch=per_epoch).last_step(config.train, per_step)
-        if history and not committed and steps != history.record.schedule_steps:
-            history = None
-        finished = history is not None and _is_finished(config, run, per_step)
-        slice_size = _slice_size(config, history, workers, terminal)
-        yield Plan(config, run, history, store, data, slice_size, steps, finished, search_path)
+        _warn_of_changed_code(run, code, terminal)
+    store = DataStore(config, terminal.note, functools.partial(parallel_map, config, terminal.note))
+    with importable(code, config.folders), _data(config, run, history if committed else None, store, terminal) as data:
+        rehearsal = rehearse(config, data.dataset, run.checkpoints if saved else None, terminal)
+        if history and not committed:
+            is_same = (history.record.fingerprint, history.record.schedule_steps) == (
+                data.dataset.fingerprint,
+                rehearsal.steps,
+            )
+            history = history if is_same and not training_changes(history.config, config) else None
+        finished = history is not None and _is_finished(config, run, rehearsal.batches_per_step)
+        yield Plan(
+            config,
+            run,
+            history,
+            store,
+            data,
+            code,
+            rehearsal,
+            _slice_size(config, history, workers, terminal),
+            finished,
+        )
 
 
 def _history(config: Config, run: RunFolder, fresh: bool) -> History | None:
@@ -167,6 +202,8 @@ def _current_stamp(config: Config, known: str | None, fingerprint: str) -> tuple
     try:
         if store.stamp() == known:
             return known, False
+        if store.is_large():  # Reading it all again to be sure would hold up the resume.
+            return known, True
     except InputError:
         return known, False
     # Files that were only copied or touched have a new stamp and the old content.
@@ -176,17 +213,18 @@ def _current_stamp(config: Config, known: str | None, fingerprint: str) -> tuple
     return known, True
 
 
-def _try_building(config: Config, data: Prepared) -> tuple[int, int]:
-    """Builds the task once here, where a mistake is cheap. Returns the batches in an epoch and in a step."""
-    with collector_paused():
-        import torch
-
-        from raytrain.engine.building import best_metric, build_batches, build_task
-
-    with torch.random.fork_rng([]):
-        task = build_task(config, data.dataset.schema, torch.device("cpu"))
-    best_metric(config, task)
-    return build_batches(config, task, data.dataset).per_epoch, max(phase.repeats for phase in task.phases())
+def _warn_of_changed_code(run: RunFolder, code: Code, terminal: Terminal) -> None:
+    checkpoint = run.checkpoints.load_latest(lambda _: None, CODE_FILE.__eq__) if code.sources else None
+    if checkpoint and CODE_FILE in checkpoint.files:
+        record = CodeRecord.model_validate_json(checkpoint.files[CODE_FILE])
+        if record.digest != code.digest:
+            changed = ["the code"]
+            with contextlib.suppress(DamagedError):
+                changed = code.changed_since(record.load(run.location))
+            terminal.warn(
+                f"{', '.join(changed)} changed since step {checkpoint.name.step}, and the run goes on with the new "
+                f"code. The old is in {run.location / 'code' / record.digest}."
+            )
 
 
 def _is_finished(config: Config, run: RunFolder, batches_per_step: int) -> bool:
@@ -196,7 +234,7 @@ def _is_finished(config: Config, run: RunFolder, batches_per_step: int) -> bool:
         return False
     try:
         progress = Progress.model_validate_json(run.checkpoints.load(name, STATE_FILE.__eq__).files[STATE_FILE])
-        return progress.last_step(config.train, batches_per_step) == progress.step and bool(run.checkpoints.load(name))
+        return progress.last_step(config, batches_per_step) == progress.step and bool(run.checkpoints.load(name))
     except DamagedError:
         return False
 

@@ -32,6 +32,12 @@ class RecurrentLanguageModel(nn.Module):
 
     def forward(self, tokens: Tensor, state: dict[str, Tensor] | None = None) -> tuple[Tensor, dict[str, Tensor]]:
         """Logits (rows, time, vocabulary) for tokens (rows, time), and the state to go on from, each (rows, width)."""
+        return self.with_activations(tokens, state)[:2]
+
+    def with_activations(
+        self, tokens: Tensor, state: dict[str, Tensor] | None
+    ) -> tuple[Tensor, dict[str, Tensor], Tensor, Tensor]:
+        """Also the last layer's output, before and after its dropout."""
         after: dict[str, Tensor] = {}
         hidden = F.dropout(self.embedding(tokens), self.dropout, self.training)  # (rows, time, width)
         for index, layer in enumerate(self.layers):
@@ -39,7 +45,7 @@ class RecurrentLanguageModel(nn.Module):
             before = tuple(state[name][None].contiguous() for name in names) if state else None
             # Many CPUs have no bf16 LSTM, and state that is carried for a whole epoch should keep its digits.
             with torch.autocast(tokens.device.type, enabled=False):
-                hidden, last = layer(hidden, before[0] if before and len(names) == 1 else before)
+                raw, last = layer(hidden, before[0] if before and len(names) == 1 else before)
             after.update(zip(names, (part[0] for part in (last if len(names) > 1 else [last])), strict=True))
-            hidden = F.dropout(hidden, self.dropout, self.training)
-        return self.output(hidden), after
+            hidden = F.dropout(raw, self.dropout, self.training)
+        return self.output(hidden), after, raw, hidden

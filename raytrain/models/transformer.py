@@ -2,12 +2,16 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raytrain.config.models import TransformerSettings
 
 _DEVIATION = 0.02
+
+Cache = tuple[Tensor, Tensor]
+"""A block's keys and values."""
 
 
 class Transformer(nn.Module):
@@ -27,12 +31,17 @@ class Transformer(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Logits (rows, time, vocabulary) for tokens (rows, time)."""
-        hidden = self.embedding(tokens) + self.positions.weight[: tokens.shape[1]]  # (rows, time, width)
+        return self.with_cache(tokens, None)[0]
+
+    def with_cache(self, tokens: Tensor, caches: list[Cache] | None) -> tuple[Tensor, list[Cache]]:
+        """The tokens follow those that `caches` hold, which are left as they are."""
+        start, after = caches[0][0].shape[2] if caches else 0, []
+        hidden = self.embedding(tokens) + self.positions.weight[start : start + tokens.shape[1]]  # (rows, time, width)
         hidden = F.dropout(hidden, self.dropout, self.training)
-        for block in self.blocks:
-            hidden = block(hidden)
-        logits: Tensor = self.output(self.norm(hidden))
-        return logits
+        for index, block in enumerate(self.blocks):
+            hidden, cache = block(hidden, caches[index] if caches else None)
+            after.append(cache)
+        return self.output(self.norm(hidden)), after
 
 
 class Block(nn.Module):
@@ -49,13 +58,17 @@ class Block(nn.Module):
         self.mlp_in = _linear(width, 4 * width, bias, _DEVIATION)
         self.mlp_out = _linear(4 * width, width, bias, residual_deviation)
 
-    def forward(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
         dropout = self.dropout if self.training else 0.0
         projected = self.attention_in(self.attention_norm(hidden)).unflatten(-1, (3, self.heads, -1))
         query, key, value = projected.permute(2, 0, 3, 1, 4)  # each (rows, heads, time, width / heads)
-        attended = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+        visible = None
+        if cache:
+            key, value = torch.cat([cache[0], key], 2), torch.cat([cache[1], value], 2)
+            visible = key.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(cache[0].shape[2])
+        attended = F.scaled_dot_product_attention(query, key, value, visible, dropout, is_causal=not cache)
         hidden = hidden + F.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)), dropout)
-        return hidden + F.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(hidden)))), dropout)
+        return hidden + F.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(hidden)))), dropout), (key, value)
 
 
 def _linear(inputs: int, outputs: int, bias: bool, deviation: float) -> nn.Linear:

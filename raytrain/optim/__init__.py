@@ -1,1 +1,1 @@
-"""Optimizers, schedules and clipping."""
+"""Optimizers, schedules, clipping, averaging and freezing."""

@@ -1,79 +1,146 @@
-"""One phase's optimizer, with its schedule and clipping. Its state is saved under the parameters' names."""
+"""One phase's optimizer, with its groups, schedule and clipping. Its state is saved under the parameters' names."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from raytrain.config.importing import implementation
-from raytrain.config.optimizers import AdamSettings, OptimizerSettings, SgdSettings
+from raytrain.config.importing import call, construct, implementation, resolve
+from raytrain.config.optimizers import OptimizerSettings
+from raytrain.config.section import Custom, SettingError
 from raytrain.errors import InputError
-from raytrain.optim.schedules import Schedule
+from raytrain.nested import pack, unpack
+from raytrain.optim.kinds import Groups
+from raytrain.optim.schedules import Schedule, Span
+
+Parameters = dict[str, nn.Parameter]
 
 
 class Optimizer:
-    def __init__(self, settings: OptimizerSettings, parameters: dict[str, nn.Parameter], run_steps: int) -> None:
-        self.settings, self.parameters = settings, parameters
-        self.schedule: Schedule[Any] = implementation(settings.schedule)(settings.schedule, run_steps)
-        self._inner = _torch_optimizer(settings, parameters.values())
-
-    def rate(self, step: int, epoch: int) -> float:
-        return self.settings.lr * self.schedule.factor(step, epoch)
+    def __init__(
+        self, settings: OptimizerSettings, parameters: Parameters, span: Span, edges: Collection[str] = ()
+    ) -> None:
+        """`edges` names the matrices of the embeddings and the output."""
+        self.settings, self.parameters, self._edges = settings, parameters, edges
+        try:
+            self.schedule: Schedule[Any] = resolve(settings.schedule.target)(settings.schedule, span, settings.lr)
+        except SettingError as error:
+            raise SettingError(f"schedule.{error.key}", error.problem) from None
+        self._inner = self._build(parameters)
+        self._rates = [group.get("lr", settings.lr) for group in self._inner.param_groups]
 
     def gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm([each.grad for each in self.parameters.values() if each.grad is not None])
+        return nn.utils.get_total_norm([each.grad for each in self._trained()])  # type: ignore[misc]
 
-    def step(self, rate: float, gradient_norm: Tensor) -> None:
-        if self.settings.clip:
-            nn.utils.clip_grads_with_norm_(self.parameters.values(), self.settings.clip, gradient_norm)
-        for group in self._inner.param_groups:
-            group["lr"] = rate
+    def step(self, factor: float, gradient_norm: Tensor) -> None:
+        """`factor` multiplies the rate of every group."""
+        if limit := self.settings.clip:
+            self._clip(limit, gradient_norm)
+        for group, rate in zip(self._inner.param_groups, self._rates, strict=True):
+            group["lr"] = rate * factor
         self._inner.step()
 
+    def state(self) -> tuple[str | None, dict[str, Tensor]]:
+        """A user's optimizer may keep numbers and lists too, so its tensors come with a layout."""
+        whole, names = self._inner.state_dict(), self._ordered_names()
+        by_name = {names[index]: state for index, state in whole["state"].items()}
+        if not isinstance(self.settings, Custom):
+            return None, pack(by_name, "The optimizer")[1]
+        groups = [
+            {key: value for key, value in group.items() if _is_kept(key, value)} for group in whole["param_groups"]
+        ]
+        rest = {key: value for key, value in whole.items() if key not in ("state", "param_groups")}
+        return pack({**by_name, "@groups": groups, "@rest": rest}, f"The state of {self.settings.kind}")
+
     def state_keys(self) -> set[str]:
-        """What this kind of optimizer keeps for each parameter, found by stepping one on a spare."""
-        spare = nn.Parameter(torch.zeros(2, 2))
-        spare.grad = torch.ones_like(spare)
-        probe = _torch_optimizer(self.settings, [spare])
-        probe.step()
-        return {key for key, value in probe.state[spare].items() if value is not None}
+        """What a built-in optimizer keeps once every parameter has had an update, found by stepping one on spares."""
+        spares = {name: nn.Parameter(torch.zeros([2] * each.ndim)) for name, each in self.parameters.items()}
+        for spare in spares.values():
+            spare.grad = torch.ones_like(spare)
+        (probe := self._build(spares)).step()
+        return set(pack({name: probe.state[spare] for name, spare in spares.items()}, "The optimizer")[1])
 
-    def tensors(self) -> dict[str, Tensor]:
-        state = self._inner.state
-        return {
-            f"{name}/{key}": value
-            for name, parameter in self.parameters.items()
-            for key, value in state.get(parameter, {}).items()
-            if value is not None
-        }
+    def load(
+        self,
+        layout: str | None,
+        tensors: dict[str, Tensor],
+        may_lack: Callable[[str], bool] = lambda _: False,
+        with_groups: bool = True,
+    ) -> None:
+        """Takes the state after at least one update. Only a parameter that has been frozen may lack its state."""
+        tensors = {key: value.clone() for key, value in tensors.items()}
+        saved = self._flat_state(tensors, may_lack) if layout is None else unpack(layout, tensors)
+        groups = self._inner.state_dict()["param_groups"]
+        for group, kept in zip(groups, saved.pop("@groups", ()), strict=False):
+            group.update(kept if with_groups else {})
+        rest, indices = saved.pop("@rest", {}), {name: index for index, name in enumerate(self._ordered_names())}
+        if unused := saved.keys() - indices.keys():
+            raise _changed_code(f"has an unused {min(unused)}")
+        state = {indices[name]: values for name, values in saved.items()}
+        self._inner.load_state_dict({**rest, "state": state, "param_groups": groups})
 
-    def load(self, tensors: dict[str, Tensor]) -> None:
-        """Takes the state after at least one update. Every key must be there, and no other."""
-        keys = self.state_keys()
-        expected = {f"{name}/{key}" for name in self.parameters for key in keys}
-        for problem, names in (("lacks", expected - set(tensors)), ("has an unused", set(tensors) - expected)):
-            if names:
-                raise InputError(
-                    f"The checkpoint's optimizer state {problem} {min(names)}, so the code that builds the model has "
-                    "changed. Resume with the code that it was trained with, or use a new run.dir."
-                )
-        names_by_id = {id(parameter): name for name, parameter in self.parameters.items()}
-        ordered = [names_by_id[id(each)] for group in self._inner.param_groups for each in group["params"]]
-        state = {index: {key: tensors[f"{name}/{key}"].clone() for key in keys} for index, name in enumerate(ordered)}
-        self._inner.load_state_dict({"state": state, "param_groups": self._inner.state_dict()["param_groups"]})
+    def _flat_state(self, tensors: dict[str, Tensor], may_lack: Callable[[str], bool]) -> dict[str, Any]:
+        state: dict[str, Any] = {}
+        for key, value in tensors.items():
+            state.setdefault(key.rpartition("/")[0], {})[key.rpartition("/")[2]] = value
+        expected = {key for key in self.state_keys() if (name := key.rpartition("/")[0]) in state or not may_lack(name)}
+        for problem, keys in (("lacks", expected - set(tensors)), ("has an unused", set(tensors) - expected)):
+            if keys:
+                raise _changed_code(f"{problem} {min(keys)}")
+        return state
+
+    def _trained(self) -> list[nn.Parameter]:
+        return [each for each in self.parameters.values() if each.grad is not None]
+
+    def _clip(self, limit: float, gradient_norm: Tensor) -> None:
+        if self.settings.clip_kind == "norm":
+            nn.utils.clip_grads_with_norm_(self._trained(), limit, gradient_norm)
+            return
+        clip = nn.utils.clip_grad_value_ if self.settings.clip_kind == "value" else nn.utils.clip_grad_norm_
+        for parameter in self._trained():
+            clip(parameter, limit)
+
+    def _ordered_names(self) -> list[str]:
+        names = {id(parameter): name for name, parameter in self.parameters.items()}
+        return [names[id(each)] for group in self._inner.param_groups for each in group["params"]]
+
+    def _build(self, parameters: Parameters) -> torch.optim.Optimizer:
+        settings, groups = self.settings, _groups(self.settings, parameters)
+        if not isinstance(settings, Custom):
+            hidden = {id(each) for name, each in parameters.items() if each.ndim > 1 and name not in self._edges}
+            built = construct(settings, groups, offered={"hidden": lambda parameter: id(parameter) in hidden})
+        else:
+            plain = len(groups) == 1 and len(groups[0]) == 1
+            given = groups[0]["params"] if plain else groups
+            built = call(implementation(settings), settings.kind, (given,), {"lr": settings.lr, **settings.args})
+        if not isinstance(built, torch.optim.Optimizer):
+            raise SettingError("kind", f"must make a torch.optim.Optimizer, not a {type(built).__name__}.")
+        return built
 
 
-def _torch_optimizer(settings: OptimizerSettings, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-    by_decay: dict[float, list[nn.Parameter]] = {}
-    for parameter in parameters:
-        spared = settings.decay == "matrices" and parameter.ndim < 2
-        by_decay.setdefault(0.0 if spared else settings.weight_decay, []).append(parameter)
-    groups = [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
-    if isinstance(settings, SgdSettings):
-        default = 0.9 if settings.kind == "momentum" or settings.nesterov else 0.0
-        momentum = default if settings.momentum is None else settings.momentum
-        return torch.optim.SGD(groups, settings.lr, momentum, nesterov=settings.nesterov and momentum > 0)
-    assert isinstance(settings, AdamSettings)
-    kind = torch.optim.AdamW if settings.kind == "adamw" else torch.optim.Adam
-    return kind(groups, settings.lr, settings.betas, settings.eps, fused=True)
+def _groups(settings: OptimizerSettings, parameters: Parameters) -> Groups:
+    """A group names only what the settings ask for, so that a user's optimizer keeps its own defaults."""
+    members: dict[tuple[float | None, float | None], list[nn.Parameter]] = {}
+    for name, parameter in parameters.items():
+        rate, decay = None, settings.weight_decay or None
+        if group := next((each for each in settings.groups.values() if each.takes(name)), None):
+            rate = (settings.lr if group.lr is None else group.lr) * group.lr_factor
+            decay = decay if group.weight_decay is None else group.weight_decay
+        if settings.decay == "matrices" and parameter.ndim < 2:
+            decay = 0.0
+        members.setdefault((rate, decay), []).append(parameter)
+    groups = [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay), group in members.items()]
+    return [{key: value for key, value in group.items() if value is not None} for group in groups] or [{"params": []}]
+
+
+def _is_kept(key: str, value: Any) -> bool:
+    """Some optimizers count or adapt in their groups. The rate and the decay follow the config."""
+    return key not in ("params", "lr", "weight_decay") and isinstance(value, int | float | Tensor)
+
+
+def _changed_code(problem: str) -> InputError:
+    return InputError(
+        f"The checkpoint's optimizer state {problem}, so the code that builds the model has changed. "
+        "Resume with the code that it was trained with, or use a new run.dir."
+    )

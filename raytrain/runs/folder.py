@@ -12,7 +12,19 @@ from raytrain.storage.location import Location
 from raytrain.storage.records import Record
 
 # run.json is last, so that a folder that is half set aside is still known as a run.
-_PARTS = ("latest.json", "best.json", "checkpoints", "journal", "samples", "logs", "attempts", "run.json")
+_PARTS = (
+    "latest.json",
+    "best.json",
+    "checkpoints",
+    "journal",
+    "samples",
+    "logs",
+    "code",
+    "initial",
+    "tensorboard",
+    "attempts",
+    "run.json",
+)
 _EARLIER = "earlier"
 
 

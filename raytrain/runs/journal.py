@@ -14,8 +14,17 @@ from raytrain.storage.records import Record
 SEGMENT_LINES = 200
 
 
+class Histogram(Record):
+    low: float
+    high: float
+    sum: float
+    squares: float
+    counts: list[int]
+    """Of equal buckets from `low` to `high`."""
+
+
 class Entry(Record):
-    kind: Literal["restart", "started", "metrics", "system", "sample", "note", "warning"]
+    kind: Literal["restart", "started", "metrics", "system", "sample", "histograms", "note", "warning"]
     step: int
     time: float = Field(default_factory=time.time)
     attempt: int = 0
@@ -24,6 +33,7 @@ class Entry(Record):
     metrics: dict[str, float] = {}
     usage: dict[str, float] | None = None
     """Of the nodes' processors and memory."""
+    histograms: dict[str, Histogram] | None = None
     workers: int | None = None
     text: str | None = None
     file: str | None = None

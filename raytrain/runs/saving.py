@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from raytrain.config.settings import CheckpointSettings
 from raytrain.errors import StorageError
 from raytrain.runs.checkpoints import MANIFEST, CheckpointName, Checkpoints, Manifest, Pointer, StoredFile
+from raytrain.runs.initial import remove_initial
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError
 
@@ -22,6 +23,7 @@ class CheckpointWriter:
     """Checkpoints that the resume passed over. They must not count among those kept."""
     _kept: dict[CheckpointName, Manifest] = field(default_factory=dict)
     """Those that are kept for good pile up, so their manifests are read only once."""
+    _has_saved: bool = False
 
     def commit(self, manifest: Manifest, files: dict[str, bytes]) -> None:
         name = CheckpointName(self.attempt, manifest.step)
@@ -36,6 +38,9 @@ class CheckpointWriter:
         (folder / MANIFEST).write(manifest.to_bytes())
         self.point_at(name, manifest)
         self._prune()
+        if not self._has_saved:
+            remove_initial(self.checkpoints.run)
+            self._has_saved = True
 
     def point_at(self, name: CheckpointName, manifest: Manifest) -> None:
         self.require_owner()

@@ -30,6 +30,16 @@ def replacing(path: Path, exclusive: bool = False) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
+def linked(source: Path, path: Path) -> bool:
+    """Gives the file a second name, where the disk can and the name is free."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        os.link(source, path)
+    except OSError:
+        return False
+    return True
+
+
 def files_below(folder: str, ancestors: tuple[str, ...] = ()) -> Iterator[str]:
     """Follows links, but not in a circle. A folder that cannot be read is an error."""
     if (real := os.path.realpath(folder)) not in ancestors:

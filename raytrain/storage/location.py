@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 from raytrain.errors import StorageError
 from raytrain.redaction import redact
-from raytrain.storage.disk import files_below, replacing
+from raytrain.storage.disk import files_below, linked, replacing
 from raytrain.storage.filesystems import explained, filesystem, s3_code
 from raytrain.storage.retries import PATIENCE
 
@@ -59,8 +60,14 @@ class Location:
         return None
 
     @PATIENCE.retrying
-    def info(self) -> dict[str, Any] | None:
+    def read_range(self, start: int, stop: int) -> bytes:
         with suppress(FileNotFoundError), explained("read", self.url):
+            return bytes(self._fs.cat_file(self.url, start=start, end=stop))
+        raise self._absent()
+
+    @PATIENCE.retrying
+    def info(self) -> dict[str, Any] | None:
+        with suppress(FileNotFoundError), explained("read", self.url), suppress(NotADirectoryError):
             return dict(self._fs.info(self.url))
         return None
 
@@ -94,8 +101,11 @@ class Location:
     def write(self, content: bytes) -> None:
         with explained("write", self.url):
             if self.is_local:
-                with replacing(Path(self.url)) as file:
-                    file.write(content)
+                try:
+                    with replacing(Path(self.url)) as file:
+                        file.write(content)
+                except FileNotFoundError:
+                    raise StorageError(f"Cannot write {self}: its folder has gone. Run the command again.") from None
             else:
                 self._fs.pipe_file(self.url, content)
 
@@ -127,20 +137,38 @@ class Location:
         self.expect_size(source.stat().st_size)
 
     @PATIENCE.retrying
-    def download(self, target: Path) -> None:
+    def download(self, target: Path, progress: Callable[[int, int | None], None] = lambda done, size: None) -> None:
+        from fsspec.callbacks import Callback
+
+        callback = Callback(hooks={"progress": lambda size, done, **_: progress(done, size)})
         try:
             with explained("download", self.url):
-                self._fs.get_file(self.url, str(target))
+                self._fs.get_file(self.url, str(target), callback=callback)
         except FileNotFoundError:
-            raise StorageError(f"{self} does not exist. Check the address.") from None
+            raise self._absent() from None
 
-    def copy_from(self, source: "Location") -> None:
-        if source.is_local:
-            self.upload(Path(source.url))
-            return
-        with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
-            source.download(copy := Path(scratch, "copy"))
-            self.upload(copy)
+    def copy_from(self, source: "Location", may_link: bool = False) -> None:
+        """`may_link` is for files that are never changed, which can share their room on a disk."""
+        try:
+            if source.is_local:
+                if not (may_link and self.is_local and linked(Path(source.url), Path(self.url))):
+                    self.upload(Path(source.url))
+            elif source._fs is self._fs:
+                self._copy_within_store(source)
+            else:
+                with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
+                    source.download(copy := Path(scratch, "copy"))
+                    self.upload(copy)
+        except FileNotFoundError:
+            raise source._absent() from None
+
+    @PATIENCE.retrying
+    def _copy_within_store(self, source: "Location") -> None:
+        with explained("write", self.url):
+            self._fs.cp_file(source.url, self.url)
+
+    def _absent(self) -> StorageError:
+        return StorageError(f"{self} does not exist. Check the address.")
 
     def expect_size(self, size: int) -> None:
         if (found := (self.info() or {}).get("size")) != size:

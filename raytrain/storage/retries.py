@@ -43,6 +43,7 @@ class Patience:
         @functools.wraps(action)
         def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
             thread, start, tries = threading.get_ident(), time.monotonic(), itertools.count(1)
+            is_nested = thread in self._waiting
             try:
                 while True:
                     try:
@@ -51,7 +52,8 @@ class Patience:
                         self._waiting.add(thread)
                         self._pause(next(tries), time.monotonic() - start, error)
             finally:
-                self._waiting.discard(thread)
+                if not is_nested:
+                    self._waiting.discard(thread)
 
         return run
 

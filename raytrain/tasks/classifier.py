@@ -10,10 +10,11 @@ from torch.nn import functional as F
 
 from raytrain.config.section import SettingError, suggestion
 from raytrain.config.settings import EvalSettings
-from raytrain.config.tasks import ClassifierSettings
+from raytrain.config.tasks import ClassifierSettings, CustomAugmentationSettings
 from raytrain.data.images.schema import ImageSchema
 from raytrain.tasks.attacks import Attack
-from raytrain.tasks.images import as_input, crop_and_flip
+from raytrain.tasks.images import as_input, color_jitter, crop_and_flip, mixup, own_augmentation, resized_crop
+from raytrain.tasks.metrics import auroc
 from raytrain.tasks.pictures import confusion_picture, image_grid
 from raytrain.tasks.task import Loss, Mode, Review, Sample, Slice, Task
 
@@ -41,21 +42,34 @@ class Classification(Task):
         curves = self.classes if len(self.classes) <= _MOST_CLASS_CURVES else []
         self._class_metrics = [f"class_accuracy/{name}" for name in curves]
         names = ["robust_accuracy"] * bool(self.evaluation_attack) + ["accuracy", "top5_accuracy", "macro_f1"]
+        names += ["auroc"] * (len(self.classes) == 2)
+        own = settings.augmentation
+        self._own_augmentation = own_augmentation(own) if isinstance(own, CustomAugmentationSettings) else None
         best: dict[str, Mode] = dict.fromkeys([*names, *self._class_metrics], "max")
         self.metrics = {**best, "loss": "min"}
 
     def loss(self, rows: Slice) -> Loss:
         images, labels = self.augmented(rows)
+        if not self.settings.mixup:
+            logits = self.model(images)
+            return Loss(self.cross_entropy(logits, labels), len(labels), {"accuracy": correct(logits, labels).sum()})
+        images, others, shares = mixup(images, labels, self.settings.mixup)
         logits = self.model(images)
-        return Loss(self.cross_entropy(logits, labels), len(labels), {"accuracy": correct(logits, labels).sum()})
+        total = self.cross_entropy(logits, labels, 1 - shares) + self.cross_entropy(logits, others, shares)
+        return Loss(total, len(labels), {"accuracy": correct(logits, others.where(shares > 0.5, labels)).sum()})
 
     def augmented(self, rows: Slice) -> tuple[Tensor, Tensor]:
-        pixels = crop_and_flip(rows["image"], self.settings.crop_padding, self.settings.flip)
-        return as_input(pixels), rows["label"].long()
+        settings = self.settings
+        images = as_input(crop_and_flip(rows["image"], settings.crop_padding, settings.flip))
+        if settings.resized_crop:
+            images = resized_crop(images, settings.resized_crop)
+        if settings.color_jitter:
+            images = color_jitter(images, settings.color_jitter)
+        return self._own_augmentation(images) if self._own_augmentation else images, rows["label"].long()
 
-    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def cross_entropy(self, logits: Tensor, labels: Tensor, shares: Tensor | float = 1.0) -> Tensor:
         each = F.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=self.settings.label_smoothing)
-        return (each * self.class_weights[labels]).sum()
+        return (each * (self.class_weights[labels] * shares)).sum()
 
     def evaluate(self, rows: Slice) -> Loss:
         """The loss is the plain cross-entropy, so that runs with other weights or smoothing compare."""
@@ -69,11 +83,14 @@ class Classification(Task):
         if self.evaluation_attack:
             attacked = self.evaluation_attack.against_labels(self.model, images, labels)
             terms["robust_accuracy"] = (correct(logits, labels) & correct(self.model(attacked), labels)).sum()
-        return Loss(F.cross_entropy(logits, labels, reduction="sum"), len(labels), terms)
+        gather = {"scores": logits[:, 1] - logits[:, 0], "labels": labels} if count == 2 else {}
+        return Loss(F.cross_entropy(logits, labels, reduction="sum"), len(labels), terms, gather=gather)
 
     def summarize(self, means: dict[str, float], totals: Mapping[str, Tensor]) -> dict[str, float]:
         if "confusion" not in totals:
             return means
+        if "scores" in totals:
+            means = {**means, "auroc": auroc(totals["scores"], totals["labels"])}
         confusion = totals["confusion"].double()  # (true, predicted)
         hits, true, predicted = confusion.diag(), confusion.sum(1), confusion.sum(0)
         # A class that is neither in the split nor predicted has no F1.
@@ -95,6 +112,11 @@ class Classification(Task):
             change = 0.5 + change / (2 * change.abs().max().clamp(min=1e-12))
             samples["attack"] = image_grid(torch.cat([images, attacked, change]), len(images))
         return samples
+
+    def ranked_classes(self, pixels: Tensor) -> list[list[tuple[str, float]]]:
+        """For each of these stored images, the classes with their probabilities, the likeliest first."""
+        rows = self.model(as_input(pixels)).double().softmax(1).tolist()
+        return [sorted(zip(self.classes, row, strict=True), key=lambda pair: -pair[1]) for row in rows]
 
     def _class_table(self, confusion: Tensor) -> str:
         writer = csv.writer(table := io.StringIO(), delimiter="\t", lineterminator="\n")

@@ -8,9 +8,10 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from raytrain.config.section import SettingError
+from raytrain.config.section import SettingError, suggestion
 from raytrain.config.tasks import GanSettings
 from raytrain.data.images.schema import ImageSchema
+from raytrain.errors import InputError
 from raytrain.tasks.images import as_input
 from raytrain.tasks.pictures import image_grid
 from raytrain.tasks.task import Loss, Mode, Phase, Review, Sample, Slice, Task
@@ -87,6 +88,13 @@ class Gan(Task):
     def samples(self, review: Review) -> dict[str, Sample]:
         """Evaluations always draw the same noise, so the grids can be compared."""
         return {"grid": self.grid()}
+
+    def class_index(self, label: str) -> int:
+        if not self.conditional:
+            raise InputError("This GAN was not given classes, so it takes no label. Train with model.conditional=true.")
+        if label not in self.classes:
+            raise InputError(f"The label cannot be {label!r}. {suggestion(label, self.classes)}")
+        return self.classes.index(label)
 
     @torch.no_grad()
     def grid(self, count: int = 100, label: int | None = None) -> Image:

@@ -2,16 +2,29 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from raytrain.config.data import TokenSettings
+from raytrain.config.section import SettingError
 from raytrain.config.tasks import LanguageSettings
 from raytrain.data.batches import Batches, Lanes, LaneSizes
-from raytrain.data.dataset import Split
-from raytrain.data.token_batches import ParallelStreams, ShuffledWindows, stream_lanes, window_lanes
-from raytrain.data.tokenizers import Tokenizer
+from raytrain.data.mixing import MixedStreams, MixedWindows
+from raytrain.data.split import Split
+from raytrain.data.token_batches import (
+    UNTRAINED,
+    Backwards,
+    ParallelStreams,
+    ShuffledWindows,
+    Text,
+    VariableStreams,
+    stream_lanes,
+    window_lanes,
+)
+from raytrain.data.tokenizers.base import Tokenizer
+from raytrain.tasks.reading import LanguageModel, logits_of
 from raytrain.tasks.task import Loss, Mode, Review, Sample, Slice, Task
 
 
@@ -21,53 +34,79 @@ class LanguageModelling(Task):
     unit = "tokens"
     metrics: Mapping[str, Mode] = {"loss": "min", "perplexity": "min", "accuracy": "max"}
 
-    def __init__(self, model: nn.Module, settings: LanguageSettings, schema: Tokenizer) -> None:
+    def __init__(
+        self, model: nn.Module, settings: LanguageSettings, schema: Tokenizer, data: TokenSettings | None = None
+    ) -> None:
         super().__init__(model)
-        self.settings, self.tokenizer = settings, schema
+        self.settings, self._weights = settings, data.weights if data else None
         self.recurrent = getattr(model, "recurrent", False)
+        self.reader = LanguageModel(model, schema, settings.window, settings.reverse)
+        self._penalized = bool(settings.activation_penalty or settings.temporal_penalty)
+        if settings.variable_window and not self.recurrent:
+            raise SettingError("variable_window", "is for recurrent models. Remove it.")
+        if self._penalized and not hasattr(model, "with_activations"):
+            key = "activation_penalty" if settings.activation_penalty else "temporal_penalty"
+            raise SettingError(key, "needs a model that shows its activations: awd_lstm, qrnn, lstm, gru or rnn.")
+        if settings.window > self.reader.context and not self.recurrent:
+            raise SettingError(
+                "window", f"must be at most {self.reader.context}, which is all that this model can attend to."
+            )
 
     def loss(self, rows: Slice) -> Loss:
-        logits, carry = self._forward(rows["inputs"], rows.carry)
-        logits, targets = logits.flatten(0, 1).float(), rows["targets"].flatten()  # (tokens, vocabulary), (tokens,)
-        correct = (logits.detach().argmax(1) == targets).sum()
-        return Loss(F.cross_entropy(logits, targets, reduction="sum"), len(targets), {"accuracy": correct}, carry)
+        if not self._penalized:
+            return self._plain(rows)
+        network: Any = self.model
+        logits, carry, raw, dropped = network.with_activations(rows["inputs"], rows.carry)  # (rows, time, width)
+        plain = _cross_entropy(logits, rows["targets"], carry)
+        changes = raw.float().diff(dim=1).square()
+        terms = {
+            "cross_entropy": plain.total,
+            "activation_penalty": self.settings.activation_penalty * plain.count * dropped.float().square().mean(),
+            "temporal_penalty": self.settings.temporal_penalty * plain.count * changes.sum() / max(1, changes.numel()),
+        }
+        total = plain.total + terms["activation_penalty"] + terms["temporal_penalty"]
+        return Loss(total, plain.count, {**plain.terms, **terms}, carry)
+
+    def evaluate(self, rows: Slice) -> Loss:
+        return self._plain(rows) if self._penalized else self.loss(rows)
 
     def summarize(self, means: dict[str, float], totals: Mapping[str, Tensor]) -> dict[str, float]:
-        return {**means, "perplexity": math.inf if means["loss"] > 700 else math.exp(means["loss"])}
+        entropy = means.get("cross_entropy", means["loss"])
+        return {**means, "perplexity": math.inf if entropy > 700 else math.exp(entropy)}
 
     def samples(self, review: Review) -> dict[str, Sample]:
         length = self.settings.sample_tokens
-        return {"sample": self.generate("", length, temperature=0.8)} if length else {}
+        return {"sample": self.reader.generate("", length)} if length else {}
 
     def batches(self, split: Split, batch_size: int, seed: int) -> Batches:
-        if self.recurrent:
-            return ParallelStreams(split, batch_size, self.settings.window)
-        return ShuffledWindows(split, batch_size, self.settings.window, seed)
+        window, text = self.settings.window, self._directed(split)
+        corpora = [self._directed(corpus) for corpus in split.corpora()]
+        if not self.recurrent:
+            if self._weights:
+                return MixedWindows(corpora, self._weights, batch_size, window, seed)
+            return ShuffledWindows(text, batch_size, window, seed)
+        streams = (
+            VariableStreams(text, batch_size, window, seed)
+            if self.settings.variable_window
+            else ParallelStreams(text, batch_size, window)
+        )
+        return MixedStreams(streams, corpora, self._weights) if self._weights else streams
 
     def lanes(self, split: Split, sizes: LaneSizes) -> Lanes:
-        return (stream_lanes if self.recurrent else window_lanes)(
-            split, sizes, self.settings.window, self.tokenizer.end
-        )
+        cut = stream_lanes if self.recurrent else window_lanes
+        return cut(self._directed(split), sizes, self.settings.window, self.reader.tokenizer.end)
 
-    @torch.no_grad()
-    def generate(self, prompt: str, length: int, temperature: float, top_k: int | None = None) -> str:
-        """The prompt and `length` more tokens. It starts as a new document does."""
-        ids = [self.tokenizer.end, *self.tokenizer.encode(prompt)]
-        device = next(self.model.parameters()).device
-        state, fed = None, 0
-        for _ in range(length):
-            inputs = ids[fed:] if self.recurrent else ids[-self.settings.window :]
-            logits, state = self._forward(torch.tensor([inputs], device=device), state)
-            fed = len(ids)
-            ids.append(_draw(logits[0, -1].cpu().double(), temperature, top_k))
-        return self.tokenizer.decode(ids[1:])
+    def _directed(self, text: Text) -> Text:
+        return Backwards(text) if self.settings.reverse else text
 
-    def _forward(self, tokens: Tensor, state: dict[str, Tensor] | None) -> tuple[Tensor, dict[str, Tensor] | None]:
-        return self.model(tokens, state) if self.recurrent else (self.model(tokens), None)
+    def _plain(self, rows: Slice) -> Loss:
+        inputs = rows["inputs"]
+        logits, carry = self.model(inputs, rows.carry) if self.recurrent else (logits_of(self.model, inputs), None)
+        return _cross_entropy(logits, rows["targets"], carry)
 
 
-def _draw(logits: Tensor, temperature: float, top_k: int | None) -> int:
-    if temperature == 0 or not logits.isfinite().all():
-        return int(logits.argmax())
-    best, ids = logits.topk(top_k) if top_k and top_k < len(logits) else (logits, torch.arange(len(logits)))
-    return int(ids[torch.multinomial(((best - best.max()) / temperature).softmax(0), 1)])
+def _cross_entropy(logits: Tensor, targets: Tensor, carry: Any) -> Loss:
+    logits, targets = logits.flatten(0, 1).float(), targets.flatten()  # (tokens, vocabulary), (tokens,)
+    correct = (logits.detach().argmax(1) == targets).sum()
+    total = F.cross_entropy(logits, targets, reduction="sum", ignore_index=UNTRAINED)
+    return Loss(total, (targets != UNTRAINED).sum(), {"accuracy": correct}, carry)

@@ -8,15 +8,25 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _SMALLEST_TILE = 56
+_GRID_COLUMNS = 8
 _CELL, _GAP = 40, 8
 _LONGEST_NAME = 24
+
+
+def as_picture(sample: Image.Image | Tensor, plain: bool = False) -> Image.Image:
+    """With `plain`, one image is left at its size, without a frame."""
+    if isinstance(sample, Image.Image):
+        return sample
+    images = sample.reshape(*[1] * (4 - sample.ndim), *sample.shape)
+    if plain:
+        return Image.fromarray(_bytes(images)[0].permute(1, 2, 0).squeeze(2).numpy())
+    return image_grid(images, min(len(images), _GRID_COLUMNS))
 
 
 def image_grid(images: Tensor, columns: int) -> Image.Image:
     """Images (count, channels, height, width) from 0 to 1, enlarged if small, with grey lines between."""
     scale = -(-_SMALLEST_TILE // max(images.shape[2:]))
-    tiles = (images.detach().float().cpu().nan_to_num().clamp(0, 1) * 255).round().to(torch.uint8)
-    tiles = tiles.repeat_interleave(scale, 2).repeat_interleave(scale, 3)
+    tiles = _bytes(images).repeat_interleave(scale, 2).repeat_interleave(scale, 3)
     tiles = F.pad(tiles, (1, 1, 1, 1, 0, 0, 0, -len(tiles) % columns), value=128)
     sheet = tiles.unflatten(0, (-1, columns)).permute(0, 3, 1, 4, 2).flatten(0, 1).flatten(1, 2)
     return Image.fromarray(sheet.squeeze(2).numpy())
@@ -52,3 +62,7 @@ def confusion_picture(confusion: Tensor, classes: Sequence[str]) -> Image.Image:
     page.paste(strips[0], (0, margin))
     page.paste(strips[1].rotate(90, expand=True), (margin, 0))
     return page
+
+
+def _bytes(images: Tensor) -> Tensor:
+    return (images.detach().float().cpu().nan_to_num().clamp(0, 1) * 255).round().to(torch.uint8)

@@ -36,23 +36,30 @@ _ENVIRONMENT = {
 }
 
 
-def connect(address: TrackingAddress) -> "MlflowClient":
+def quiet_mlflow() -> Any:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     with collector_paused():
-        from mlflow import MlflowClient
+        import mlflow
 
     for name in ("mlflow", "alembic"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    return mlflow
+
+
+def connect(address: TrackingAddress) -> "MlflowClient":
+    quiet_mlflow()
+    from mlflow import MlflowClient
+
     if address.database is None:
-        return MlflowClient(address.uri)
+        return MlflowClient(address.uri, address.uri)
     address.database.parent.mkdir(parents=True, exist_ok=True)
     folder = os.open(address.database.parent, os.O_RDONLY)
     try:
         # Runs that start together must not both create the tables. Some network disks cannot lock a folder.
         with contextlib.suppress(OSError):
             fcntl.flock(folder, fcntl.LOCK_EX)
-        return MlflowClient(address.uri)
+        return MlflowClient(address.uri, address.uri)
     finally:
         os.close(folder)
 

@@ -107,4 +107,6 @@ def _headline(metrics: dict[str, float]) -> dict[str, float]:
     by_phase = {name: value for name, value in metrics.items() if name.count("/") == 2 and name.endswith("/loss")}
     wanted = ["train/lr", *([] if by_phase else ["train/loss"])]
     wanted += ["train/perplexity"] if "train/perplexity" in metrics else ["train/accuracy", "train/robust_accuracy"]
-    return {name: value for name, value in metrics.items() if name in (*wanted, *by_phase) or name.startswith("speed/")}
+    return {
+        name: value for name, value in metrics.items() if name in (*wanted, *by_phase) or name.endswith("_per_second")
+    }

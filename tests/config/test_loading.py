@@ -38,7 +38,7 @@ def refusal(text, *overrides):
         ("model:\n  hidden: wide", "mine.yaml:4: model.hidden should be an integer, not 'wide'."),
         ("model:\n  hidden: true", "mine.yaml:4: model.hidden should be a number, not true."),
         ("model:\n  dropout: 1", "mine.yaml:4: model.dropout should be less than 1, not 1."),
-        ("model: lstm", "mine.yaml:3: model should hold keys and values, not 'lstm'."),
+        ("train: fast", "mine.yaml:3: train should hold keys and values, not 'fast'."),
         ("model:\n  kind: transformer\n  heads: 7", "mine.yaml:5: model.heads does not fit"),
         ("model:\n  kind: transformer\n  context: 7", "mine.yaml:5: model.context must be at least task.window"),
         ("optimizer:\n  lr: .nan", "mine.yaml:4: optimizer.lr should be"),

@@ -1,12 +1,24 @@
+from collections import OrderedDict
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain.data.batches import LaneSizes, Position
+from raytrain.data.manifest import Shard
+from raytrain.data.mixing import MixedStreams, MixedWindows
 from raytrain.data.row_batches import ShuffledRows, row_lanes
 from raytrain.data.shuffle import GROUP_BLOCKS, Shuffle
-from raytrain.data.token_batches import ParallelStreams, ShuffledWindows, stream_lanes, window_lanes
+from raytrain.data.split import Split
+from raytrain.data.token_batches import (
+    ParallelStreams,
+    ShuffledWindows,
+    VariableStreams,
+    WindowOrder,
+    stream_lanes,
+    window_lanes,
+)
 
 END = -1
 small = st.integers(1, 7)
@@ -15,6 +27,9 @@ small = st.integers(1, 7)
 class Rows:
     def __init__(self, tokens):
         self.tokens = np.asarray(tokens)
+
+    def stretches(self, starts, length):
+        return self.take((starts[:, None] + np.arange(length)) % len(self))
 
     def __len__(self):
         return len(self.tokens)
@@ -88,3 +103,66 @@ def test_a_limit_on_batches_holds_for_every_kind_of_lane():
         (row_lanes(rows, sizes), "tokens", 8),
     ):
         assert sum(columns[column].size for lane in range(lanes.count) for columns in lanes.read(lane)) == expected
+
+
+@given(st.integers(1, 900), small, small, st.data())
+def test_an_order_in_runs_is_a_permutation_whose_stretches_are_found_directly(count, block, run_blocks, data):
+    whole = Shuffle(count, block, 3, run_blocks).rows(1, 0, count)
+    assert sorted(whole) == list(range(count))
+    start = data.draw(st.integers(0, count - 1))
+    stop = data.draw(st.integers(start + 1, count))
+    assert Shuffle(count, block, 3, run_blocks).rows(1, start, stop).tolist() == whole[start:stop].tolist()
+
+
+def test_a_cache_of_a_tenth_of_a_large_corpus_fetches_it_about_once_an_epoch():
+    shard, shards, window = 1 << 22, 2000, 1 << 14
+    order, cache, fetched = WindowOrder(shard * shards, window, 0), OrderedDict(), 0
+    for index in (order.starts(1, 0, order.count) // shard).tolist():
+        fetched += cache.pop(index, None) is None
+        cache[index] = True
+        if len(cache) > shards // 10:
+            cache.popitem(last=False)
+    assert shards <= fetched < 1.1 * shards
+
+
+def test_variable_windows_follow_the_recipe_and_each_other():
+    batches = VariableStreams(Rows(range(400_000)), 2, 70, seed=0)
+    rows = [batches.read(Position(0, index), 0, 1)["inputs"][0] for index in range(batches.per_epoch)]
+    lengths = np.array(list(map(len, rows)))
+    assert np.concatenate(rows).tolist() == list(range(lengths.sum()))
+    assert (lengths.sum(), lengths.max(), (lengths < 52).mean()) == (
+        pytest.approx(200_000, rel=0.01),
+        80,
+        pytest.approx(0.05, abs=0.012),
+    )
+    assert (lengths[lengths >= 52].mean(), lengths[lengths >= 52].std()) == pytest.approx((69.5, 5), abs=0.3)
+    assert batches.rate_factor(Position(0, 5)) == lengths[5] / 70
+    assert [batches.place(Position(1, index))[1] for index in range(20)] != lengths[:20].tolist()
+
+
+def test_a_mix_has_its_shares_and_goes_through_each_corpus_in_passes():
+    texts = [Rows(range(4001)), Rows(range(10_000, 10_041))]
+    batches = MixedWindows(texts, [3, 1], 8, 4, seed=0)
+    firsts = np.concatenate([batches.read(Position(0, index), 0, 8)["inputs"][:, 0] for index in range(100)])
+    large, little = firsts[firsts < 10_000], firsts[firsts >= 10_000]
+    assert (len(large), len(set(large)), len(little)) == (600, 600, 200)
+    assert all(len(set(each)) == 10 for each in little.reshape(20, 10))
+    assert batches.read(Position(0, 7), 3, 6)["inputs"][:, 0].tolist() == firsts[59:62].tolist()
+    streams = MixedStreams(ParallelStreams(Rows(range(4042)), 8, 4), texts, [3, 1])
+    first, second = (streams.read(Position(0, index), 0, 8) for index in (0, 1))
+    assert (first["inputs"][:, 0] >= 10_000).tolist() == [False] * 6 + [True] * 2
+    assert (first["targets"][:, -1] == second["inputs"][:, 0]).all()
+
+
+@given(st.lists(small, min_size=1, max_size=5), st.integers(1, 30), st.data())
+def test_stretches_cross_shards_and_go_round(counts, length, data):
+    starts = np.cumsum([0, *counts])
+    shards = [
+        Shard(file=str(start), count=count, size=0, sha256="") for start, count in zip(starts, counts, strict=False)
+    ]
+    split = Split(lambda shard: {"tokens": int(shard.file) + np.arange(shard.count)}, shards, keep_open=1)
+    firsts = np.array(data.draw(st.lists(st.integers(0, len(split) - 1), min_size=1, max_size=3)))
+    assert (
+        split.stretches(firsts, length)["tokens"].tolist()
+        == ((firsts[:, None] + np.arange(length)) % len(split)).tolist()
+    )

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import raytrain
-from raytrain.data.dataset import Dataset, Split
+from raytrain.data.dataset import Dataset
 from raytrain.data.manifest import Shard
 from raytrain.data.shards import map_shard
+from raytrain.data.split import Split
 from raytrain.storage.location import Location
 from tests.support.runs import LSTM
 
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("corpus")
 
 
 def prepared(folder, cache_gb=1):
-    summary = raytrain.prepare(LSTM, {"data.dir": folder, "data.shard_mb": 2e-4})
+    summary = raytrain.prepare(LSTM, {"data.dir": folder, "data.shard_mb": 1e-4})
     return Dataset.open(Location.of(summary["dir"]), cache_gb)
 
 
@@ -30,7 +31,7 @@ def test_shards_are_mapped_and_not_copied():
     with path.open("r+b") as file:
         file.seek(path.read_bytes().index(mapped.tobytes()))
         file.write(b"\xff\xff")
-    assert mapped[0] == 0xFFFF
+    assert mapped[0] == 0xFF
 
 
 def test_remote_shards_read_like_local_ones_through_a_cache_smaller_than_the_data(bucket):
@@ -59,5 +60,5 @@ def test_positions_past_two_to_the_31_find_their_shard():
         def map(self, shard):
             return {"shard": np.broadcast_to(int(shard.file), shard.count)}
 
-    split = Split(Numbered(), [Shard(file=str(index), count=2**30, size=0, sha256="") for index in range(5)])
+    split = Split(Numbered().map, [Shard(file=str(index), count=2**30, size=0, sha256="") for index in range(5)])
     assert split.take(np.array([2**31 - 1, 2**31, 2**32 + 5]))["shard"].tolist() == [1, 2, 4]

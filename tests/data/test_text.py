@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import raytrain
 from raytrain.data.dataset import Dataset
 from raytrain.data.text import read_text
-from raytrain.data.tokenizers import TOKENIZERS, WordTokenizer
+from raytrain.data.tokenizers.counted import COUNTED, WordTokenizer
 from raytrain.storage.location import Location
 from tests.support.runs import cli, shared_data, snapshot
 from tests.support.servers import free_port
@@ -44,7 +44,7 @@ def test_words_end_each_line_with_an_end_token_and_skip_blank_lines(capsys):
 
 
 def test_characters_read_back_whole_across_shards():
-    summary = prepare(TEXT, tokenizer="char", shard_mb=1e-5)
+    summary = prepare(TEXT, tokenizer="char", shard_mb=5e-6)
     assert decoded(summary) == TEXT
     assert len(list(Path(summary["dir"]).glob("*.arrow"))) == 9
 
@@ -116,7 +116,7 @@ def test_a_large_vocabulary_does_not_wrap_around():
         (b"fine\ncaf\xe9\n", r"text.txt:2: the byte 0xe9 at offset 8 is not utf-8. Set data.encoding"),
         (b"a\n" * 600_000 + b"\xff", r"text.txt:600001: the byte 0xff at offset 1200000 "),
         ("plain".encode("utf-16-le"), "data.encoding=utf-16-le"),
-        (gzip.compress(b"text"), "compressed or binary"),
+        (gzip.compress(b"text")[:-4], "Cannot unpack text.txt"),
         (b"", "data.train has no text"),
         (b" \n\r\n", "data.train has no text"),
         (b"x" * 3_000_000, "text.txt: A word is over"),
@@ -177,11 +177,11 @@ def test_the_published_corpora_have_their_published_sizes():
     assert [split["tokens"] for split in characters["splits"].values()] == [1_003_854, 111_540]
 
 
-@pytest.mark.parametrize("name", TOKENIZERS)
+@pytest.mark.parametrize("name", COUNTED)
 @given(text=st.text("eéệ\u0301\u0323한글 \n", max_size=20), size=st.integers(1, 5))
 def test_accents_are_the_same_however_they_are_stored_and_cut(name, text, size):
     def tokens(pieces):
-        return [token for some in TOKENIZERS[name].split(pieces) for token in some]
+        return [token for some in COUNTED[name].split(pieces) for token in some]
 
     stored = unicodedata.normalize("NFD", text)
     found = tokens(stored[start : start + size] for start in range(0, len(stored), size))

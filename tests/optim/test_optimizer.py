@@ -4,16 +4,17 @@ import torch
 from raytrain import InputError
 from raytrain.config.optimizers import OptimizerSettings
 from raytrain.optim.optimizer import Optimizer
+from raytrain.optim.schedules import Span
 
 
 def stepped(steps, **values):
     torch.manual_seed(0)
     layer = torch.nn.Linear(3, 2)
-    optimizer = Optimizer(OptimizerSettings.model_validate(values), dict(layer.named_parameters()), 10)
+    optimizer = Optimizer(OptimizerSettings.model_validate(values), dict(layer.named_parameters()), Span(10))
     for _ in range(steps):
         layer.zero_grad()
         layer(torch.randn(4, 3)).square().sum().backward()
-        optimizer.step(optimizer.rate(0, 0), optimizer.gradient_norm())
+        optimizer.step(1.0, optimizer.gradient_norm())
     return layer, optimizer
 
 
@@ -39,17 +40,17 @@ def test_updates_follow_the_textbook(kind):
 
 
 def test_loaded_state_equals_saved_state():
-    saved = stepped(5, kind="adamw", decay="matrices", weight_decay=0.1)[1].tensors()
+    saved = stepped(5, kind="adamw", decay="matrices", weight_decay=0.1)[1].state()[1]
     _, fresh = stepped(0, kind="adamw")
-    fresh.load(saved)
-    torch.testing.assert_close(fresh.tensors(), saved, rtol=0, atol=0)
+    fresh.load(None, saved)
+    torch.testing.assert_close(fresh.state()[1], saved, rtol=0, atol=0)
     assert set(saved) == {f"{name}/{key}" for name in ("weight", "bias") for key in ("step", "exp_avg", "exp_avg_sq")}
 
 
 def test_a_missing_or_unused_key_is_an_error():
     _, optimizer = stepped(1, kind="adamw")
-    saved = optimizer.tensors()
+    saved = optimizer.state()[1]
     with pytest.raises(InputError, match="lacks bias/exp_avg,"):
-        optimizer.load({key: value for key, value in saved.items() if key != "bias/exp_avg"})
+        optimizer.load(None, {key: value for key, value in saved.items() if key != "bias/exp_avg"})
     with pytest.raises(InputError, match="has an unused gone/step"):
-        optimizer.load({**saved, "gone/step": torch.zeros(())})
+        optimizer.load(None, {**saved, "gone/step": torch.zeros(())})

@@ -3,13 +3,14 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from raytrain.config.importing import implementation
+from raytrain.config.importing import resolve
 from raytrain.config.schedules import ScheduleSettings
+from raytrain.optim.schedules import Span
 
 
 def schedule(run_steps=20, **values):
     settings = ScheduleSettings.model_validate(values)
-    return implementation(settings)(settings, run_steps)
+    return resolve(settings.target)(settings, Span(run_steps, 4))
 
 
 def torch_rates(make, count, observed=None):

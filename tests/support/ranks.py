@@ -7,7 +7,7 @@ from multiprocessing.connection import wait
 
 import raytrain
 from raytrain.engine.loop import Loop
-from tests.support.runs import LSTM
+from tests.support.runs import LSTM, curve
 from tests.support.servers import free_port
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -83,3 +83,15 @@ def _rank(pipe, folder, variables, setup, config, overrides, options):
         pipe.send(raytrain.train(config, *overrides, "cluster.launcher=torchrun", **options))
     except BaseException as error:
         pipe.send(error)
+
+
+def require_same_bits(*overrides, config=LSTM, kill_after=17, workers=2, then=()):
+    """Unbroken on one worker, against killed on one and resumed on several. Returns the resumed run's status."""
+    overrides = ("checkpoint.every_steps=4", *overrides)
+    unbroken = raytrain.train(config, *overrides, "run.dir=unbroken")
+    assert train_on(1, *overrides, config=config, setup=KillAfter(kill_after)) == [None]
+    resumed = finish_on(workers, *overrides, *then, config=config)
+    assert (resumed.attempts, resumed.step, resumed.weights_sha256) == (2, unbroken.step, unbroken.weights_sha256)
+    for name in (name for name in unbroken.metrics if not name.startswith("speed/")):
+        assert curve(name) == curve(name, "unbroken"), name
+    return resumed

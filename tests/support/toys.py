@@ -189,3 +189,11 @@ class Flaky(Shrinking):
             self.count.write_text("x" * (done + 1))
             raise RuntimeError("CUDA error: uncorrectable ECC error")
         return super().loss(rows)
+
+
+class Bigram(nn.Embedding):
+    def __init__(self, vocabulary_size):
+        super().__init__(vocabulary_size, vocabulary_size)
+
+    def forward(self, tokens):
+        return super().forward(tokens).cumsum(1)

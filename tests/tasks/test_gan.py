@@ -13,7 +13,7 @@ from raytrain.data.batches import Position
 from raytrain.data.dataset import Dataset
 from raytrain.data.row_batches import ShuffledRows
 from raytrain.data.shuffle import derive_seed
-from raytrain.engine.loop import Loop
+from raytrain.engine.judging import Judge
 from raytrain.storage.location import Location
 from tests.support.images import IMAGES, as_floats, image_slice, image_task
 from tests.support.ranks import finish_on
@@ -104,13 +104,13 @@ def test_a_vae_gans_three_losses():
 
 
 def record_each_ranks_weights(rank):
-    test = Loop.test
+    test = Judge.test
 
-    def record(loop):
-        np.savez(f"rank-{rank}.npz", **loop.state.model.state_dict())
-        test(loop)
+    def record(judge):
+        np.savez(f"rank-{rank}.npz", **judge._task.model.state_dict())
+        test(judge)
 
-    Loop.test = record
+    Judge.test = record
 
 
 @pytest.mark.parametrize("norm", ["batch", "spectral"])

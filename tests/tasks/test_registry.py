@@ -13,7 +13,7 @@ from raytrain.config.models import ModelSettings
 from raytrain.config.section import CUSTOM
 from raytrain.config.tasks import TaskSettings
 from raytrain.data.images.schema import ImageSchema, Shape
-from raytrain.data.tokenizers import CharacterTokenizer
+from raytrain.data.tokenizers.counted import CharacterTokenizer
 from raytrain.engine.building import best_metric, build_task
 from tests.support.images import IMAGES, coloured
 from tests.support.ranks import KillAfter, finish_on, train_on
@@ -28,7 +28,10 @@ SMALL = {
     "attack": {"epsilon": 0.03, "steps": 2},
     "ramp_epochs": 1,
     "repeats": {"discriminator": 2},
+    "resized_crop": 0.9,
+    "color_jitter": 0.1,
     "hidden": 16,
+    "embedding": 12,
     "width": 4,
     "widen": 1,
     "latent": 4,
@@ -92,7 +95,7 @@ def test_it_learns_and_ends_with_the_same_bits_when_killed_and_resumed_on_two_wo
 
 @pytest.mark.parametrize("name", shipped_configs())
 def test_every_shipped_config_builds(name):
-    config = load_config(name)
+    config = load_config(name, [{"model.layers": 2}] if name.startswith(("gpt2", "awd")) else [])
     images = ImageSchema(Shape(32, 32, 3), list("abcdefghij"), [1] * 10, [0.5] * 3, [0.25] * 3)
     task = build_task(
         config, images if config.data.kind == "images" else CharacterTokenizer("\nab"), torch.device("cpu")

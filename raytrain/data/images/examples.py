@@ -7,20 +7,21 @@ from pathlib import Path
 
 from raytrain.config.data import ImageSettings
 from raytrain.data.images.pixels import Picture
+from raytrain.data.sources import Source
+from raytrain.data.split_names import own_names
 from raytrain.errors import InputError
 
 Label = int | str
 
 IMAGE_COLUMNS = ("image", "img", "path", "filepath", "imagepath", "imgpath", "file", "filename", "x", "data")
 LABEL_COLUMNS = ("label", "finelabel", "class", "classname", "category", "target", "y")
-_SPLIT_WORDS = {"train": "train|training|data_batch", "valid": "val|valid|validation|dev", "test": "test|testing|t10k"}
 
 
 @dataclass(frozen=True)
 class Example:
     name: str
     """For messages."""
-    picture: Picture
+    picture: Picture | Source
     label: Label
     classes: Sequence[str] | None = None
     """The names that its file gives to the labels 0, 1, 2..."""
@@ -34,21 +35,7 @@ class Reading:
     note: Callable[[str], None]
 
     def own_names(self, names: Sequence[str], where: str) -> list[str]:
-        """Of things named for several splits, this split's. Test data must never be trained on unasked."""
-        splits = {name: split_of(name) for name in names}
-        present = set(filter(None, splits.values()))
-        if len(present) < 2:
-            return list(names)
-        own = self.split if self.split in present else {"valid": "test", "test": "valid"}.get(self.split)
-        if own not in present:
-            raise InputError(f"{where} has {' and '.join(sorted(present))} data, and none for data.{self.split}.")
-        self.note(f"{where} holds several splits. data.{self.split} takes its {own} part.")
-        return [name for name in names if splits[name] == own]
-
-
-def split_of(name: str) -> str | None:
-    found = [split for split, words in _SPLIT_WORDS.items() if re.search(f"(?<![a-z])({words})(?![a-z])", name.lower())]
-    return found[0] if len(found) == 1 else None
+        return own_names(names, self.split, where, self.note)
 
 
 def known_columns(columns: Sequence[str], usual: Sequence[str]) -> list[str]:

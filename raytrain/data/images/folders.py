@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from raytrain.data.images.examples import Example, Reading, as_label, split_of
+from raytrain.data.images.examples import Example, Reading, as_label
 from raytrain.data.sources import Source
+from raytrain.data.split_names import split_of
 from raytrain.errors import InputError
 
 
@@ -20,4 +21,4 @@ def read_folders(files: list[Source], reading: Reading) -> Iterator[Example]:
         )
     for file in files:
         folder = file.relative.partition("/")[0] if "/" in file.relative else file.location.parent.name
-        yield Example(str(file), file.fetch(reading.scratch), as_label(folder, str(file)))
+        yield Example(str(file), file, as_label(folder, str(file)))

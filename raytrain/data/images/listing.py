@@ -29,7 +29,7 @@ Row = tuple[int, list[str]]
 
 def read_listing(file: Source, reading: Reading) -> Iterator[Example]:
     for image, label in listed_images(file, reading.settings, reading.scratch):
-        yield Example(str(image), image.fetch(reading.scratch), label)
+        yield Example(str(image), image, label)
 
 
 def listed_images(file: Source, settings: ImageSettings, scratch: Path) -> Iterator[tuple[Source, Label]]:

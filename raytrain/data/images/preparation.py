@@ -6,7 +6,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -14,8 +13,8 @@ from raytrain.config.data import ImageSettings
 from raytrain.config.section import SettingError
 from raytrain.data.dataset import Dataset
 from raytrain.data.images.classes import ClassMap, given_names
+from raytrain.data.images.decoding import decoded, native_shapes
 from raytrain.data.images.examples import Example, Label, Reading
-from raytrain.data.images.pixels import native_shape, to_pixels
 from raytrain.data.images.readers import read_examples
 from raytrain.data.images.schema import ImageSchema, Shape
 from raytrain.data.schema import Schema
@@ -40,16 +39,18 @@ def prepare_images(
     settings: ImageSettings, sources: dict[str, list[Source]], staging: Staging, schema: Schema | None
 ) -> Dataset:
     """With a `schema`, the images take its shape and classes."""
+    for file in (file for files in sources.values() for file in files):
+        file.download(staging.note)
     known = schema if isinstance(schema, ImageSchema) else None
     note = functools.cache(staging.note)  # The training split may be read twice.
 
     def examples(split: str) -> Iterable[Example]:
         return read_examples(sources[split], Reading(settings, split, staging.scratch, note))
 
-    shape = known.shape if known else _choose_shape(settings, examples("train"), note)
+    shape = known.shape if known else _choose_shape(settings, native_shapes(examples("train"), staging), note)
     classes = ClassMap(given_names(settings, staging.scratch), known.classes if known else None)
-    splits = {split: _decode(split, examples(split), shape, classes, staging.scratch) for split in sources}
-    if known is None and not settings.valid:
+    splits = {split: _decode(split, examples(split), shape, classes, staging) for split in sources}
+    if known is None and settings.valid is None:
         splits |= _hold_out(settings, splits["train"], note)
 
     histogram = np.zeros((shape.channels, 256), np.int64)
@@ -67,10 +68,10 @@ def prepare_images(
     return staging.finish(known, {split: {"examples": len(rows.order)} for split, rows in splits.items()})
 
 
-def _choose_shape(settings: ImageSettings, examples: Iterable[Example], note: Callable[[str], None]) -> Shape:
+def _choose_shape(settings: ImageSettings, native: Iterable[Shape], note: Callable[[str], None]) -> Shape:
     if settings.size and settings.channels:
         return Shape(*settings.size, settings.channels)
-    shapes = Counter(native_shape(example.picture, example.name) for example in examples)
+    shapes = Counter(native)
     sizes: Counter[tuple[int, int]] = Counter()
     for shape, count in shapes.items():
         sizes[shape.height, shape.width] += count
@@ -84,14 +85,13 @@ def _choose_shape(settings: ImageSettings, examples: Iterable[Example], note: Ca
     return Shape(*size, settings.channels or max((shape.channels for shape in shapes), default=1))
 
 
-def _decode(split: str, examples: Iterable[Example], shape: Shape, classes: ClassMap, scratch: Path) -> _Rows:
+def _decode(split: str, examples: Iterable[Example], shape: Shape, classes: ClassMap, staging: Staging) -> _Rows:
     """Rows are ordered by a hash of their pixels. That mixes sorted input, whatever its names or its format."""
     labels: list[Label] = []
     first_seen: dict[Label, str] = {}
     hashes = bytearray()
-    with (path := scratch / f"{split}.pixels").open("wb") as file:
-        for example in examples:
-            pixels = to_pixels(example.picture, example.name, shape).tobytes()
+    with (path := staging.scratch / f"{split}.pixels").open("wb") as file:
+        for example, pixels in decoded(examples, shape, staging):
             file.write(pixels)
             hashes += hashlib.sha256(pixels).digest()[:8]
             labels.append(classes.label(example))

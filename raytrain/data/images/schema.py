@@ -33,6 +33,9 @@ class ImageSchema(Schema):
     def summary(self) -> dict[str, Any]:
         return {"classes": self.classes, **self.shape._asdict(), "mean": self.mean, "deviation": self.deviation}
 
+    def labels(self) -> tuple[str, list[str]]:
+        return "label", self.classes
+
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind, **asdict(self)}
 

@@ -41,8 +41,8 @@ def connected(cluster: ClusterSettings, waiting: Callable[[str], None]) -> Itera
         with _defaults({**_CONTROLLER_VARIABLES, **_DRIVER_VARIABLES}):
             yield False
         return
-    address = os.environ.get("RAY_ADDRESS") or _running_cluster()
-    private = address in (None, "local")
+    address = cluster_address()
+    private = address is None
     # A job's own runtime environment is in os.environ by now, and Ray refuses a second value for any of its keys.
     unset = {name: value for name, value in _CONTROLLER_VARIABLES.items() if name not in os.environ}
     waiting("Starting a local Ray instance..." if private else f"Joining the Ray cluster at {address}...")
@@ -62,6 +62,14 @@ def connected(cluster: ClusterSettings, waiting: Callable[[str], None]) -> Itera
             cleanup.callback(ray.shutdown)
             _join(str(address), unset)
         yield private
+
+
+def cluster_address() -> str | None:
+    """Of the cluster that this command would join."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        return "auto"
+    address = os.environ.get("RAY_ADDRESS") or _running_cluster()
+    return None if address == "local" else address
 
 
 def _join(address: str, variables: dict[str, str]) -> None:

@@ -15,7 +15,6 @@ from raytrain.launch.remote.parcel import CONFIG_FILE, STOP_WAIT_VARIABLE, comma
 from raytrain.launch.remote.patching import patched
 from raytrain.launch.remote.pods import FOLDER, Site, head_group, worker_group
 from raytrain.launch.remote.yaml_text import yaml_text
-from raytrain.storage.filesystems import explained
 from raytrain.storage.location import Location
 
 MAX_CONFIG_MAP_BYTES = 1_000_000
@@ -55,9 +54,7 @@ def manifests(
     if config.cluster.accelerator_type and not any(pod.keys() & {"nodeSelector", "affinity"} for pod in pods[1:]):
         note(f"Nothing steers the pods to {config.cluster.accelerator_type} nodes. Add a nodeSelector with --patch.")
     files = {CONFIG_FILE: settings_text(config, **changes).encode()}
-    for path, source in sources.items():
-        with explained("read", str(source)):
-            files[keys[path]] = source.read_bytes()
+    files |= {keys[path]: content for path, content in sources.items()}
     return [_config_map(name, job["metadata"].get("namespace"), files), job]
 
 

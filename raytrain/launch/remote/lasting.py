@@ -1,10 +1,12 @@
 """Refuses a manifest whose run would be kept in a pod, and so die with it."""
 
+import os
 import posixpath
 from typing import Any
 
 from raytrain.config.settings import Config
 from raytrain.data.sources import PYTHON_DOCS
+from raytrain.launch.remote.parcel import other_inputs
 
 _PASSING = ("emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI")
 _MOUNT = "or an absolute path on a volume that --patch mounts in the head and the workers."
@@ -19,6 +21,9 @@ def require_lasting(config: Config, pods: list[dict[str, Any]], needs_run: bool)
     database = (config.tracking.uri or "").partition("sqlite:///")[2]
     if needs_run and database and not _is_shared(database, pods[:1]):
         raise config.mistake("tracking.uri", "is a database that would die with its pod. Name an MLflow server.")
+    for key, name in other_inputs(config).items():
+        if not name.startswith("/") and (key.startswith("init.") or os.path.exists(name)):
+            raise config.mistake(key.rstrip(".0123456789"), f"is {name}, which no pod has. Name a URL, {_MOUNT}")
     for split, names in config.data.sources().items():
         for name in names:
             if name != PYTHON_DOCS and "://" not in name and not name.startswith("/"):

@@ -14,7 +14,7 @@ from raytrain.config.section import SettingError
 from raytrain.config.settings import Config
 from raytrain.data.sources import PYTHON_DOCS, find_sources
 from raytrain.errors import InputError
-from raytrain.launch.remote.parcel import CONFIG_FILE, modules, settings_text
+from raytrain.launch.remote.parcel import CONFIG_FILE, modules, other_inputs, settings_text
 from raytrain.storage.filesystems import explained
 
 MAX_BYTES = 500 << 20  # Ray takes 512 MiB.
@@ -31,19 +31,17 @@ def staged(config: Config, folder: Path, excludes: list[str]) -> Iterator[tuple[
     """A temporary folder of links for Ray to upload, and its size. What the config names is sent, ignored or not."""
     if not folder.is_dir():
         raise InputError(f"The working folder {folder} does not exist. Correct --working-dir.")
-    settings, folder = settings_text(config), Path(os.path.abspath(folder))
+    written, folder = {**modules(config), CONFIG_FILE: settings_text(config).encode()}, Path(os.path.abspath(folder))
     with explained("read", str(folder)):
         rules = [(folder, GitIgnoreSpec.from_lines([*_LEFT_OUT, *excludes]))]
         chosen = [*_walk(folder, rules, ()), *_named_data(config, folder)]
-        files = {**{path.relative_to(folder).as_posix(): path for path in chosen}, **modules(config)}
-        files.pop(CONFIG_FILE, None)
+        files = {name: path for path in chosen if (name := path.relative_to(folder).as_posix()) not in written}
         size = _size_within_limit(files)
     with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
-        for name, path in files.items():
-            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(scratch, name).symlink_to(path)
-        Path(scratch, CONFIG_FILE).write_text(settings, encoding="utf-8")
-        yield Path(scratch), size + len(settings)
+        for name in (*files, *written):
+            (copy := Path(scratch, name)).parent.mkdir(parents=True, exist_ok=True)
+            copy.symlink_to(files[name]) if name in files else copy.write_bytes(written[name])
+        yield Path(scratch), size + sum(map(len, written.values()))
 
 
 def _walk(folder: Path, rules: Rules, ancestors: tuple[Path, ...]) -> Iterator[Path]:
@@ -67,6 +65,11 @@ def _walk(folder: Path, rules: Rules, ancestors: tuple[Path, ...]) -> Iterator[P
 
 def _named_data(config: Config, folder: Path) -> Iterator[Path]:
     """A relative path is a file to send. An absolute one, like a URL, is looked for on the cluster."""
+    for name in other_inputs(config).values():
+        if not os.path.isabs(os.path.expanduser(name)) and (
+            path := Path(os.path.normpath(folder / name))
+        ).is_relative_to(folder):
+            yield from (each for each in (path, *path.rglob("*")) if each.is_file())
     for split, names in config.data.sources().items():
         for name in names:
             if name == PYTHON_DOCS or "://" in name or os.path.isabs(os.path.expanduser(name)):

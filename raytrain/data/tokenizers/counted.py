@@ -1,28 +1,25 @@
-"""Word and character tokenizers. For both, a line is a document and its end is the end token."""
+"""Word and character tokenizers, whose vocabulary is counted from the text."""
 
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
-from raytrain.data.schema import Schema
+from raytrain.config.data import TokenSettings
+from raytrain.data.tokenizers.base import Tokenizer
 from raytrain.errors import InputError
 
 MAX_WORD_CHARACTERS = 1 << 20
 _MOST_ACCENTS = 64
+_END = "<eos>"
 
 
-class Tokenizer(Schema, ABC):
-    kind = "tokens"
-    name: ClassVar[str]
-    end_token: ClassVar[str]
-    unknown_token: ClassVar[str | None] = None
-
+class CountedTokenizer(Tokenizer, ABC):
     def __init__(self, vocabulary: Sequence[str]) -> None:
         self.vocabulary = list(vocabulary)
         self._ids = {token: index for index, token in enumerate(self.vocabulary)}
-        self.end = self._ids[self.end_token]
+        self.end = self._ids[_END] if _END in self._ids else self._ids["\n"]
 
     @classmethod
     @abstractmethod
@@ -31,14 +28,16 @@ class Tokenizer(Schema, ABC):
 
     @classmethod
     @abstractmethod
-    def fit(cls, counts: dict[str, Counter[str]]) -> Self:
+    def split_document(cls, text: str) -> Sequence[str]:
+        """Without its end token."""
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, counts: dict[str, Counter[str]], settings: TokenSettings) -> Self:
         """A tokenizer for splits with these counts of tokens."""
 
-    @abstractmethod
-    def decode(self, ids: Iterable[int]) -> str: ...
-
-    def encode(self, text: str) -> list[int]:
-        return [index for tokens in self.split([text.replace("\r\n", "\n")]) for index in self.ids(tokens)]
+    def encode_stream(self, pieces: Iterable[str], before: str = "") -> Iterator[list[int]]:
+        return map(self.ids, self.split(pieces))
 
     def ids(self, tokens: Sequence[str]) -> list[int]:
         if self.unknown_token:
@@ -52,23 +51,22 @@ class Tokenizer(Schema, ABC):
     def unknown(self, tokens: Iterable[str]) -> list[str]:
         return [token for token in tokens if token not in self._ids]
 
-    def facts(self) -> dict[str, Any]:
-        return {"vocabulary_size": len(self.vocabulary)}
+    def unknown_in(self, text: str) -> list[str]:
+        return self.unknown(self.split_document(text))
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": self.kind, "tokenizer": self.name, "vocabulary": self.vocabulary}
+        return {**super().to_json(), "vocabulary": self.vocabulary}
 
-    @classmethod
-    def from_json(cls, values: dict[str, Any]) -> "Tokenizer":
-        return TOKENIZERS[values["tokenizer"]](values["vocabulary"])
+    def _encode_within_document(self, text: str) -> list[int]:
+        return self.ids(self.split_document(text))
 
 
-class WordTokenizer(Tokenizer):
+class WordTokenizer(CountedTokenizer):
     """Splits at white space and skips blank lines. It knows the words of the training text, commonest first."""
 
     name = "word"
-    end_token = "<eos>"
     unknown_token = "<unk>"
+    ends_lines = True
 
     @classmethod
     def split(cls, pieces: Iterable[str]) -> Iterator[Sequence[str]]:
@@ -79,7 +77,7 @@ class WordTokenizer(Tokenizer):
             for line in lines:
                 tokens += (words := line.split())
                 if words or line_has_words:
-                    tokens.append(cls.end_token)
+                    tokens.append(_END)
                 line_has_words = False
             words = rest.split()
             unfinished = words.pop() if words and not rest[-1].isspace() else ""
@@ -91,31 +89,56 @@ class WordTokenizer(Tokenizer):
             yield [unfinished]
 
     @classmethod
-    def fit(cls, counts: dict[str, Counter[str]]) -> Self:
-        words = counts["train"]
-        return cls(sorted({*words, cls.end_token, "<unk>"}, key=lambda word: (-words[word], word)))
+    def split_document(cls, text: str) -> Sequence[str]:
+        return unicodedata.normalize("NFC", text).split()
+
+    @classmethod
+    def fit(cls, counts: dict[str, Counter[str]], settings: TokenSettings) -> Self:
+        words, special = counts["train"], {_END, "<unk>"}
+
+        def ranked(some: Iterable[str]) -> list[str]:
+            return sorted(some, key=lambda word: (-words[word], word))
+
+        common = ranked(word for word in words.keys() - special if words[word] >= settings.min_count)
+        room = settings.vocabulary_size - len(special) if settings.vocabulary_size else None
+        return cls(ranked([*common[:room], *special]))
 
     def decode(self, ids: Iterable[int]) -> str:
         text = "".join("\n" if index == self.end else f" {self.vocabulary[index]}" for index in ids)
         return text.replace("\n ", "\n").removeprefix(" ")
 
 
-class CharacterTokenizer(Tokenizer):
-    """Keeps the text as it is, blank lines too. It knows the characters of every split, so none is unknown."""
+class CharacterTokenizer(CountedTokenizer):
+    """Keeps the text as it is, blank lines too. It knows the characters of every split, so none is unknown.
+
+    In plain text the line break is its end token. Records may hold line breaks, so with them it has one of its own.
+    """
 
     name = "char"
-    end_token = "\n"
+
+    def __init__(self, vocabulary: Sequence[str]) -> None:
+        super().__init__(vocabulary)
+        self.ends_lines = self.vocabulary[self.end] == "\n"
 
     @classmethod
     def split(cls, pieces: Iterable[str]) -> Iterator[Sequence[str]]:
         return _composed(pieces)
 
     @classmethod
-    def fit(cls, counts: dict[str, Counter[str]]) -> Self:
-        return cls(sorted({cls.end_token}.union(*counts.values())))
+    def split_document(cls, text: str) -> Sequence[str]:
+        return unicodedata.normalize("NFC", text)
+
+    @classmethod
+    def fit(cls, counts: dict[str, Counter[str]], settings: TokenSettings) -> Self:
+        return cls(sorted({"\n"}.union(*counts.values())))
 
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(self.vocabulary[index] for index in ids)
+
+
+def count_document(kind: type[CountedTokenizer], text: str, counts: Counter[str]) -> None:
+    counts.update(kind.split_document(text))
+    counts[_END] += 1
 
 
 def _composed(pieces: Iterable[str]) -> Iterator[str]:
@@ -132,4 +155,4 @@ def _composed(pieces: Iterable[str]) -> Iterator[str]:
         yield last_letter
 
 
-TOKENIZERS: dict[str, type[Tokenizer]] = {"word": WordTokenizer, "char": CharacterTokenizer}
+COUNTED: dict[str, type[CountedTokenizer]] = {"word": WordTokenizer, "char": CharacterTokenizer}

@@ -1,0 +1,51 @@
+"""Trying a config before paying for it."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from raytrain.config.loading import ConfigSource, load_config
+from raytrain.config.parsing import Override
+from raytrain.errors import InputError
+from raytrain.launch.failures import WorkerFailure
+from raytrain.launch.planning import planned
+from raytrain.tracking.terminal import Terminal
+
+
+def check(config: ConfigSource, *overrides: Override, steps: int = 6, quiet: bool = False) -> dict[str, Any]:
+    """Trains a few steps in this process, saves and restores, and says what to expect. The run is not touched."""
+    settings, terminal = load_config(config, overrides), Terminal(quiet)
+    if steps < 2:
+        raise InputError(f"--steps cannot be {steps}. Use 2 or more.")
+    workers = 1 if settings.cluster.launcher == "local" else settings.cluster.max_workers
+    with planned(settings, workers, terminal, trial=True) as plan:
+        from raytrain.engine.assembly import Blueprint
+        from raytrain.engine.runtime import Runtime, local_device
+        from raytrain.engine.trial_run import trial_run
+
+        # A config for a GPU cluster is often checked on a laptop.
+        here = settings.cluster.model_copy(
+            update={"gpus_per_worker": None if settings.cluster.gpus_per_worker else settings.cluster.gpus_per_worker}
+        )
+        runtime = Runtime.of(settings, local_device(settings.model_copy(update={"cluster": here})))
+        device = "GPU" if runtime.device.type == "cuda" else "CPU"
+        terminal.note(f"Trying {steps} steps, a save and a restore on this machine's {device}...")
+        blueprint = Blueprint(settings, plan.data.dataset, plan.code, plan.slice_size, plan.rehearsal.steps)
+        try:
+            with runtime.applied():
+                found = trial_run(blueprint, plan.rehearsal.initial, runtime, steps)
+        except Exception as error:
+            raise WorkerFailure.of(error, "The check").as_error() from error
+    to_do, slices = plan.rehearsal.steps - found.first_step, math.ceil(settings.train.batch_size / plan.slice_size)
+    share = math.ceil(slices / workers) / slices
+    evaluations = max(1, to_do // (settings.eval.every_steps or found.steps_per_epoch))
+    return {
+        **asdict(found),
+        "sound": all(map(math.isfinite, found.losses)) and (found.resumes_exactly or not runtime.exact),
+        "exact": runtime.exact,
+        "device": runtime.device.type,
+        "workers": workers,
+        "steps": plan.rehearsal.steps,
+        "expected_seconds": to_do * found.step_seconds * share
+        + evaluations * (found.evaluation_seconds or 0) / workers,
+    }

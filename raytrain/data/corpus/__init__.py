@@ -1,0 +1,1 @@
+"""Text, from the files that people have, to token shards."""

@@ -1,0 +1,109 @@
+"""Cuts a split's files into parts of about equal size, which can be prepared apart."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import pyarrow.parquet as pq
+
+from raytrain.config.data import TokenSettings
+from raytrain.data.corpus.documents import RecordDocuments
+from raytrain.data.records.columnar import explaining_damage
+from raytrain.data.records.formats import format_of
+from raytrain.data.records.segment import Segment
+from raytrain.data.sources import Source
+from raytrain.data.streams import unpacker
+from raytrain.data.text import MARKS
+from raytrain.data.tokenizers.base import Tokenizer
+from raytrain.data.tokenizers.subword import CONTEXT
+
+_WINDOW_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Stretch:
+    segment: Segment
+    size: int
+    before: str = ""
+    """The text that it follows, where that decides its first tokens."""
+    column: str | None = None
+    """What the start of its file showed to be the text column."""
+
+    @property
+    def ends_file(self) -> bool:
+        return self.segment.stop in (None, self.segment.file.size)
+
+
+def whole(file: Source, settings: TokenSettings) -> Stretch:
+    return Stretch(Segment(file, settings.format or format_of(file), settings.encoding), file.size)
+
+
+def cut_into_parts(files: list[Source], settings: TokenSettings, tokenizer: Tokenizer | None) -> list[list[Stretch]]:
+    """Small files share a part, and a large one is cut where that changes no token."""
+    parts: list[list[Stretch]] = []
+    limit, size = settings.part_mb * 2**20, 0
+    for file in files:
+        for stretch in _stretches(whole(file, settings), settings, tokenizer, max(1, int(limit))):
+            if not parts or size + stretch.size > limit or parts[-1][0].segment.file.entry != file.entry:
+                parts.append([])
+                size = 0
+            parts[-1].append(stretch)
+            size += stretch.size
+    return parts
+
+
+def _stretches(file: Stretch, settings: TokenSettings, tokenizer: Tokenizer | None, limit: int) -> list[Stretch]:
+    segment, source = file.segment, file.segment.file
+    if file.size <= 1.5 * limit or not source.can_seek:
+        return [file]
+    if segment.format == "parquet" and source.location.is_local:
+        with explaining_damage(segment):
+            groups = pq.read_metadata(source.location.url).num_row_groups
+        step = max(1, groups * limit // file.size)
+        ranges = [(start, min(groups, start + step)) for start in range(0, groups, step)]
+        return [Stretch(replace(segment, start=start, stop=stop), limit) for start, stop in ranges] or [file]
+    head = source.location.read_range(0, 64)
+    is_plain = (
+        settings.encoding == "utf-8"
+        and not unpacker(head)
+        and not any(head.startswith(mark) for mark in MARKS if len(mark) != 3)
+    )
+    if (
+        segment.format not in ("text", "jsonl")
+        or not is_plain
+        or (re.match(rb"(\xef\xbb\xbf)?\s*\[", head) and segment.format == "jsonl")
+    ):
+        return [file]
+    is_one_text = segment.format == "text" and settings.document == "file"
+    cuts = [(0, ""), *_cuts(source, limit, tokenizer if is_one_text else None), (file.size, "")]
+    stretches = [
+        Stretch(replace(segment, start=start, stop=stop), stop - start, before)
+        for (start, before), (stop, _) in itertools.pairwise(cuts)
+    ]
+    if segment.format == "jsonl":
+        next(iter(documents := RecordDocuments(replace(segment, stop=file.size), settings, Counter())), None)
+        stretches = [replace(each, column=documents.column or "template") for each in stretches]
+    return stretches
+
+
+def _cuts(file: Source, limit: int, tokenizer: Tokenizer | None) -> Iterator[tuple[int, str]]:
+    """Starts of lines, each with the text before it."""
+    margin, last = 8 * CONTEXT, 0
+    for target in range(limit, file.size - limit // 2, limit):
+        start = max(0, target - margin)
+        window = file.location.read_range(start, min(file.size, target + _WINDOW_BYTES))
+        for _, match in zip(range(64), re.compile(b"\n").finditer(window, target - start), strict=False):
+            cut = match.end()
+            before, after = (
+                _text(window[max(0, cut - margin) : cut])[-CONTEXT:],
+                _text(window[cut : cut + margin])[:CONTEXT],
+            )
+            if last < start + cut < file.size and (tokenizer is None or (after and tokenizer.can_cut(before, after))):
+                yield (last := start + cut), before if tokenizer else ""
+                break
+
+
+def _text(content: bytes) -> str:
+    return content.decode(errors="ignore").replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")

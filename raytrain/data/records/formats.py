@@ -1,0 +1,63 @@
+"""Chooses a reader for each file by its name, and the files of a folder that are data."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from raytrain.data.records.columnar import read_arrow, read_npz, read_parquet
+from raytrain.data.records.json_lines import read_json
+from raytrain.data.records.segment import Choose, Record, Reject, Segment
+from raytrain.data.records.separated import read_csv
+from raytrain.data.sources import Source
+from raytrain.data.split_names import own_names
+from raytrain.data.streams import PACKED_SUFFIXES
+
+Reader = Callable[[Segment, Choose, Reject], Iterator[Record]]
+
+_FORMATS: dict[str, tuple[Reader, tuple[str, ...]]] = {
+    "jsonl": (read_json, (".jsonl", ".ndjson", ".json")),
+    "csv": (read_csv, (".csv", ".tsv")),
+    "parquet": (read_parquet, (".parquet", ".pq")),
+    "arrow": (read_arrow, (".arrow", ".feather", ".ipc")),
+    "npz": (read_npz, (".npz",)),
+}
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e).*|.*\.(md|py|ipynb|crc)|(dataset_(infos?|dict)|state)\.json", re.IGNORECASE
+)
+
+
+def format_of(file: Source) -> str:
+    name = file.relative.lower()
+    name = name.rpartition(".")[0] if name.endswith(PACKED_SUFFIXES) else name
+    return next((kind for kind, (_, suffixes) in _FORMATS.items() if name.endswith(suffixes)), "text")
+
+
+def read_records(segment: Segment, choose: Choose, reject: Reject) -> Iterator[Record]:
+    return _FORMATS[segment.format][0](segment, choose, reject)
+
+
+def data_files(files: list[Source], split: str, note: Callable[[str], None]) -> list[Source]:
+    """A folder of records, as a hub publishes it, also holds notes about them, and often the other splits."""
+    kept = []
+    for entry in sorted({file.entry for file in files}):
+        own = [file for file in files if file.entry == entry]
+        data = [file for file in own if file.named or not _ABOUT_THE_DATA.fullmatch(file.location.name)]
+        if len(data) < len(own) and any(format_of(file) != "text" for file in data):
+            skipped = [file.relative for file in own if _ABOUT_THE_DATA.fullmatch(file.location.name)]
+            note(f"Skipped {', '.join(skipped[:3])}{' and more' * (len(skipped) > 3)} in data.{split}: not data.")
+            own = data
+        if not own[0].named:
+            folder = own[0].location.url.removesuffix(f"/{own[0].relative}")
+            names = set(own_names([file.relative for file in own], split, folder, note, strictly=True))
+            own = [file for file in own if file.relative in names]
+        kept += own
+    return kept
+
+
+def find_column(name: str, columns: Sequence[str]) -> str | None:
+    """The column of that name, or else the only one that differs in letter case or spacing."""
+
+    def plain(text: str) -> str:
+        return re.sub(r"[\s_-]+", "_", text.strip().casefold())
+
+    similar = [name] if name in columns else [column for column in columns if plain(column) == plain(name)]
+    return similar[0] if len(similar) == 1 else None

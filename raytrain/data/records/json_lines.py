@@ -1,0 +1,52 @@
+"""JSON Lines, and a JSON array of objects that is small enough to read whole."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from raytrain.data.records.segment import Choose, Record, Reject, Segment
+from raytrain.data.text import MAX_RECORD_CHARACTERS, lines_of
+from raytrain.errors import InputError
+
+
+def read_json(segment: Segment, choose: Choose, reject: Reject) -> Iterator[Record]:
+    chosen = False
+    for number, value in _values(segment, reject):
+        value = {"text": value} if isinstance(value, str) else value
+        if not isinstance(value, dict):
+            reject(number, "this is not a JSON object")
+            continue
+        if not chosen:
+            chosen = bool(choose(list(value), [key for key, item in value.items() if isinstance(item, str)]))
+        yield number, value
+
+
+def _values(segment: Segment, reject: Reject) -> Iterator[tuple[int, Any]]:
+    pieces = segment.text()
+    first = next(pieces, "")
+    everything = itertools.chain([first], pieces)
+    if segment.stop is None and first.lstrip().startswith("["):
+        yield from enumerate(_array(everything, segment), 1)
+        return
+    for number, line in enumerate(lines_of(everything, segment.where), 1):
+        if line and not line.isspace():
+            try:
+                yield number, json.loads(line)
+            except (ValueError, RecursionError) as error:
+                place = f" at character {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
+                reject(number, f"this line is not JSON: {getattr(error, 'msg', 'it is too deep or too long')}{place}")
+
+
+def _array(pieces: Iterable[str], segment: Segment) -> list[Any]:
+    text = ""
+    for piece in pieces:
+        if len(text := text + piece) > MAX_RECORD_CHARACTERS:
+            raise InputError(f"{segment.file} is one JSON array, and too large to read whole. Save it as JSON Lines.")
+    try:
+        return list(json.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{segment.where(getattr(error, 'lineno', 1))}: this is not a JSON array: "
+            f"{getattr(error, 'msg', 'it is too deep')}. Save one JSON object on each line."
+        ) from None

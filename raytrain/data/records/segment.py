@@ -1,0 +1,53 @@
+"""A file, or a stretch of one, and how to read it."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raytrain.data.sources import Source
+from raytrain.data.streams import byte_range, unpacked
+from raytrain.data.text import PIECE_BYTES, decode
+
+Record = tuple[int, dict[str, Any]]
+"""Its line or row within the segment, and its values."""
+Choose = Callable[[Sequence[str], Sequence[str]], Sequence[str]]
+"""Given a file's columns and those among them that hold text, says which to read."""
+Reject = Callable[[int, str], None]
+"""Told the line and the fault of a bad record. It raises, or else the record is skipped."""
+
+
+@dataclass(frozen=True)
+class Segment:
+    file: Source
+    format: str
+    encoding: str
+    start: int = 0
+    stop: int | None = None
+    """Bytes, or Parquet's row groups. None for the whole file."""
+
+    def where(self, number: int) -> str:
+        if self.format in ("parquet", "arrow", "npz"):
+            return f"{self.file}, row {number}"
+        return f"{self.file}:{self._lines_before() + number}"
+
+    @contextlib.contextmanager
+    def path(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
+            yield self.file.fetch(Path(scratch))
+
+    def text(self) -> Iterator[str]:
+        if self.stop is not None:
+            yield from decode(
+                byte_range(self.file.location, self.start, self.stop), self.where, self.encoding, self.start
+            )
+            return
+        with self.path() as path, unpacked(path, str(self.file)) as stream:
+            yield from decode(stream, self.where, self.encoding)
+
+    def _lines_before(self) -> int:
+        """Counted only for a message."""
+        stream = byte_range(self.file.location, 0, self.start)
+        return sum(piece.count(b"\n") for piece in iter(lambda: stream.read(PIECE_BYTES), b""))

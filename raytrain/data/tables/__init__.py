@@ -1,0 +1,1 @@
+"""Columns of numbers and names, to shards of tensors."""

@@ -1,0 +1,1 @@
+"""Text to token ids and back. One file for each kind."""

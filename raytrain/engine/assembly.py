@@ -1,0 +1,72 @@
+"""Puts together all that one worker trains with."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import safetensors.torch
+
+from raytrain.config.settings import Config
+from raytrain.data.batches import LaneSizes
+from raytrain.data.dataset import Dataset
+from raytrain.engine.building import best_metric, build_batches, build_task
+from raytrain.engine.evaluation import Trial
+from raytrain.engine.feed import Feed
+from raytrain.engine.group import Group
+from raytrain.engine.progress import ARCHITECTURE_FILE, STATE_FILE, Progress
+from raytrain.engine.runtime import Runtime
+from raytrain.engine.state import TrainingState
+from raytrain.engine.update import Updater
+from raytrain.engine.weights import MODEL_FILE
+from raytrain.modules.code import Code
+from raytrain.optim.schedules import Span
+from raytrain.samples.loading import loaders_for
+from raytrain.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    config: Config
+    dataset: Dataset
+    code: Code
+    slice_size: int
+    schedule_steps: int
+
+
+@dataclass(frozen=True)
+class Training:
+    task: Task
+    state: TrainingState
+    feed: Feed
+    trials: dict[str, Trial]
+    """The splits that are evaluated."""
+    runtime: Runtime
+
+
+def assemble(
+    plan: Blueprint, files: dict[str, bytes], runtime: Runtime, group: Group, warn: Callable[[str], None]
+) -> Training:
+    """`files` are a checkpoint's, or the weights that `init` has chosen, or none."""
+    config, dataset = plan.config, plan.dataset
+    task = build_task(config, dataset.schema, group.device, json.loads(files.get(ARCHITECTURE_FILE, "null")))
+    batches = build_batches(config, task, dataset)
+    evaluated = [split for split in dataset.splits if split in (*config.eval.scheduled, *config.eval.final)]
+    loaders = loaders_for(config, dataset, dict.fromkeys(["train", *evaluated]))
+    sizes = LaneSizes(config.train.batch_size, plan.slice_size, config.eval.max_batches)
+    trials = {split: Trial(split, task.lanes(dataset.splits[split], sizes), loaders[split]) for split in evaluated}
+    per_step = max(phase.repeats for phase in task.phases())
+    span = Span(plan.schedule_steps, batches.per_epoch / per_step)
+    updaters = [Updater(phase, task.model, config, runtime, group, plan.slice_size, span) for phase in task.phases()]
+    progress = Progress(batches_per_epoch=batches.per_epoch, evaluation="owed" if config.eval.at_start else "none")
+    state = TrainingState(config, dataset.schema, plan.code, task.model, updaters, progress, group)
+    if STATE_FILE in files:
+        state.restore(files, warn)
+        best = state.progress.closing_best or state.progress.best
+        if best and (best.metric, best.mode) != best_metric(config, task):
+            warn("eval.metric or eval.mode has changed, so the search for the best starts again.")
+            state.progress.forget_best()
+    else:
+        if MODEL_FILE in files:
+            task.model.load_state_dict(safetensors.torch.load(files[MODEL_FILE]), strict=False)
+        group.copy_from_first(task.model.state_dict().values())
+    return Training(task, state, Feed(batches, loaders["train"], plan.slice_size, per_step, group), trials, runtime)

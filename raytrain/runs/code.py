@@ -1,0 +1,29 @@
+"""The copy of users' modules in a run folder. Each version has a folder, and each checkpoint names its version."""
+
+from raytrain.modules.code import Code
+from raytrain.storage.location import Location
+from raytrain.storage.records import DamagedError, Record
+
+CODE_FILE = "code.json"
+
+
+class CodeRecord(Record):
+    digest: str
+    files: list[str]
+
+    @classmethod
+    def of(cls, code: Code) -> "CodeRecord":
+        return cls(digest=code.digest, files=list(code.sources))
+
+    def load(self, run: Location) -> Code:
+        folder = run / "code" / self.digest
+        code = Code(sources={path: ((folder / path).read() or b"").decode(errors="replace") for path in self.files})
+        if code.digest != self.digest:
+            raise DamagedError(f"The code in {folder} is missing or has been edited. Restore it from a copy.")
+        return code
+
+
+def keep_code(run: Location, code: Code) -> None:
+    for path, text in code.sources.items():
+        if (file := run / "code" / code.digest / path).read() != text.encode():
+            file.write(text.encode())

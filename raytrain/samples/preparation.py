@@ -1,0 +1,105 @@
+"""Writes the index of a user's Dataset: each sample's number, and its class and weight where they are needed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset
+
+from raytrain.config.data import CustomDataSettings
+from raytrain.config.section import SettingError
+from raytrain.data.dataset import Dataset
+from raytrain.data.schema import Schema
+from raytrain.data.shards import Array, Columns
+from raytrain.data.shuffle import held_out_rows
+from raytrain.data.sources import Source
+from raytrain.data.staging import Staging
+from raytrain.modules.tracebacks import own_faults_explained
+from raytrain.samples.datasets import collate_of, make_dataset, origins
+from raytrain.samples.schema import DatasetSchema
+from raytrain.samples.seeds import CPU, generators_restored, reseed
+
+_LABEL_KEYS = ("label", "labels", "target", "y")
+
+
+def prepare_index(
+    settings: CustomDataSettings, sources: dict[str, list[Source]], staging: Staging, schema: Schema | None
+) -> Dataset:
+    own = origins(settings)
+    splits = list(sources) if schema else [split for split, origin in own.items() if origin == split]
+    with generators_restored(), own_faults_explained(settings.kind):
+        datasets = {split: make_dataset(settings, split) for split in splits}
+        rows: dict[str, Columns] = {split: {"index": np.arange(len(each))} for split, each in datasets.items()}
+        if schema is None:
+            train = datasets["train"]
+            rows["train"] |= _sampling_columns(settings, train, staging)
+            if own.get("valid") == "train":
+                rows |= _hold_out(settings, rows["train"], staging)
+            schema = _describe(settings, train, rows["train"])
+    for split, columns in rows.items():
+        staging.writer(split).add(columns)
+    return staging.finish(schema, {split: {"examples": len(columns["index"])} for split, columns in rows.items()})
+
+
+def _sampling_columns(settings: CustomDataSettings, dataset: Any, staging: Staging) -> Columns:
+    columns: Columns = {}
+    if settings.labelled:
+        if (labels := _attribute(dataset, "targets", "labels")) is None:
+            staging.note("Reading every sample for its class. A `targets` attribute on the Dataset would spare this.")
+            labels = np.array([_label(dataset[index]) for index in range(len(dataset))])
+        if labels.dtype.kind not in "biu" or labels.ndim != 1 or labels.min() < 0:
+            raise SettingError(
+                "kind",
+                "must give each sample's class as a whole number from 0, as the classifier and sampling by class "
+                "need. If it has none, name your own task in task.kind.",
+            )
+        columns["label"] = labels.astype(np.int64)
+    if settings.sampling == "weighted" and (weights := _attribute(dataset, "weights", "sample_weights")) is not None:
+        columns["weight"] = weights.astype(np.float64)
+    return columns
+
+
+def _attribute(dataset: Any, *names: str) -> Array | None:
+    """One value for each sample."""
+    if isinstance(dataset, Subset) and (values := _attribute(dataset.dataset, *names)) is not None:
+        return values.take(dataset.indices, 0)
+    found = (getattr(dataset, name, None) for name in names)
+    return next((np.asarray(each) for each in found if hasattr(each, "__len__") and len(each) == len(dataset)), None)  # type: ignore[arg-type]
+
+
+def _label(sample: Any) -> Any:
+    if isinstance(sample, Mapping):
+        label = next((sample[key] for key in _LABEL_KEYS if key in sample), None)
+    else:
+        label = sample[1] if isinstance(sample, tuple | list) and len(sample) > 1 else None
+    return np.asarray(label).item() if np.asarray(label).ndim == 0 else None
+
+
+def _hold_out(settings: CustomDataSettings, train: Columns, staging: Staging) -> dict[str, Columns]:
+    total = len(train["index"])
+    if not (held := held_out_rows(total, settings.held_out(total))).any():
+        return {}
+    staging.note(f"data.valid is unset, so {held.sum():,} of {total:,} samples are held out to validate.")
+    return {"train": {name: column[~held] for name, column in train.items()}, "valid": {"index": train["index"][held]}}
+
+
+def _describe(settings: CustomDataSettings, dataset: Any, train: Columns) -> DatasetSchema:
+    reseed(CPU, "description")
+    batch = collate_of(settings, dataset)([dataset[0]])
+    items = (
+        batch.items()
+        if isinstance(batch, Mapping)
+        else enumerate(batch if isinstance(batch, tuple | list) else [batch])
+    )
+    fields = [
+        {"key": key, "dtype": str(item.dtype).removeprefix("torch."), "shape": list(item.shape[1:])}
+        for key, item in items
+        if isinstance(item, torch.Tensor) and isinstance(key, str | int)
+    ]
+    if "label" not in train:
+        return DatasetSchema(fields, None, None, "weight" in train)
+    named = getattr(dataset.dataset if isinstance(dataset, Subset) else dataset, "classes", None)
+    names = list(map(str, named)) if isinstance(named, list | tuple) else []
+    counts = np.bincount(train["label"], minlength=len(names)).tolist()
+    return DatasetSchema(fields, [*names, *map(str, range(len(names), len(counts)))], counts, "weight" in train)

@@ -1,0 +1,13 @@
+"""Metrics that need all of a split's predictions at once."""
+
+import torch
+from torch import Tensor
+
+
+def auroc(scores: Tensor, labels: Tensor) -> float:
+    """The chance that a positive row scores above a negative one, with ties as half. NaN if either kind is absent."""
+    positive = labels.flatten().bool()
+    _, places, ties = torch.unique(scores.flatten(), return_inverse=True, return_counts=True)
+    ranks = (ties.cumsum(0) - (ties.double() - 1) / 2)[places]
+    positives, negatives = positive.sum().double(), (~positive).sum()
+    return float((ranks[positive].sum() - positives * (positives + 1) / 2) / (positives * negatives))

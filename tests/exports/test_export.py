@@ -1,0 +1,154 @@
+import base64
+import io
+import json
+import shutil
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+
+import raytrain
+from raytrain.storage.location import Location
+from tests.support.images import COLOURS, IMAGES, coloured
+from tests.support.own import own
+from tests.support.pretrained import write_language_model
+from tests.support.runs import TRANSFORMER, cli, snapshot, train
+from tests.support.servers import BIN, answers, free_port, running, wait_for
+
+pytestmark = pytest.mark.usefixtures("corpus", "images")
+
+
+def test_the_best_weights_are_written_as_safetensors_or_npz(anywhere):
+    status = train("eval.every_steps=5", "eval.mode=max", "model.tied=true")
+    report = json.loads(cli("export", "run", "--out", f"{anywhere}/model", "--json").stdout)
+    assert (report["format"], report["step"], status.best_step) == ("safetensors", 5, 5)
+    expected = raytrain.load_model("run", 5).state_dict()
+    torch.testing.assert_close(
+        safetensors.torch.load(Location.of(report["path"]).read()), dict(expected), rtol=0, atol=0
+    )
+    raytrain.export("run", "model.NPZ")
+    with np.load("model.NPZ") as arrays:
+        np.testing.assert_equal(dict(arrays), {name: each.numpy() for name, each in expected.items()})
+
+
+@pytest.mark.parametrize(
+    ("out", "options", "message"),
+    [
+        ("train.txt", {}, "exists. Name another in --out, or pass --overwrite"),
+        ("prepared", {"format": "mlflow", "overwrite": True}, "holds something other than such an export"),
+        ("run/checkpoints/step-00000001-attempt-0001", {"format": "hf", "overwrite": True}, "holds something other"),
+        ("model.pt", {}, "no pickle is written"),
+        ("model", {"format": "huggingfaec"}, "Did you mean huggingface"),
+        ("model", {"format": "huggingface"}, "this is lstm"),
+        ("model", {"weights": "averaged"}, "has no averaged weights"),
+    ],
+)
+def test_a_refused_export_changes_nothing(out, options, message):
+    train("train.steps=1")
+    before = snapshot()
+    with pytest.raises(raytrain.InputError, match=message):
+        raytrain.export("run", out, **options)
+    assert snapshot() == before
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        TRANSFORMER,
+        {**TRANSFORMER, "model.tied": False, "model.bias": True, "data.tokenizer": "char"},
+        {**TRANSFORMER, "data.tokenizer": "byte"},
+        {**TRANSFORMER, "data.tokenizer": "bpe"},
+        {"model.kind": "huggingface", "model.name": "tiny-gpt"},
+    ],
+    ids=["word", "char", "byte", "bpe", "pretrained"],
+)
+def test_transformers_gives_the_same_tokens_and_logits(settings):
+    import transformers
+
+    write_language_model()
+    train(settings, "train.steps=5")
+    raytrain.export("run", "out", format="huggingface")
+    reader, tokenizer = raytrain.load_language_model("run"), transformers.AutoTokenizer.from_pretrained("out")
+    text = "the cat sat\nthe owl" + " é" * (reader.tokenizer.name in ("word", "byte", "subword"))
+    assert tokenizer(text).input_ids == reader.encode(text)
+    assert tokenizer.eos_token_id == reader.tokenizer.end
+    assert reader.tokenizer.name == "word" or tokenizer.decode(reader.encode(text)) == text
+    model, report = transformers.AutoModelForCausalLM.from_pretrained("out", output_loading_info=True)
+    assert not any(report.values())
+    ids = torch.tensor([reader.encode(text)[:6]])
+    torch.testing.assert_close(model(ids).logits, getattr(ours := reader.model(ids), "logits", ours))
+
+
+def png(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def test_a_registered_classifier_answers_through_mlflow_models_serve(mlflow_server, workspace):
+    train("model.kind=convnet", "optimizer.lr=0.01", config=IMAGES)
+    report = raytrain.export("run", "model", f"tracking.uri={mlflow_server}", register=workspace.name)
+    assert report["registered"] == f"models:/{workspace.name}/1"
+    assert not [path for path in Path("model").rglob("*") if path.suffix in (".pkl", ".pt", ".pth")]
+    images = [png(each.repeat(3, 0).repeat(3, 1)) for each in coloured(3, 9)[0]]
+    Path("first.png").write_bytes(images[0])
+    (expected,) = raytrain.predict("run", "first.png")
+    shutil.rmtree("run"), shutil.rmtree("model")
+    command = [
+        BIN / "mlflow",
+        "models",
+        "serve",
+        "-m",
+        report["registered"],
+        "-p",
+        port := free_port(),
+        "--env-manager",
+        "local",
+    ]
+    with running(command, workspace / "serve.log", {"MLFLOW_TRACKING_URI": mlflow_server}):
+        wait_for(lambda: answers(f"http://127.0.0.1:{port}/ping"), "the model")
+        body = json.dumps({"dataframe_records": [{"image": base64.b64encode(each).decode()} for each in images]})
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port}/invocations", body.encode(), {"Content-Type": "application/json"}
+        )
+        with urllib.request.urlopen(request) as reply:
+            predictions = json.load(reply)["predictions"]
+    assert [each["class"] for each in predictions] == COLOURS
+    assert json.loads(predictions[0]["probabilities"]) == pytest.approx(expected["probabilities"], abs=1e-5)
+
+
+def served(**options):
+    from mlflow import pyfunc
+
+    raytrain.export("run", "model", format="mlflow", **options)
+    return pyfunc.load_model("model")
+
+
+def test_a_served_language_model_writes_as_generate_does():
+    train("train.steps=3")
+    answer = served().predict({"prompt": ["the cat"]}, {"tokens": 9, "seed": 4, "top_p": 0.9})
+    assert answer["text"].tolist() == [raytrain.generate("run", "the cat", tokens=9, seed=4, top_p=0.9)]
+
+
+def test_a_served_gan_draws_a_class():
+    train("task.kind=gan", "model.conditional=true", "model.width=4", "train.steps=1", config=IMAGES)
+    (picture,) = served().predict({"label": ["red"]})["image"]
+    assert Image.open(io.BytesIO(picture)).size == (8, 8)
+
+
+def test_a_users_task_is_served_from_tensors_or_from_a_tables_raw_columns():
+    train("train.steps=2", config=own())
+    with pytest.raises(raytrain.InputError, match="--trust"):
+        served()
+    points = np.array([[1, 2], [3, 4]], np.float32)
+    np.testing.assert_allclose(
+        served(trust=True).predict(points), raytrain.load_model("run", trust=True)(torch.tensor(points)).detach()
+    )
+    Path("t.csv").write_text("size,town,ill,id\n" + "1.5,Bath,0,1\n0.5,York,1,2\n" * 20)
+    table = {"kind": "table", "train": "t.csv", "columns": {"x": ["size", "town"], "y": "ill", "id": "id"}}
+    train("train.steps=2", config={**own(), "data": table}, fresh=True)
+    answer = served(trust=True, overwrite=True).predict({"size": [2.0], "town": ["York"]})
+    np.testing.assert_allclose(answer, raytrain.load_model("run", trust=True)(torch.tensor([[2.0, 1]])).detach())

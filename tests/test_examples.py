@@ -1,0 +1,68 @@
+"""The examples, run as a user runs them."""
+
+import ast
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import raytrain
+from raytrain.config.loading import load_config
+from tests.support.runs import ROOT
+
+EXAMPLES = ROOT / "examples"
+HERE = ["cluster.launcher=local", "cluster.gpus_per_worker=0", "tracking.uri=none"]
+
+
+def run(script, *overrides):
+    result = subprocess.run([sys.executable, EXAMPLES / script, *overrides], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("alternate", [True, False])
+def test_nvdm_beats_a_unigram_model_on_held_out_documents(alternate):
+    run("nvdm.py", *HERE, f"task.args.alternate={json.dumps(alternate)}", "train.epochs=12")
+    metrics = raytrain.status("runs/nvdm").metrics
+    assert metrics["valid/perplexity"] < 0.95 * metrics["valid/unigram_perplexity"]
+    assert ("train/encoder/kl" in metrics) == alternate
+
+
+def test_double_dqn_reaches_the_values_that_value_iteration_gives():
+    run("dqn.py", *HERE)
+    values = torch.zeros(4, 4)
+    for _ in range(20):
+        padded = torch.nn.functional.pad(values[None], (1, 1, 1, 1), "replicate")[0]
+        values = -1 + 0.9 * torch.stack(
+            [padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]]
+        ).amax(0)
+        values[3, 3] = 0
+    learnt = raytrain.load_model("runs/dqn", trust=True)(torch.arange(15)).amax(1)
+    torch.testing.assert_close(learnt, values.flatten()[:15], atol=0.02, rtol=0)
+
+
+def test_the_port_is_shorter_than_the_plain_script_and_learns():
+    plain, port = ((EXAMPLES / "unet" / name).read_text() for name in ("plain.py", "port.py"))
+    assert len(port.splitlines()) < len(plain.splitlines())
+    run("unet/port.py", *HERE, "train.epochs=3")
+    assert raytrain.status("runs/unet").metrics["valid/dice"] > 0.7
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.rglob("*.py")), ids=lambda path: path.name)
+def test_an_example_uses_only_public_names(path):
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    assert not [
+        node
+        for node in nodes
+        if isinstance(node, ast.Import | ast.ImportFrom) and "raytrain" in ast.unparse(node) != "import raytrain"
+    ]
+    assert {
+        node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "raytrain"
+    } <= set(raytrain.__all__)
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.rglob("*.yaml")), ids=lambda path: path.name)
+def test_an_example_config_loads(path):
+    assert load_config(path).model.kind == "huggingface"
