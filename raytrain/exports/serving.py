@@ -34,6 +34,9 @@ class _Served:
 
         if isinstance(data, pd.DataFrame):
             data = {name: column.tolist() for name, column in data.items()}
+        for field in self._answerer.inputs if self._answerer.takes_columns else ():
+            if not field.shape and isinstance(data[field.name][0], list):  # MLflow makes a dict of lists into one row.
+                data[field.name] = data[field.name][0]
         answers = self._answerer(data if isinstance(data, Mapping) else {None: data}, params or {})
         if self._answerer.gives_columns:
             return pd.DataFrame(answers)

@@ -76,7 +76,13 @@ class Lifter:
         elif isinstance(value, type) or inspect.isfunction(value):
             self._define(name, value)
         elif not name.startswith("__"):
-            self._statements.append(f"{name} = {self._literal(name, value, user)}")
+            try:
+                self._statements.append(f"{name} = {self._literal(name, value, user)}")
+            except LiftError:
+                if (module := _importable_from(name, value)) is None:
+                    raise
+                self._note_folder(module)
+                self._imports.add(f"from {module} import {name}")
 
     def _define(self, name: str, thing: Any) -> None:
         if thing.__name__ == "<lambda>":
@@ -116,3 +122,11 @@ class Lifter:
             f"cannot be sent to workers: {user} uses the variable {name}, a {type(value).__name__}, and only code and "
             f"small plain values travel. Make or load it inside {user}."
         )
+
+
+def _importable_from(name: str, value: Any) -> str | None:
+    """The module that a script has imported this variable from."""
+    others = ((key, module) for key, module in list(sys.modules.items()) if module is not sys.modules.get("__main__"))
+    return min(
+        (key for key, module in others if getattr(module, "__dict__", {}).get(name) is value), key=len, default=None
+    )
