@@ -23,12 +23,28 @@ data:
       dir: null
       shard_mb: 8
       cache_gb: 20
+      part_mb: 32
+      workers: null
       tokenizer: word
+      vocabulary_size: null
+      min_count: 1
+      end_token: null
+      format: null
       encoding: utf-8
+      document: file
+      text_column: null
+      template: null
+      loss_on: []
+      bad_records: stop
+      weights: null
     task:
       kind: lm
       window: 20
       sample_tokens: 100
+      reverse: false
+      variable_window: false
+      activation_penalty: 0.0
+      temporal_penalty: 0.0
     model:
       kind: lstm
       hidden: 200
@@ -42,15 +58,31 @@ data:
       weight_decay: 0.0
       decay: all
       clip: 0.25
+      clip_kind: norm
       schedule:
         kind: epoch_decay
         warmup_steps: 0
         steps: null
+        warmup_epochs: null
+        epochs: null
         factor: 0.5
         after_epochs: 4
+      freeze: null
+      groups: {}
+      average: null
       phases: {}
       momentum: null
       nesterov: false
+    init:
+      include: []
+      exclude: []
+      checkpoint: null
+      weights: raw
+      rename: {}
+      source: []
+      fork: false
+      vectors: null
+      encoding: utf-8
     train:
       epochs: 13
       steps: null
@@ -66,9 +98,15 @@ data:
       max_batches: null
       metric: null
       mode: null
+      patience: null
+      at_start: false
+      splits: null
+      final_splits: null
+      weights: averaged
       attack: null
     log:
       every_steps: 10
+      histogram_steps: 500
     checkpoint:
       every_steps: null
       every_epochs: null
@@ -93,6 +131,7 @@ data:
       experiment: raytrain
       name: null
       tags: {}
+      tensorboard: false
 ---
 apiVersion: ray.io/v1
 kind: RayJob

@@ -4,6 +4,7 @@ import ast
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch
 import raytrain
 from raytrain.config.loading import load_config
 from tests.support.runs import ROOT
+from tests.support.servers import kill_tree, wait_for
 
 EXAMPLES = ROOT / "examples"
 HERE = ["cluster.launcher=local", "cluster.gpus_per_worker=0", "tracking.uri=none"]
@@ -43,11 +45,9 @@ def test_double_dqn_reaches_the_values_that_value_iteration_gives():
     torch.testing.assert_close(learnt, values.flatten()[:15], atol=0.02, rtol=0)
 
 
-def test_the_port_is_shorter_than_the_plain_script_and_learns():
+def test_the_port_is_shorter_than_the_plain_script():
     plain, port = ((EXAMPLES / "unet" / name).read_text() for name in ("plain.py", "port.py"))
     assert len(port.splitlines()) < len(plain.splitlines())
-    run("unet/port.py", *HERE, "train.epochs=3")
-    assert raytrain.status("runs/unet").metrics["valid/dice"] > 0.7
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.rglob("*.py")), ids=lambda path: path.name)
@@ -66,3 +66,16 @@ def test_an_example_uses_only_public_names(path):
 @pytest.mark.parametrize("path", sorted(EXAMPLES.rglob("*.yaml")), ids=lambda path: path.name)
 def test_an_example_config_loads(path):
     assert load_config(path).model.kind == "huggingface"
+
+
+def test_the_port_survives_a_kill_and_a_resize_on_ray():
+    short = ["train.epochs=3", "tracking.uri=none", "cluster.gpus_per_worker=0", "checkpoint.every_steps=8"]
+    run("unet/port.py", *short, *HERE, "run.dir=unbroken")
+    unbroken = raytrain.status("unbroken")
+    assert unbroken.metrics["valid/dice"] > 0.7
+    with subprocess.Popen([sys.executable, EXAMPLES / "unet/port.py", *short, *HERE]) as job:
+        wait_for(lambda: Path("runs/unet/latest.json").exists(), "a checkpoint")
+        kill_tree(job.pid)
+    run("unet/port.py", *short, "data.loaders=2")
+    resumed = raytrain.status("runs/unet")
+    assert (resumed.attempts, resumed.workers, resumed.weights_sha256) == (2, 2, unbroken.weights_sha256)

@@ -184,7 +184,7 @@ def _data(
         if dataset := store.find(history.record.fingerprint, *elsewhere):
             stamp, changed = _current_stamp(config, origin.stamp if origin else None, dataset.fingerprint)
             if changed:
-                terminal.warn(f"The data files have changed since {run} started. It goes on with the data as it was.")
+                terminal.warn(f"The data files {changed} since {run} started. It goes on with the data as it was.")
             yield Prepared(dataset, stamp)
             return
     with store.staged() as data:
@@ -194,23 +194,23 @@ def _data(
         yield data
 
 
-def _current_stamp(config: Config, known: str | None, fingerprint: str) -> tuple[str | None, bool]:
-    """The stamp to record, and whether the sources have changed. Remote ones may be out of reach by now."""
+def _current_stamp(config: Config, known: str | None, fingerprint: str) -> tuple[str | None, str | None]:
+    """The stamp to record, and what has become of the sources. Remote ones may be out of reach by now."""
     if not all(Location.of(name).is_local for listed in config.data.sources().values() for name in listed):
-        return known, False
+        return known, None
     store = DataStore(config, lambda _: None)
     try:
         if store.stamp() == known:
-            return known, False
+            return known, None
         if store.is_large():  # Reading it all again to be sure would hold up the resume.
-            return known, True
+            return known, "have been changed, copied or touched"
     except InputError:
-        return known, False
+        return known, None
     # Files that were only copied or touched have a new stamp and the old content.
     with contextlib.suppress(InputError), store.staged() as current:
         if current.dataset.fingerprint == fingerprint:
-            return current.stamp, False
-    return known, True
+            return current.stamp, None
+    return known, "have changed"
 
 
 def _warn_of_changed_code(run: RunFolder, code: Code, terminal: Terminal) -> None:

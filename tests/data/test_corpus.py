@@ -232,8 +232,9 @@ BAD = LINES + '{"text": "cut\n[1]\n{"id": "5"}\n{"text": ["a"]}\n{"text": "\\ud8
         ("a.parquet.txt", SAVED["a.parquet"], {}, "an archive or a binary file"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", {}, "git lfs pull"),
         ("a.txt", "text", {"tokenizer": "a.json"}, "does not exist"),
+        ("a.txt", "text", {"tokenizer": "character"}, "Did you mean char?"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_bad_input_is_explained_and_nothing_is_written(name, content, settings, message):
     with pytest.raises(raytrain.InputError, match=message):

@@ -8,11 +8,13 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import raytrain
 from raytrain.storage.location import Location
 from tests.support import servers
 from tests.support.cluster import Cluster
+from tests.support.images import coloured
 from tests.support.mlflow import history, only_run
 from tests.support.runs import COMMAND, LSTM, cli, curve, snapshot, train
 from tests.support.servers import kill_tree, wait_for
@@ -177,3 +179,19 @@ def test_torchrun_runs_the_same_engine(job):
     command = [servers.BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command += [f"--master-port={servers.free_port()}", "-m", "raytrain", "train", "job.yaml", "--json"]
     job(subprocess.run(command, capture_output=True, text=True, check=True).stdout, workers=2, attempts=1)
+
+
+@pytest.mark.usefixtures("cluster")
+def test_text_and_images_prepared_by_ray_tasks_have_the_fingerprint_of_one_process(bucket):
+    for index, (image, label) in enumerate(zip(*coloured(12, 0), strict=True)):
+        Path("photos", str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(f"photos/{label}/{index}.png")
+    for data in ({"train": "train.txt", "tokenizer": "bpe"}, {"kind": "images", "train": "photos", "size": 6}):
+        Path("job.yaml").write_text(json.dumps({"data": {**data, "part_mb": 0.001, "workers": 3, "dir": bucket}}))
+        result = cli("prepare", "job.yaml", "--json")
+        assert "Preparing with 3 tasks" in result.stderr
+        assert json.loads(result.stdout)["fingerprint"] == raytrain.prepare({"data": data})["fingerprint"]
+    Path("train.txt").write_bytes(b"fine\n" * 900 + b"\xff")
+    result = cli("prepare", "demo", "data.train=train.txt", "data.part_mb=0.001")
+    assert (result.returncode, "train.txt:901: the byte 0xff at offset 4500" in result.stderr) == (2, True)
+    assert "Traceback" not in result.stderr

@@ -24,6 +24,10 @@ def existing_tokenizer(settings: TokenSettings) -> Tokenizer:
         if not isinstance(schema, Tokenizer):
             raise SettingError("tokenizer", f"names the run {run}, which was not trained on text. Name another.")
         return schema
+    if name.isalpha() and not location.info():  # A slip of the pen should not wait for the hub.
+        advice = suggestion(name[:4], FITTED_TOKENIZERS)
+        if advice.startswith("Did"):
+            raise SettingError("tokenizer", f"cannot be {name!r}. {advice}")
     is_file = name.lower().endswith(".json")
     try:
         content = location.read() if is_file else model_file(name, "tokenizer.json")
