@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -62,3 +63,19 @@ def test_positions_past_two_to_the_31_find_their_shard():
 
     split = Split(Numbered().map, [Shard(file=str(index), count=2**30, size=0, sha256="") for index in range(5)])
     assert split.take(np.array([2**31 - 1, 2**31, 2**32 + 5]))["shard"].tolist() == [1, 2, 4]
+
+
+def test_workers_share_the_cache_fetch_only_what_they_read_and_clear_what_a_killed_one_left(bucket, monkeypatch):
+    download, fetched = Location.download, []
+    monkeypatch.setattr(Location, "download", lambda *arguments: (fetched.append(arguments[0]), download(*arguments)))
+    first, second = (prepared(bucket, cache_gb=4000 / 2**30) for _ in range(2))
+    (cache := Path(os.environ["RAYTRAIN_CACHE_DIR"], "shards")).mkdir(parents=True)
+    for name in (first.manifest.splits["train"].shards[0].sha256, "other"):
+        (cache / f"{name}.partial").write_bytes(bytes(3900))
+    with ThreadPoolExecutor(2) as pool:
+        rows = list(
+            pool.map(lambda each: each.splits["train"].take(np.arange(150))["tokens"].tolist(), (first, second))
+        )
+    assert rows == [tokens(prepared("prepared"))[:150]] * 2
+    assert len(fetched) == len(set(fetched)) == 2
+    assert not list(cache.glob("*.partial"))

@@ -1,15 +1,21 @@
+from pathlib import Path
+
 import pytest
 
 from raytrain.config.loading import load_config
+from raytrain.engine.group import Group
+from raytrain.engine.link import Link
+from raytrain.engine.worker import run_attempt
 from raytrain.launch.node_checks import problem_here, versions
 from raytrain.launch.planning import planned
+from raytrain.samples.seeds import CPU
 from raytrain.tracking.terminal import Terminal
 from tests.support.runs import LSTM
 
 
 @pytest.fixture
 def job(corpus):
-    with planned(load_config(LSTM), 1, False, False, Terminal(quiet=True)) as plan:
+    with planned(load_config(LSTM), 1, Terminal(quiet=True)) as plan:
         return plan.begin("launch", Terminal(quiet=True))
 
 
@@ -32,3 +38,12 @@ def test_a_gpu_job_never_falls_back_to_a_cpu(job):
     import torch
 
     assert (problem(job, needs_gpu=True) is None) == torch.cuda.is_available()
+
+
+def test_a_module_beside_the_config_need_not_be_on_the_node(corpus):
+    (module := Path("nets.py")).write_text("from tests.support.toys import Bigram\n")
+    with planned(load_config(LSTM, ["model=nets:Bigram"]), 1, Terminal(quiet=True)) as plan:
+        job = plan.begin("launch", Terminal(quiet=True))
+    module.unlink()
+    assert problem(job) is None
+    assert run_attempt(job, Group(CPU), Link()) == "finished"
