@@ -95,9 +95,8 @@ def preparing(options: argparse.Namespace) -> None:
     for index, name in enumerate(
         ("raytrain prepare, whole command", "datasets.map, 2 processes", "encode_batch, in memory")
     ):
-        print(
-            f"{name}: {spread([each[index] for each in rounds])} s; ours is {spread([each[index] / each[0] for each in rounds])} times as fast"
-        )
+        seconds, ratios = [each[index] for each in rounds], [each[index] / each[0] for each in rounds]
+        print(f"{name}: {spread(seconds)} s; ours is {spread(ratios)} times as fast")
     print(f"prepare, 100 MB and 1 GB: {ours[0]:.1f} and {large[0]:.1f} s, {ours[1]:.0f} and {large[1]:.0f} MB")
 
 
@@ -154,9 +153,8 @@ def training(_: argparse.Namespace) -> None:
         share = sum(wait / speed for wait, speed in zip(waits, speeds, strict=True)) / sum(
             1 / speed for speed in speeds
         )
-        print(
-            f"{name}: the worker peaks at {memory:.0f} MB; steps of {1024e3 / statistics.median(speeds):.0f} ms wait {share:.2%}"
-        )
+        step = 1024e3 / statistics.median(speeds)
+        print(f"{name}: the worker peaks at {memory:.0f} MB; steps of {step:.0f} ms wait {share:.2%}")
 
 
 def fetching(_: argparse.Namespace) -> None:
@@ -175,9 +173,7 @@ def fetching(_: argparse.Namespace) -> None:
     for index in range(batches.per_epoch):
         batches.read(Position(0, index), 0, BATCH)
     shards = len(dataset.manifest.splits["train"].shards)
-    print(
-        f"An epoch through a cache of a tenth fetched {len(fetched)} shards of {shards}: {len(fetched) / shards:.2f} times"
-    )
+    print(f"An epoch through a cache of a tenth fetched each of {shards} shards {len(fetched) / shards:.2f} times")
 
 
 def spread(values: list[float]) -> str:

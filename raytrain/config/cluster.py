@@ -30,6 +30,9 @@ class ClusterSettings(Section):
     gpus_per_worker: NonNegative | None = Field(
         None, le=1, description="0, 1 or a fraction. Unset: 1 where the cluster has GPUs."
     )
+    gpu_memory_fraction: Positive | None = Field(
+        None, le=1, description="The most of its GPU's memory that a worker may take. Unset: all."
+    )
     cpus_per_worker: Positive = Field(1, description="May be a fraction. Rounded down, it is torch's thread count.")
     accelerator_type: Text | None = Field(None, description="Use only this kind of GPU, as Ray names it: `A100`, `L4`.")
     resources: dict[str, Positive] = Field({}, description="Other Ray resources for each worker, as in `{spot: 1}`.")

@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter, ValidationError, model_validator
 
 from raytrain.config.attacks import AttackSettings
 from raytrain.config.cluster import ClusterSettings
@@ -12,12 +12,22 @@ from raytrain.config.init import InitSettings
 from raytrain.config.models import ModelSettings, RecurrentSettings
 from raytrain.config.optimizers import AdamSettings, OptimizerSettings
 from raytrain.config.origins import Origins
-from raytrain.config.section import LISTED, Count, Positive, Section, SettingError, Text, Whole
+from raytrain.config.section import LISTED, Count, Custom, Positive, Section, SettingError, Text, Whole
 from raytrain.config.tasks import LanguageSettings, TaskSettings
 from raytrain.errors import InputError
 from raytrain.redaction import redact_settings
 
 SplitNames = Annotated[list[Literal["train", "valid", "test"]], LISTED]
+_COMPILE_MODES = ("reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+def _compile_mode(value: Any) -> Any:
+    if value in _COMPILE_MODES:
+        return value
+    try:
+        return value == "default" or TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError(f"should be true, false, {', '.join(_COMPILE_MODES)}, not {value!r}.") from None
 
 
 class RunSettings(Section):
@@ -38,14 +48,29 @@ class TrainSettings(Section):
     micro_batch_size: Count | None = Field(
         None, description="Rows in a slice. Unset: the batch over the workers at the first launch."
     )
-    precision: Literal["auto", "fp32", "bf16"] = Field(
-        "auto", description="`auto` is bf16 on GPUs that have it, and fp32 elsewhere."
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = Field(
+        "auto",
+        description="`auto` is bf16 on GPUs that have it, and fp32 elsewhere. `fp16` scales the loss. "
+        "On a GPU, all but `fp32` allow TF32.",
     )
-    compile: bool = Field(False, description="Run full-size slices through `torch.compile`.")
+    compile: Annotated[
+        bool | Literal["reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"], BeforeValidator(_compile_mode)
+    ] = Field(False, description="Run full-size slices through `torch.compile`: `true`, or one of its modes.")
+    activation_checkpointing: bool = Field(
+        False, description="Run each block again in the backward pass, instead of keeping its activations."
+    )
+    shard_optimizer: bool = Field(False, description="Each worker keeps the optimizer state of only some parameters.")
+    profile: Count | None = Field(None, description="Trace this many steps, and say where their time goes.")
     exact: bool | None = Field(
         None, description="Add gradients in slice order, with deterministic kernels. Unset: on for CPUs, off for GPUs."
     )
     max_skipped: Whole = Field(10, description="More non-finite gradients in a row than this end the run.")
+
+    @model_validator(mode="after")
+    def _exact_kernels_are_not_timed(self) -> Self:
+        if "autotune" in str(self.compile) and self.exact is not False:
+            raise SettingError("compile", "would choose kernels by timing them. Also set train.exact=false.")
+        return self
 
 
 class EvalSettings(Section):
@@ -127,6 +152,11 @@ class Config(Section):
             raise SettingError("init.vectors", "are for text, and this data is not. Remove it.")
         if self.eval.patience and "valid" not in self.eval.scheduled:
             raise SettingError("eval.patience", "counts validations, so eval.splits must include valid.")
+        optimizers = [self.optimizer, *map(self.optimizer.for_phase, self.optimizer.phases)]
+        if self.train.shard_optimizer and any(isinstance(each, Custom) for each in optimizers):
+            raise SettingError(
+                "train.shard_optimizer", "cannot know what your optimizer's state depends on. Remove it."
+            )
         return self
 
     def references(self) -> list[str]:

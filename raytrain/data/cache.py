@@ -38,10 +38,10 @@ class ShardCache:
                     if sound := file_sha256(draft) == shard.sha256:
                         draft.replace(path)
                     draft.unlink(missing_ok=True)
-                    self._evict()
                 if sound:
                     path.touch()
                 yield path if sound else None
+            self._evict()  # Not before: what is held cannot go, so only the last to let go can keep the limit.
 
     def _lock(self, path: Path) -> FileLock:
         """Shards share a fixed number of lock files, since a lock file cannot safely be deleted."""

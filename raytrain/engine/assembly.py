@@ -14,6 +14,7 @@ from raytrain.engine.evaluation import Trial
 from raytrain.engine.feed import Feed
 from raytrain.engine.group import Group
 from raytrain.engine.progress import ARCHITECTURE_FILE, STATE_FILE, Progress
+from raytrain.engine.recomputing import recompute_blocks
 from raytrain.engine.runtime import Runtime
 from raytrain.engine.state import TrainingState
 from raytrain.engine.update import Updater
@@ -49,6 +50,8 @@ def assemble(
     """`files` are a checkpoint's, or the weights that `init` has chosen, or none."""
     config, dataset = plan.config, plan.dataset
     task = build_task(config, dataset.schema, group.device, json.loads(files.get(ARCHITECTURE_FILE, "null")))
+    if config.train.activation_checkpointing and not recompute_blocks(task.model):
+        warn("train.activation_checkpointing found no blocks. Keep the model's in an nn.ModuleList or nn.Sequential.")
     batches = build_batches(config, task, dataset)
     evaluated = [split for split in dataset.splits if split in (*config.eval.scheduled, *config.eval.final)]
     loaders = loaders_for(config, dataset, dict.fromkeys(["train", *evaluated]))
@@ -68,5 +71,5 @@ def assemble(
     else:
         if MODEL_FILE in files:
             task.model.load_state_dict(safetensors.torch.load(files[MODEL_FILE]), strict=False)
-        group.copy_from_first(task.model.state_dict().values())
+        group.copy_from(0, task.model.state_dict().values())
     return Training(task, state, Feed(batches, loaders["train"], plan.slice_size, per_step, group), trials, runtime)

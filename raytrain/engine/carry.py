@@ -22,6 +22,10 @@ class Carry:
     def clear(self) -> None:
         self._slices = {}
 
+    def zero_unless(self, keep: Tensor) -> None:
+        for tensors in self._slices.values():
+            tensors.update({name: tensor.where(keep, tensor.new_zeros(())) for name, tensor in tensors.items()})
+
     def get(self, index: int, rows: int) -> Any:
         """An epoch's last batch may be short."""
         if (tensors := self._slices.get(index)) is None:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from raytrain.data.batches import Lanes
 from raytrain.engine.carry import packed_rows
-from raytrain.engine.feed import on_device
 from raytrain.engine.group import Group
 from raytrain.engine.runtime import Runtime
 from raytrain.engine.sums import COUNT, Sums, means_of, terms_of
+from raytrain.engine.transfer import on_device
 from raytrain.nested import unpack
 from raytrain.samples.loading import Loader, Request
 from raytrain.samples.seeds import reseed
@@ -89,7 +89,7 @@ class Evaluator:
                 reseed(device, self.seed, "evaluation", lane, index)
                 with self.runtime.autocast():
                     loss = self.task.evaluate(Slice(on_device(columns, device), carry, when.epoch, when.step))
-                sums.add(int(lane), terms_of(loss))
+                sums.add(int(lane), terms_of(loss, device))
                 gathered |= {f"{lane:012}{index:012}/{name}": each for name, each in loss.gather.items()}
                 carried = None if loss.carry is None else packed_rows(loss.carry, rows)
                 yield True

@@ -42,12 +42,13 @@ class LocalSum:
 class AllReduceSum(LocalSum):
     """DDP's usual exchange. The order of its additions depends on the number of workers."""
 
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
+    def __init__(self, parameters: list[nn.Parameter], group: Group) -> None:
         super().__init__(parameters)
+        self._group = group
         self._ddp = DistributedDataParallel(
             _WholeLoss(parameters), init_sync=False, forward_sync_buffers=False, gradient_as_bucket_view=True
         )
-        self._ddp.register_comm_hook(None, self._exchange)
+        self._ddp.register_comm_hook(None, self._bucket_ready)
 
     def close(self) -> None:
         self._ddp._remove_autograd_hooks()
@@ -56,7 +57,12 @@ class AllReduceSum(LocalSum):
         with contextlib.nullcontext() if last else self._ddp.no_sync():
             self._ddp(compute).backward(inputs=self.parameters)
 
-    def _exchange(self, _: None, bucket: GradBucket) -> Future[Tensor]:
+    def _bucket_ready(self, _: None, bucket: GradBucket) -> Future[Tensor]:
+        if bucket.is_last():  # The buckets before it travel during the backward pass.
+            self._group.pulse.begin("exchange")
+        return self._exchange(bucket)
+
+    def _exchange(self, bucket: GradBucket) -> Future[Tensor]:
         # The default hook divides by the number of workers first, which rounds unless that is a power of two.
         summed: Future[Tensor] = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
         return summed.then(lambda done: done.value()[0])
@@ -65,11 +71,11 @@ class AllReduceSum(LocalSum):
 class OrderedSum(AllReduceSum):
     """Each rank adds up its share of every bucket, in slice order. One all-gather ends the update."""
 
-    def __init__(self, parameters: list[nn.Parameter], workers: int) -> None:
-        self._workers = workers
+    def __init__(self, parameters: list[nn.Parameter], group: Group) -> None:
+        self._workers = group.size
         self._arriving: list[tuple[Any, Tensor, Tensor]] = []
         self._shares: list[tuple[Tensor, Tensor]] = []
-        super().__init__(parameters)
+        super().__init__(parameters, group)
         # DDP lays its buckets out anew after the first round, which must not happen in the middle of a sum.
         self.add(None, last=True)
 
@@ -95,7 +101,7 @@ class OrderedSum(AllReduceSum):
             bucket.copy_(whole.flatten()[: len(bucket)])  # Each .grad is a view of its bucket.
         return super().total()
 
-    def _exchange(self, _: None, bucket: GradBucket) -> Future[Tensor]:
+    def _exchange(self, bucket: GradBucket) -> Future[Tensor]:
         flat = bucket.buffer()
         sent = nn.functional.pad(flat, (0, -len(flat) % self._workers))
         received = torch.empty_like(sent)
@@ -109,7 +115,7 @@ def gradient_sum(parameters: list[nn.Parameter], group: Group, slices: int, exac
     if group.size == 1 or not parameters:
         return LocalSum(parameters)
     # Two numbers and some zeros have the same sum in any order.
-    return OrderedSum(parameters, group.size) if exact and slices > 2 else AllReduceSum(parameters)
+    return (OrderedSum if exact and slices > 2 else AllReduceSum)(parameters, group)
 
 
 class _WholeLoss(nn.Module):

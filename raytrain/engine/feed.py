@@ -3,14 +3,10 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
-
-import numpy as np
-import torch
-from torch import Tensor
 
 from raytrain.data.batches import Batches, Position
 from raytrain.engine.group import Group
@@ -89,19 +85,3 @@ class Feed:
         }
         epoch = position.epoch + position.batch / self.batches.per_epoch
         return Batch(position, epoch, rows, len(starts), self.batches.rate_factor(position), own)
-
-
-def on_device(rows: Any, device: torch.device) -> Any:
-    """Copies, so that a task may change them in place."""
-    if isinstance(rows, np.ndarray) and rows.dtype.kind in "biuf":
-        return torch.tensor(rows, device=device)
-    if isinstance(rows, Tensor):
-        return rows.to(device, copy=True)
-    if callable(getattr(rows, "to", None)):  # Such as a tokenizer's batch, or a graph's.
-        return rows.to(device)
-    if isinstance(rows, Mapping):
-        return {key: on_device(item, device) for key, item in rows.items()}
-    if isinstance(rows, tuple | list):
-        items = [on_device(item, device) for item in rows]
-        return type(rows)(*items) if hasattr(rows, "_fields") else type(rows)(items)
-    return rows

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from raytrain.engine.flat import Flat, flattened, overwrite
 from raytrain.engine.pulse import Pulse
 
 
@@ -36,16 +37,16 @@ class Group:
             dist.all_reduce(tensor)
         return tensor
 
-    def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
-        """Overwrites the tensors with rank 0's."""
-        by_type: dict[torch.dtype, list[Tensor]] = {}
-        for tensor in tensors if self.size > 1 else ():
-            by_type.setdefault(tensor.dtype, []).append(tensor.detach())
-        for members in by_type.values():
-            flat = torch.cat([member.flatten() for member in members])
-            dist.broadcast(flat.view(torch.uint8), 0)
-            for member, part in zip(members, flat.split([member.numel() for member in members]), strict=True):
-                member.copy_(part.view(member.shape))
+    def copy_from(self, source: int, tensors: Iterable[Tensor]) -> None:
+        """Overwrites the tensors with that rank's."""
+        if self.size > 1:
+            tensors = list(tensors)
+            overwrite(tensors, self.flat_from(source, flattened(tensors)))
+
+    def flat_from(self, source: int, flat: Flat) -> Flat:
+        for tensor in flat.values() if self.size > 1 else ():
+            dist.broadcast(tensor.view(torch.uint8), source)
+        return flat
 
     def share(self, content: bytes = b"", source: int = 0) -> bytes:
         """The source's bytes, on every rank."""
@@ -75,6 +76,19 @@ class Group:
         own = torch.frombuffer(bytearray(content.ljust(longest)), dtype=torch.uint8)
         dist.all_gather(parts, own, group=self._host)
         return [part[: int(length)].numpy().tobytes() for part, length in zip(parts, lengths, strict=True)]
+
+    def collect(self, content: bytes) -> list[bytes]:
+        """The other ranks' bytes, on rank 0 alone."""
+        if self.rank:
+            dist.send(torch.tensor(len(content)), 0, group=self._host)
+            dist.send(torch.frombuffer(bytearray(content), dtype=torch.uint8), 0, group=self._host)
+            return []
+        parts = []
+        for source in range(1, self.size):
+            dist.recv(length := torch.tensor(0), source, group=self._host)
+            dist.recv(part := torch.empty(int(length), dtype=torch.uint8), source, group=self._host)
+            parts.append(part.numpy().tobytes())
+        return parts
 
     def gather_json(self, value: Any) -> list[Any]:
         return [json.loads(part) for part in self.gather(json.dumps(value).encode())]

@@ -75,7 +75,7 @@ class Judge:
             ):
                 self._task.after_evaluation(review)
         if lasting:
-            self._group.copy_from_first(model.state_dict().values())
+            self._group.copy_from(0, model.state_dict().values())
 
     def _decide(self, review: Review, scheduled: bool) -> bool:
         if not review.metrics or not self._metric:

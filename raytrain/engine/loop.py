@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -9,8 +10,9 @@ from raytrain.engine.assembly import Training
 from raytrain.engine.census import Census
 from raytrain.engine.evaluation import StopRequested
 from raytrain.engine.judging import Judge
+from raytrain.engine.profiling import Profile
 from raytrain.engine.reporting import Reporter
-from raytrain.errors import TrainingError
+from raytrain.engine.skips import Skips
 from raytrain.runs.attempts import Ending
 from raytrain.runs.recorder import Recorder
 from raytrain.samples.seeds import reseed
@@ -30,6 +32,8 @@ class Loop:
         self.config, self.progress, self.group = self.state.config, self.state.progress, self.state.group
         self.report = Reporter(training, recorder, self.last_step)
         self.judge = Judge(training, self.report, attempt, recorder, self._should_stop)
+        routine = 3 if training.runtime.precision == "fp16" else 0
+        self._skips = Skips(self.progress, self.config.train.max_skipped, routine, partial(self.report.say, "warning"))
         self._census, self._stop_requested = census, stop_requested
         self._unsaved = self._save_due = False
         self._saved_at = time.monotonic()
@@ -39,28 +43,35 @@ class Loop:
         return self.progress.last_step(self.config, self.feed.per_step)
 
     def fit(self) -> Ending:
+        profile = Profile(self.config.train.profile, self.group, self.report)
         try:
             self.settle()  # A checkpoint may still owe its evaluation.
             while self.progress.step < self.last_step:
                 self.step()
                 self.settle()
+                profile.after_step()
+            profile.finish()
             self.judge.test()
         except StopRequested:
             self.save()
             return "stopped"
+        finally:
+            profile.stop()
         return "finished"
 
     def step(self) -> None:
         progress, config, updaters = self.progress, self.config, self.state.updaters
         self.group.pulse.step = progress.step
+        self.group.pulse.begin("data")
         batches = self.feed.take(progress.position)
         factors = {each.phase.name: each.optimizer.schedule.factor(progress.step, progress.epoch) for each in updaters}
         for updater in updaters:
             name = updater.phase.name
             updater.freeze_for(progress.step, progress.epochs_done)
             for repeat in range(updater.phase.repeats):
-                self._count_update(name, updater.run(batches[repeat], progress.step, repeat, factors[name]))
+                self._skips.note(name, updater.run(batches[repeat], progress.step, repeat, factors[name]))
 
+        self.group.pulse.begin("other")
         epoch_before = progress.epoch
         progress.step += 1
         progress.epoch, progress.batch = self.feed.batches.after(progress.position, len(batches))
@@ -71,6 +82,7 @@ class Loop:
         progress.evaluation, progress.closing_best = "owed" if due else "none", None
         self._unsaved, self._save_due = True, self._save_due or self._scheduled_save(epoch_before)
         if (on_schedule := self._at_multiple(config.log.every_steps)) or progress.step == self.last_step:
+            self._skips.count()
             self.report.training(factors, close_window=on_schedule)
         if config.tracking.tensorboard and (progress.step == 1 or self._at_multiple(config.log.histogram_steps)):
             self.report.histograms()
@@ -86,6 +98,8 @@ class Loop:
             self.report.census(*self._census.take())
         owed, improved = self.progress.evaluation == "owed", False
         if owed or (self.progress.step == self.last_step and self.progress.evaluation == "none"):
+            self._skips.count()
+            self.group.pulse.begin("evaluation")
             with self.report.off_the_clock():
                 improved, self._unsaved = self.judge.validate(scheduled=owed), True
         at_end = self.progress.step == self.last_step
@@ -95,24 +109,15 @@ class Loop:
 
     def save(self) -> None:
         if self._unsaved:
-            serialize = self.state.snapshot()
+            self._skips.count()
+            self.group.pulse.begin("saving")
             if self.recorder:
                 with self.group.pulse.doing("storing"):
-                    self.recorder.save(serialize)
+                    self.recorder.wait()  # The last save must be out of the memory that this one fills.
+            serialize = self.state.snapshot()
+            if self.recorder:
+                self.recorder.save(serialize)
             self._unsaved, self._save_due, self._saved_at = False, False, time.monotonic()
-
-    def _count_update(self, phase: str, applied: bool) -> None:
-        progress = self.progress
-        progress.updates[phase] = progress.updates.get(phase, 0) + applied
-        progress.skipped += not applied
-        in_a_row = progress.skipped_in_a_row[phase] = 0 if applied else progress.skipped_in_a_row.get(phase, 0) + 1
-        if in_a_row == 1:
-            self.report.say("warning", f"The gradient at step {progress.step + 1} is not finite; skipped the update.")
-        if in_a_row > self.config.train.max_skipped:
-            raise TrainingError(
-                f"Training diverged: {in_a_row} gradients in a row were not finite, up to step {progress.step + 1}. "
-                "Lower optimizer.lr or set optimizer.clip, and resume with --allow-change or start again with --fresh."
-            )
 
     def _at_multiple(self, steps: int | None) -> bool:
         return steps is not None and self.progress.step % steps == 0

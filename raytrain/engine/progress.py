@@ -42,6 +42,8 @@ class Progress(Record):
     skipped_in_a_row: dict[str, int] = {}
     schedules: dict[str, dict[str, Any]] = {}
     averages: dict[str, dict[str, Any]] = {}
+    loss_scales: dict[str, tuple[float, int]] = {}
+    """For fp16: the scale, and the updates since it changed."""
     optimizer_layouts: dict[str, str] = {}
     carry_layouts: dict[str, str] = {}
     metrics: dict[str, float] = {}

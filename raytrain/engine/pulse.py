@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import torch
@@ -18,6 +18,8 @@ class Pulse:
         """None until the loop has begun."""
         self.beats = 0
         self.activity: Activity = "waiting"
+        self.begin: Callable[[str], None] = lambda _: None
+        """Called as each part of a step begins. A profile listens here."""
         self._on_gpu = device.type == "cuda"
         self._seconds, self._slices = 0.0, 0
         self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []

@@ -11,6 +11,7 @@ import torch
 
 from raytrain.engine.assembly import Training
 from raytrain.engine.inspection import graph, histograms
+from raytrain.engine.peaks import peak_flops
 from raytrain.engine.sums import means_of
 from raytrain.engine.update import Updater
 from raytrain.runs.journal import Entry
@@ -25,6 +26,9 @@ class Reporter:
         self._recorder, self._last_step = recorder, last_step
         self._clock, self._counted, self._waited = time.perf_counter(), 0.0, 0.0
         self._wants_graph = self._state.config.tracking.tensorboard
+        group, share = self._state.group, self._state.config.cluster.gpus_per_worker or 1
+        peak = peak_flops(group.device)
+        self._peak_speed = peak * group.size * share / flops if peak and (flops := self._task.flops()) else None
 
     def training(self, factors: Mapping[str, float], close_window: bool) -> None:
         """The means since the last record. A record off the schedule leaves the window open, as if it were not made."""
@@ -41,6 +45,8 @@ class Reporter:
                 metrics["loss"] = sum(own["loss"] for own in by_phase.values())
         with torch.no_grad():
             metrics |= {name: float(value) for name, value in self._task.scalars().items()}
+        if scale := updaters[0].scale:
+            metrics["loss_scale"] = float(scale.value)
         if self._state.progress.skipped:
             metrics["skipped_updates"] = self._state.progress.skipped
         if close_window:
@@ -61,6 +67,10 @@ class Reporter:
             else:
                 as_picture(sample).save(picture := io.BytesIO(), "PNG")
                 self._recorder.log_sample(self._state.progress.step, f"{name}.png", picture.getvalue(), None)
+
+    def file(self, name: str, content: bytes) -> str:
+        """Returns where it will be."""
+        return str(self._recorder.log_sample(self._state.progress.step, name, content, None)) if self._recorder else ""
 
     def histograms(self) -> None:
         if self._recorder:
@@ -96,7 +106,7 @@ class Reporter:
         self._clock += time.perf_counter() - start
 
     def _means(self, updater: Updater) -> dict[str, float]:
-        if not (totals := updater.window.totals()):
+        if not (totals := updater.window.totals()) or not totals["updates"]:
             return {}
         norm = float(totals.pop("grad_norm") / totals.pop("updates"))
         return {**self._task.summarize(means_of(totals), totals), "grad_norm": norm}
@@ -104,10 +114,10 @@ class Reporter:
     def _speed(self) -> dict[str, float]:
         counted, now = float(self._state.updaters[0].counted), time.perf_counter()
         seconds, waited = now - self._clock, self._feed.waited
-        speed = {
-            f"speed/{self._task.unit}_per_second": (counted - self._counted) / seconds,
-            "speed/data_wait": (waited - self._waited) / seconds,
-        }
+        rate = (counted - self._counted) / seconds
+        speed = {f"speed/{self._task.unit}_per_second": rate, "speed/data_wait": (waited - self._waited) / seconds}
+        if self._peak_speed:
+            speed["speed/flop_utilisation"] = rate / self._peak_speed
         self._clock, self._counted, self._waited = now, counted, waited
         return speed
 

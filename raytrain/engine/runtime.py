@@ -14,32 +14,38 @@ from raytrain.config.settings import Config
 from raytrain.data.shuffle import ORDER_VERSION
 from raytrain.samples.seeds import generators_restored
 
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
     threads: int
     exact: bool
-    bf16: bool
+    precision: str
+    gpu_memory: float | None
 
     @classmethod
     def of(cls, config: Config, device: torch.device) -> "Runtime":
         on_gpu, train = device.type == "cuda", config.train
         has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        bf16 = has_bf16 if train.precision == "auto" else train.precision == "bf16"
-        return cls(device, config.cluster.threads, not on_gpu if train.exact is None else train.exact, bf16)
+        precision = ("bf16" if has_bf16 else "fp32") if train.precision == "auto" else train.precision
+        if on_gpu and precision == "bf16" and not has_bf16:
+            raise config.mistake("train.precision", "is bf16, which this GPU lacks. Use fp16 or auto.")
+        exact = not on_gpu if train.exact is None else train.exact
+        return cls(device, config.cluster.threads, exact, precision, config.cluster.gpu_memory_fraction)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        if not self.bf16:
+        if self.precision not in _HALF_TYPES:
             return contextlib.nullcontext()
         # A weight that was cached by a pass without gradients would get none from a later pass.
-        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+        return torch.autocast(self.device.type, _HALF_TYPES[self.precision], cache_enabled=False)
 
     def conditions(self) -> dict[str, Any]:
         """What the bits of a result depend on, under the names that a warning uses."""
         return {
             "train.exact": self.exact,
-            "train.precision": "bf16" if self.bf16 else "fp32",
+            "train.precision": self.precision,
             "the thread count (cluster.cpus_per_worker)": self.threads,
             "the processor": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else _processor(),
             "the torch version": str(torch.__version__),
@@ -59,12 +65,25 @@ class Runtime:
             torch.use_deterministic_algorithms(True)
             determinism.fill_uninitialized_memory = False
         try:
-            with generators_restored(self.device):
+            with generators_restored(self.device), self._gpu_switches():
                 yield
         finally:
             torch.set_num_threads(threads)
             torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
             determinism.fill_uninitialized_memory, torch.backends.cudnn.benchmark = fill, benchmark
+
+    @contextlib.contextmanager
+    def _gpu_switches(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            if self.device.type == "cuda":
+                for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):
+                    undo.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
+                    backend.allow_tf32 = self.precision != "fp32"
+                if self.gpu_memory:
+                    limit = torch.cuda.set_per_process_memory_fraction
+                    undo.callback(limit, torch.cuda.get_per_process_memory_fraction(self.device), self.device)
+                    limit(self.gpu_memory, self.device)
+            yield
 
 
 def local_device(config: Config, index: int = 0) -> torch.device:

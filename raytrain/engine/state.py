@@ -1,8 +1,9 @@
 """All that training depends on, to a checkpoint's files and back."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import safetensors.torch
 from torch import nn
@@ -10,8 +11,9 @@ from torch import nn
 from raytrain.config.section import Custom
 from raytrain.config.settings import Config
 from raytrain.data.schema import SCHEMA_FILE, Schema
-from raytrain.engine.group import Group, host_copy
+from raytrain.engine.group import Group
 from raytrain.engine.progress import ARCHITECTURE_FILE, CONFIG_FILE, STATE_FILE, Progress
+from raytrain.engine.tensor_file import TensorFile
 from raytrain.engine.update import Updater
 from raytrain.engine.weights import (
     AVERAGE_FILE,
@@ -23,7 +25,7 @@ from raytrain.engine.weights import (
     weights_sha256,
 )
 from raytrain.modules.code import Code
-from raytrain.runs.checkpoints import Manifest
+from raytrain.runs.checkpoints import Contents, Manifest
 from raytrain.runs.code import CODE_FILE, CodeRecord
 
 _OPTIMIZER_FILE = "optimizer.safetensors"
@@ -42,32 +44,36 @@ class TrainingState:
     updaters: list[Updater]
     progress: Progress
     group: Group
+    _files: dict[str, TensorFile] = field(default_factory=lambda: defaultdict(TensorFile))
 
     def averages(self) -> Tensors:
         return {name: tensor for each in self.updaters if each.average for name, tensor in each.average.tensors.items()}
 
-    def snapshot(self) -> Callable[[], tuple[Manifest, dict[str, bytes]]]:
-        """Copies the state to host memory, and returns the slow rest of the work. All ranks call it; rank 0 saves."""
+    def snapshot(self) -> Callable[[], tuple[Manifest, Contents]]:
+        """Copies the state to host memory, over the last snapshot, and returns the slow rest of the work.
+
+        All ranks call it, and rank 0 saves.
+        """
         phases = {updater.phase.name: updater for updater in self.updaters}
+        optimizers = {name: _optimizer_state(each) for name, each in phases.items()}
         tensors = {
             CARRY_FILE: _by_phase({name: each.carry.gather() for name, each in phases.items()}),
             _WINDOW_FILE: _by_phase({name: each.window.gather() for name, each in phases.items()}),
+            _OPTIMIZER_FILE: _by_phase({name: state for name, (_, state) in optimizers.items()}),
+            MODEL_FILE: self.model.state_dict(),
         }
+        if averages := self.averages():
+            names = aliases(self.model)
+            tensors[AVERAGE_FILE] = {alias: each for name, each in averages.items() for alias in names[name]}
+        for name, content in tensors.items() if self.group.rank == 0 else ():
+            self._files[name].fill(content)
         progress = self.progress.model_copy(deep=True)
-        if self.group.rank == 0:
-            optimizers = {name: each.optimizer.state() for name, each in phases.items()}
-            tensors[MODEL_FILE] = host_copy(self.model.state_dict())
-            tensors[_OPTIMIZER_FILE] = host_copy(_by_phase({name: state for name, (_, state) in optimizers.items()}))
-            if averages := self.averages():
-                names = aliases(self.model)
-                tensors[AVERAGE_FILE] = host_copy(
-                    {alias: each for name, each in averages.items() for alias in names[name]}
-                )
-            progress.schedules = {name: each.optimizer.schedule.state for name, each in phases.items()}
-            progress.averages = {name: each.average.state for name, each in phases.items() if each.average}
-            progress.optimizer_layouts = {name: layout for name, (layout, _) in optimizers.items() if layout}
-            progress.carry_layouts = {name: each.carry.layout for name, each in phases.items() if each.carry.layout}
-        return lambda: self._serialize(progress, tensors)
+        progress.schedules = {name: each.optimizer.schedule.state for name, each in phases.items()}
+        progress.averages = {name: each.average.state for name, each in phases.items() if each.average}
+        progress.loss_scales = {name: each.scale.state() for name, each in phases.items() if each.scale}
+        progress.optimizer_layouts = {name: layout for name, (layout, _) in optimizers.items() if layout}
+        progress.carry_layouts = {name: each.carry.layout for name, each in phases.items() if each.carry.layout}
+        return lambda: self._serialize(progress)
 
     def restore(self, files: dict[str, bytes], note: Note) -> None:
         load_weights(self.model, stored_weights(files, averaged=False))
@@ -84,23 +90,25 @@ class TrainingState:
             self._restore_optimizer(updater, _of_phase(optimizers, name), before, note)
             updater.carry.scatter(self.progress.carry_layouts.get(name), _of_phase(carries, name))
             updater.window.load(_of_phase(windows, name))
+            if updater.scale and name in self.progress.loss_scales:
+                updater.scale.load(self.progress.loss_scales[name])
             if (average := updater.average) and name in self.progress.averages:
                 average.state = self.progress.averages[name]
                 if all(each in averages for each in average.names):
                     average.tensors = {each: averages[each].to(self.group.device, copy=True) for each in average.names}
 
-    def _serialize(self, progress: Progress, tensors: dict[str, Tensors]) -> tuple[Manifest, dict[str, bytes]]:
+    def _serialize(self, progress: Progress) -> tuple[Manifest, Contents]:
         best = progress.closing_best or progress.best
         manifest = Manifest(
             step=progress.step,
             epoch=progress.epoch,
             batch=progress.batch,
-            weights_sha256=weights_sha256(tensors[MODEL_FILE]),
+            weights_sha256=weights_sha256(self._files[MODEL_FILE].tensors),
             best=best.folder if best else None,
             scheduled_best=progress.best.folder if progress.best else None,
         )
-        files = {
-            **{name: safetensors.torch.save(content) for name, content in tensors.items()},
+        files: dict[str, bytes | bytearray] = {
+            **{name: file.content for name, file in self._files.items()},
             STATE_FILE: progress.to_bytes(),
             CONFIG_FILE: json.dumps(self.config.stored_values(), indent=1).encode(),
             SCHEMA_FILE: self.schema.to_bytes(),
@@ -127,6 +135,11 @@ class TrainingState:
             return
         layout, changed = self.progress.optimizer_layouts.get(name), old != new
         optimizer.load(layout, tensors, lambda parameter: changed or bool(new.freezes()), with_groups=not changed)
+
+
+def _optimizer_state(updater: Updater) -> tuple[str | None, Tensors]:
+    layout, tensors = updater.optimizer.state()
+    return layout, updater.shards.whole(tensors) if updater.shards else tensors
 
 
 def _kinds(keys: Tensors | set[str]) -> set[str]:

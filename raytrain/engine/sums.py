@@ -22,7 +22,7 @@ class Sums:
         for name, value in values.items():
             rounds = value.is_floating_point()
             key, value = (part if rounds else 0, name), value.detach().to(torch.float64 if rounds else torch.int64)
-            self._parts[key] = self._parts[key] + value.to(self._parts[key].device) if key in self._parts else value
+            self._parts[key] = self._parts[key] + value if key in self._parts else value
 
     def clear(self) -> None:
         self._parts = {}
@@ -47,18 +47,24 @@ class Sums:
         return totals
 
 
-def terms_of(loss: Loss) -> dict[str, Tensor]:
+def terms_of(loss: Loss, device: torch.device) -> dict[str, Tensor]:
     if not isinstance(loss, Loss) or not isinstance(loss.total, Tensor) or loss.total.ndim:
         raise TrainingError(
             "A task's loss must return raytrain.Loss(total, count), where the total is a tensor of one number, summed "
             "over the rows; or raytrain.Loss.mean(mean, count)."
         )
     terms = {"loss": loss.total, COUNT: loss.count, **loss.terms}
-    return {name: torch.as_tensor(term).detach() for name, term in terms.items()}
+    return {name: _on(device, term) for name, term in terms.items()}
 
 
 def means_of(totals: Mapping[str, Tensor]) -> dict[str, float]:
     return {name: float(total.double() / totals[COUNT]) for name, total in totals.items() if _is_mean(name, total)}
+
+
+def _on(device: torch.device, term: Tensor | float) -> Tensor:
+    if isinstance(term, int | float):  # A copy from the host would wait for the device, and a fill does not.
+        return torch.full((), term, dtype=torch.float64 if isinstance(term, float) else torch.int64, device=device)
+    return torch.as_tensor(term, device=device).detach()
 
 
 def _is_mean(name: str, total: Tensor) -> bool:

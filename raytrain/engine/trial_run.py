@@ -50,7 +50,7 @@ def trial_run(plan: Blueprint, initial: dict[str, bytes], runtime: Runtime, step
         timed = [_timed_step(loop)]
         trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
         timed += [_timed_step(loop) for _ in range(half - 1)]
-        files = loop.state.snapshot()()[1]
+        files = {name: bytes(content) for name, content in loop.state.snapshot()()[1].items()}
         timed += [_timed_step(loop) for _ in range(steps - half)]
         unbroken = weights_sha256(host_copy(model.state_dict()))
         evaluation, memory = _evaluation_seconds(plan, loop), _peak_memory(runtime)

@@ -10,6 +10,7 @@ import torch
 
 from raytrain.config.settings import Config, show
 from raytrain.data.dataset import Dataset
+from raytrain.engine.allocator import keep_freed_memory
 from raytrain.engine.assembly import Blueprint, assemble
 from raytrain.engine.census import Census
 from raytrain.engine.group import Group
@@ -34,6 +35,8 @@ def run_attempt(job: Job, group: Group, link: Link) -> Ending | None:
     """Returns None if the run is to go on with other workers."""
     config = Config.model_validate(job.config)
     runtime = Runtime.of(config, group.device)
+    if group.device.type == "cpu":
+        keep_freed_memory()
     with importable(job.code, job.search_path), runtime.applied(), PATIENCE.lasting(config.cluster.outage_seconds):
         return _Worker(job, config, runtime, group, link).run()
 

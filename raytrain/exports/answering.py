@@ -14,8 +14,8 @@ from raytrain.data.images.pixels import to_pixels
 from raytrain.data.images.schema import ImageSchema
 from raytrain.data.shards import Array
 from raytrain.data.tables.schema import TableSchema
-from raytrain.engine.feed import on_device
 from raytrain.engine.trained import Trained
+from raytrain.engine.transfer import on_device
 from raytrain.errors import InputError
 from raytrain.samples.schema import DatasetSchema
 from raytrain.samples.seeds import reseed

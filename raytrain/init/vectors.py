@@ -109,6 +109,5 @@ def _lines(file: Source, encoding: str, note: Callable[[str], None]) -> Iterator
                 InputError(f"{cause} Vectors must be text, not word2vec's binary form.") if is_binary else error
             ) from None
     if unreadable:
-        note(
-            f"Skipped {len(unreadable):,} lines that are not {encoding}, from {file}:{unreadable[0]} on. init.encoding sets another."
-        )
+        where = f"from {file}:{unreadable[0]} on"
+        note(f"Skipped {len(unreadable):,} lines that are not {encoding}, {where}. init.encoding sets another.")

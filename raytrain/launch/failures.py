@@ -11,6 +11,11 @@ from types import FrameType
 from raytrain.errors import InputError, RaytrainError, StorageError, TrainingError
 
 _LOST_PEER = re.compile(r"gloo[/.:]|Connection (closed|reset)|NCCL|Broken pipe")
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory")
+_LESS_MEMORY = (
+    "Lower train.micro_batch_size, which leaves the batch as it is. If that is not enough, set "
+    "train.activation_checkpointing=true or train.shard_optimizer=true, or raise cluster.gpu_memory_fraction."
+)
 _OWN_CODE = tuple(str(Path(__file__).parents[1] / layer) for layer in ("launch", "engine", "samples"))
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
 
@@ -38,6 +43,9 @@ class WorkerFailure(Exception):
             return cls(str(error), bad_input=isinstance(error, InputError))
         if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
             return cls(f"{worker} lost contact with another worker: {str(error).splitlines()[0]}", lost_peer=True)
+        if isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)):
+            cause = ". ".join(str(error).splitlines()[0].split(". ")[:2]).rstrip(".")
+            return cls(f"{worker} ran out of memory: {cause}. {_LESS_MEMORY}", "OutOfMemoryError", step, may_pass=True)
         frames = traceback.extract_tb(error.__traceback__)
         # The frames that only lead from the launcher to the task say nothing of the fault.
         start = max((index for index, frame in enumerate(frames) if frame.filename.startswith(_OWN_CODE)), default=0)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raytrain.config.models import AwdSettings
+from raytrain.models.kernels import Linear
 
 State = dict[str, Tensor]
 
@@ -25,7 +26,7 @@ class AwdLanguageModel(nn.Module):
             else WeightDroppedLstm(inputs, outputs, settings.weight_drop)
             for index, (inputs, outputs) in enumerate(itertools.pairwise(widths))
         )
-        self.output = nn.Linear(settings.embedding, vocabulary_size)
+        self.output = Linear(settings.embedding, vocabulary_size)
         if settings.tied:
             self.output.weight = self.embedding.weight
         nn.init.uniform_(self.embedding.weight, -0.1, 0.1)

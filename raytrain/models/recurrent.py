@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raytrain.config.models import RecurrentSettings
+from raytrain.models.kernels import Linear
 
 _CELLS = {"lstm": nn.LSTM, "gru": nn.GRU, "rnn": nn.RNN}
 
@@ -20,7 +21,7 @@ class RecurrentLanguageModel(nn.Module):
         self.layers = nn.ModuleList(
             _CELLS[settings.kind](width, width, batch_first=True) for _ in range(settings.layers)
         )
-        self.output = nn.Linear(width, vocabulary_size)
+        self.output = Linear(width, vocabulary_size)
         if settings.tied:
             self.output.weight = self.embedding.weight
         if settings.init_range:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raytrain.config.models import TransformerSettings
+from raytrain.models.kernels import Linear
 
 _DEVIATION = 0.02
 
@@ -19,6 +20,7 @@ class Transformer(nn.Module):
         super().__init__()
         assert settings.context is not None
         self.context, self.dropout = settings.context, settings.dropout
+        self.attention_widths = settings.layers * settings.hidden
         self.embedding = nn.Embedding(vocabulary_size, settings.hidden)
         self.positions = nn.Embedding(self.context, settings.hidden)
         self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.layers))
@@ -72,7 +74,7 @@ class Block(nn.Module):
 
 
 def _linear(inputs: int, outputs: int, bias: bool, deviation: float) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, bias)
+    layer = Linear(inputs, outputs, bias)
     nn.init.normal_(layer.weight, std=deviation)
     if bias:
         nn.init.zeros_(layer.bias)

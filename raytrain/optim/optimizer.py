@@ -1,17 +1,20 @@
 """One phase's optimizer, with its groups, schedule and clipping. Its state is saved under the parameters' names."""
 
-from collections.abc import Callable, Collection
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from raytrain.config.importing import call, construct, implementation, resolve
 from raytrain.config.optimizers import OptimizerSettings
 from raytrain.config.section import Custom, SettingError
 from raytrain.errors import InputError
 from raytrain.nested import pack, unpack
-from raytrain.optim.kinds import Groups
+from raytrain.optim.kinds import FUSED, Groups, fused_step
 from raytrain.optim.schedules import Schedule, Span
 
 Parameters = dict[str, nn.Parameter]
@@ -23,6 +26,8 @@ class Optimizer:
     ) -> None:
         """`edges` names the matrices of the embeddings and the output."""
         self.settings, self.parameters, self._edges = settings, parameters, edges
+        self.own = set(parameters)
+        """Those that this worker updates, and keeps the state of."""
         try:
             self.schedule: Schedule[Any] = resolve(settings.schedule.target)(settings.schedule, span, settings.lr)
         except SettingError as error:
@@ -30,16 +35,31 @@ class Optimizer:
         self._inner = self._build(parameters)
         self._rates = [group.get("lr", settings.lr) for group in self._inner.param_groups]
 
-    def gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm([each.grad for each in self._trained()])  # type: ignore[misc]
+    def step(self, factor: float, divisor: Tensor) -> Tensor:
+        """Updates by the gradients over `divisor`, if their norm is finite, and returns that norm.
 
-    def step(self, factor: float, gradient_norm: Tensor) -> None:
-        """`factor` multiplies the rate of every group."""
-        if limit := self.settings.clip:
-            self._clip(limit, gradient_norm)
+        `factor` multiplies the rate of every group.
+        """
+        trained = {name: each for name, each in self.parameters.items() if each.grad is not None}
+        gradients = [each.grad for each in trained.values() if each.grad is not None]
+        norm = nn.utils.get_total_norm(gradients).to(divisor.device) / divisor
         for group, rate in zip(self._inner.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
-        self._inner.step()
+        limit, by_norm = self.settings.clip, self.settings.clip_kind == "norm"
+        if limit and by_norm:
+            divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1)
+        with _hidden([each for name, each in trained.items() if name not in self.own]):
+            if type(self._inner) in FUSED and not isinstance(self.settings, Custom) and (by_norm or not limit):
+                fused_step(self._inner, divisor, norm.isfinite())
+            elif gradients and norm.isfinite():
+                torch._foreach_div_(gradients, divisor)
+                clip = nn.utils.clip_grad_value_ if self.settings.clip_kind == "value" else nn.utils.clip_grad_norm_
+                for parameter in (
+                    (trained[name] for name in trained if name in self.own) if limit and not by_norm else ()
+                ):
+                    clip(parameter, limit)
+                self._inner.step()
+        return norm
 
     def state(self) -> tuple[str | None, dict[str, Tensor]]:
         """A user's optimizer may keep numbers and lists too, so its tensors come with a layout."""
@@ -69,7 +89,6 @@ class Optimizer:
         with_groups: bool = True,
     ) -> None:
         """Takes the state after at least one update. Only a parameter that has been frozen may lack its state."""
-        tensors = {key: value.clone() for key, value in tensors.items()}
         saved = self._flat_state(tensors, may_lack) if layout is None else unpack(layout, tensors)
         groups = self._inner.state_dict()["param_groups"]
         for group, kept in zip(groups, saved.pop("@groups", ()), strict=False):
@@ -77,7 +96,11 @@ class Optimizer:
         rest, indices = saved.pop("@rest", {}), {name: index for index, name in enumerate(self._ordered_names())}
         if unused := saved.keys() - indices.keys():
             raise _changed_code(f"has an unused {min(unused)}")
-        state = {indices[name]: values for name, values in saved.items()}
+        state = {
+            indices[name]: tree_map_only(Tensor, partial(_laid_out_as, self.parameters[name]), values)
+            for name, values in saved.items()
+            if name in self.own
+        }
         self._inner.load_state_dict({**rest, "state": state, "param_groups": groups})
 
     def _flat_state(self, tensors: dict[str, Tensor], may_lack: Callable[[str], bool]) -> dict[str, Any]:
@@ -89,17 +112,6 @@ class Optimizer:
             if keys:
                 raise _changed_code(f"{problem} {min(keys)}")
         return state
-
-    def _trained(self) -> list[nn.Parameter]:
-        return [each for each in self.parameters.values() if each.grad is not None]
-
-    def _clip(self, limit: float, gradient_norm: Tensor) -> None:
-        if self.settings.clip_kind == "norm":
-            nn.utils.clip_grads_with_norm_(self._trained(), limit, gradient_norm)
-            return
-        clip = nn.utils.clip_grad_value_ if self.settings.clip_kind == "value" else nn.utils.clip_grad_norm_
-        for parameter in self._trained():
-            clip(parameter, limit)
 
     def _ordered_names(self) -> list[str]:
         names = {id(parameter): name for name, parameter in self.parameters.items()}
@@ -132,6 +144,23 @@ def _groups(settings: OptimizerSettings, parameters: Parameters) -> Groups:
         members.setdefault((rate, decay), []).append(parameter)
     groups = [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay), group in members.items()]
     return [{key: value for key, value in group.items() if value is not None} for group in groups] or [{"params": []}]
+
+
+@contextlib.contextmanager
+def _hidden(parameters: list[nn.Parameter]) -> Iterator[None]:
+    """An optimizer passes over a parameter without a gradient, and makes no state for it."""
+    gradients = [each.grad for each in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    yield
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+
+
+def _laid_out_as(parameter: Tensor, state: Tensor) -> Tensor:
+    """A fused kernel pairs numbers by their place in memory, and a parameter may be channels-last."""
+    same_shape = state.shape == parameter.shape
+    return torch.empty_like(parameter, dtype=state.dtype, device="cpu").copy_(state) if same_shape else state.clone()
 
 
 def _is_kept(key: str, value: Any) -> bool:

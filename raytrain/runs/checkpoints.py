@@ -15,13 +15,15 @@ from raytrain.storage.records import DamagedError, Record, SealedRecord
 MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d+)-attempt-(\d+)")
 
+Contents = Mapping[str, bytes | bytearray]
+
 
 class StoredFile(Record):
     size: int
     sha256: str
 
     @classmethod
-    def of(cls, content: bytes) -> "StoredFile":
+    def of(cls, content: bytes | bytearray) -> "StoredFile":
         return cls(size=len(content), sha256=hashlib.sha256(content).hexdigest())
 
 

@@ -10,10 +10,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from raytrain.config.settings import CheckpointSettings
 from raytrain.errors import RaytrainError, StorageError
 from raytrain.runs.attempts import Attempt, Ending, Heartbeat
-from raytrain.runs.checkpoints import Checkpoint, Manifest
+from raytrain.runs.checkpoints import Checkpoint, Contents, Manifest
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.journal import Entry, JournalWriter
 from raytrain.runs.saving import CheckpointWriter
+from raytrain.storage.location import Location
 from raytrain.storage.retries import PATIENCE
 
 _HEARTBEAT_SECONDS = 2
@@ -43,9 +44,10 @@ class Recorder:
     def log(self, entry: Entry) -> None:
         self._journal.append(entry)
 
-    def log_sample(self, step: int, name: str, content: bytes, text: str | None) -> None:
-        entry = Entry(kind="sample", step=step, file=f"samples/step-{step:08d}-{name}", text=text)
-        self._samples.append((entry, content))
+    def log_sample(self, step: int, name: str, content: bytes, text: str | None) -> Location:
+        file = f"samples/step-{step:08d}-{name}"
+        self._samples.append((Entry(kind="sample", step=step, file=file, text=text), content))
+        return self.run.location / file
 
     def progress(self, step: int, epoch: int, metrics: dict[str, float]) -> None:
         """Notes where training is, and raises what has gone wrong in the background."""
@@ -55,7 +57,7 @@ class Recorder:
         if self._save and self._save.done():
             self.wait()
 
-    def save(self, serialize: Callable[[], tuple[Manifest, dict[str, bytes]]]) -> None:
+    def save(self, serialize: Callable[[], tuple[Manifest, Contents]]) -> None:
         """Starts a save, after the one in flight."""
         self.wait()
         self._save = self._saver.submit(lambda: self._writer.commit(*serialize()))

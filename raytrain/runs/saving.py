@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from raytrain.config.settings import CheckpointSettings
 from raytrain.errors import StorageError
-from raytrain.runs.checkpoints import MANIFEST, CheckpointName, Checkpoints, Manifest, Pointer, StoredFile
+from raytrain.runs.checkpoints import MANIFEST, CheckpointName, Checkpoints, Contents, Manifest, Pointer, StoredFile
 from raytrain.runs.initial import remove_initial
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError
@@ -25,7 +25,7 @@ class CheckpointWriter:
     """Those that are kept for good pile up, so their manifests are read only once."""
     _has_saved: bool = False
 
-    def commit(self, manifest: Manifest, files: dict[str, bytes]) -> None:
+    def commit(self, manifest: Manifest, files: Contents) -> None:
         name = CheckpointName(self.attempt, manifest.step)
         folder = self.checkpoints.location(name)
         self.require_owner()
@@ -71,7 +71,7 @@ class CheckpointWriter:
                 self.checkpoints.location(name).remove()
 
 
-def _write_files(folder: Location, files: dict[str, bytes]) -> None:
+def _write_files(folder: Location, files: Contents) -> None:
     try:
         for file, content in files.items():
             (folder / file).write(content)

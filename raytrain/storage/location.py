@@ -98,7 +98,7 @@ class Location:
         return [Location(path if self.is_local else self._fs.unstrip_protocol(path)) for path in sorted(paths)]
 
     @PATIENCE.retrying
-    def write(self, content: bytes) -> None:
+    def write(self, content: bytes | bytearray) -> None:
         with explained("write", self.url):
             if self.is_local:
                 try:

@@ -1,5 +1,7 @@
 """Adversarial training (Madry et al., 2018), with the clean loss mixed in or as TRADES (Zhang et al., 2019)."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -26,7 +28,7 @@ class AdversarialTraining(Classification):
         attack = self.attack.scaled(min(1, rows.epoch / settings.ramp_epochs)) if settings.ramp_epochs else self.attack
         attacked = attack.against_prediction(model, images) if trades else attack.against_labels(model, images, labels)
 
-        terms = {"epsilon": torch.tensor(attack.epsilon * len(labels), dtype=torch.float64)}
+        terms: dict[str, Any] = {"epsilon": attack.epsilon * len(labels)}
         if trades or settings.clean_weight:
             clean_logits = model(images)
             terms["clean_loss"] = self.cross_entropy(clean_logits, labels)
@@ -40,3 +42,9 @@ class AdversarialTraining(Classification):
         if settings.clean_weight:
             total = torch.lerp(total, terms["clean_loss"], settings.clean_weight)
         return Loss(total, len(labels), terms)
+
+    def flops(self) -> float:
+        """In forward passes: training takes three, and an attack's step two, as it needs no weight's gradient."""
+        trades = self.settings.loss == "trades"
+        passes = 3 + 2 * self.attack.steps + 3 * bool(trades or self.settings.clean_weight) + trades
+        return super().flops() * passes / 3

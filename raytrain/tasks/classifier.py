@@ -13,6 +13,7 @@ from raytrain.config.settings import EvalSettings
 from raytrain.config.tasks import ClassifierSettings, CustomAugmentationSettings
 from raytrain.data.images.schema import ImageSchema
 from raytrain.tasks.attacks import Attack
+from raytrain.tasks.flops import counted_flops
 from raytrain.tasks.images import as_input, color_jitter, crop_and_flip, mixup, own_augmentation, resized_crop
 from raytrain.tasks.metrics import auroc
 from raytrain.tasks.pictures import confusion_picture, image_grid
@@ -112,6 +113,9 @@ class Classification(Task):
             change = 0.5 + change / (2 * change.abs().max().clamp(min=1e-12))
             samples["attack"] = image_grid(torch.cat([images, attacked, change]), len(images))
         return samples
+
+    def flops(self) -> float:
+        return 3 * counted_flops(self.model, as_input(self.class_weights.new_zeros(1, *self.schema.shape)))
 
     def ranked_classes(self, pixels: Tensor) -> list[list[tuple[str, float]]]:
         """For each of these stored images, the classes with their probabilities, the likeliest first."""

@@ -62,7 +62,7 @@ def color_jitter(images: Tensor, strength: float) -> Tensor:
 
 def mixup(images: Tensor, labels: Tensor, alpha: float) -> tuple[Tensor, Tensor, Tensor]:
     """Blends each image with its neighbour (Zhang et al., 2018). Also gives the second labels, and their shares."""
-    concentration = torch.tensor(alpha, device=images.device)
+    concentration = torch.full((), float(alpha), device=images.device)
     shares = torch.distributions.Beta(concentration, concentration, validate_args=False).sample((len(images),))
     return images.lerp(images.roll(1, 0), shares.view(-1, 1, 1, 1)), labels.roll(1, 0), shares
 
@@ -81,4 +81,4 @@ def own_augmentation(settings: CustomAugmentationSettings) -> Callable[[Tensor],
 def _grey(images: Tensor) -> Tensor:
     if images.shape[1] != len(_LUMA):
         return images
-    return (images * images.new_tensor(_LUMA).view(-1, 1, 1)).sum(1, keepdim=True)
+    return _LUMA[0] * images[:, :1] + _LUMA[1] * images[:, 1:2] + _LUMA[2] * images[:, 2:]

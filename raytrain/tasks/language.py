@@ -24,6 +24,8 @@ from raytrain.data.token_batches import (
     window_lanes,
 )
 from raytrain.data.tokenizers.base import Tokenizer
+from raytrain.models.kernels import likeliest
+from raytrain.tasks.flops import token_flops
 from raytrain.tasks.reading import LanguageModel, logits_of
 from raytrain.tasks.task import Loss, Mode, Review, Sample, Slice, Task
 
@@ -78,6 +80,9 @@ class LanguageModelling(Task):
         length = self.settings.sample_tokens
         return {"sample": self.reader.generate("", length)} if length else {}
 
+    def flops(self) -> float:
+        return 3 * token_flops(self.model, self.settings.window)
+
     def batches(self, split: Split, batch_size: int, seed: int) -> Batches:
         window, text = self.settings.window, self._directed(split)
         corpora = [self._directed(corpus) for corpus in split.corpora()]
@@ -107,6 +112,6 @@ class LanguageModelling(Task):
 
 def _cross_entropy(logits: Tensor, targets: Tensor, carry: Any) -> Loss:
     logits, targets = logits.flatten(0, 1).float(), targets.flatten()  # (tokens, vocabulary), (tokens,)
-    correct = (logits.detach().argmax(1) == targets).sum()
+    correct = (likeliest(logits) == targets).sum()
     total = F.cross_entropy(logits, targets, reduction="sum", ignore_index=UNTRAINED)
     return Loss(total, (targets != UNTRAINED).sum(), {"accuracy": correct}, carry)

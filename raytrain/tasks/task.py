@@ -127,6 +127,10 @@ class Task(ABC):
     def after_evaluation(self, review: Review) -> None:  # noqa: B027
         """Called on one worker. What it changes in the model after a scheduled validation reaches all, and is saved."""
 
+    def flops(self) -> float | None:
+        """The arithmetic of training on one unit. With it, a run on known GPUs reports its utilisation."""
+        return None
+
     def batches(self, split: Split, batch_size: int, seed: int) -> Batches:
         return ShuffledRows(split, batch_size, seed)
 

@@ -17,7 +17,7 @@ def printable(text: str) -> str:
 def value_text(name: str, value: float) -> str:
     if not math.isfinite(value):
         return str(value)
-    if "accuracy" in name or name == "data_wait":
+    if "accuracy" in name or name in ("data_wait", "flop_utilisation"):
         return f"{value:.1%}"
     if name.endswith("lr") or abs(value) >= 1e9:
         return f"{value:.3g}"

@@ -14,7 +14,7 @@ def stepped(steps, **values):
     for _ in range(steps):
         layer.zero_grad()
         layer(torch.randn(4, 3)).square().sum().backward()
-        optimizer.step(1.0, optimizer.gradient_norm())
+        optimizer.step(1.0, torch.tensor(1.0))
     return layer, optimizer
 
 
@@ -54,3 +54,20 @@ def test_a_missing_or_unused_key_is_an_error():
         optimizer.load(None, {key: value for key, value in saved.items() if key != "bias/exp_avg"})
     with pytest.raises(InputError, match="has an unused gone/step"):
         optimizer.load(None, {**saved, "gone/step": torch.zeros(())})
+
+
+@pytest.mark.parametrize("kind", ["momentum", "adam"])
+def test_the_state_of_a_channels_last_kernel_comes_back_in_its_place(kind):
+    results = []
+    for reloads in (False, True):
+        torch.manual_seed(0)
+        layer = torch.nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+        optimizer = Optimizer(OptimizerSettings.model_validate({"kind": kind}), dict(layer.named_parameters()), Span(2))
+        for _ in range(2):
+            layer.zero_grad()
+            layer(torch.randn(2, 3, 4, 4)).square().sum().backward()
+            optimizer.step(1.0, torch.tensor(1.0))
+            if reloads:
+                optimizer.load(None, {key: value.contiguous() for key, value in optimizer.state()[1].items()})
+        results.append(layer.weight)
+    assert torch.equal(*results)

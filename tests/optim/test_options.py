@@ -41,7 +41,7 @@ def ours(**values):
     optimizer = Optimizer(
         OptimizerSettings.model_validate(values), named := parameters(), Span(10), {"embedding.weight"}
     )
-    return moved(named, lambda: optimizer.step(1.0, optimizer.gradient_norm()))
+    return moved(named, lambda: optimizer.step(1.0, torch.tensor(1.0)))
 
 
 def test_muon_is_torchs_on_hidden_matrices_and_adamw_on_the_rest():

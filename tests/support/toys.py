@@ -100,6 +100,11 @@ class Poisoned(Shrinking):
         return Loss(plain.total * poison, plain.count, {"age": age.sum()}, {"age": age})
 
 
+class Greedy(Shrinking):
+    def loss(self, rows):
+        return torch.empty(1 << 50)
+
+
 class Faulty(Shrinking):
     def __init__(self, model, rank):
         super().__init__(model)

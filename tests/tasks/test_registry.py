@@ -35,7 +35,7 @@ SMALL = {
     "width": 4,
     "widen": 1,
     "latent": 4,
-    "dropout": 0.1,
+    **dict.fromkeys(["dropout", "input_dropout", "layer_dropout", "weight_drop"], 0.1),
     "conditional": True,
 }
 STEPS = 28

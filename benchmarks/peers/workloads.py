@@ -1,0 +1,173 @@
+"""The workloads as a competent user writes them. Tensors have raytrain's names, so that all start from one file."""
+
+import json
+import sys
+import time
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+
+class Workload(nn.Module):
+    """`forward` gives the mean loss of a worker's rows."""
+
+    clip = None
+
+    def __init__(self, job):
+        super().__init__()
+        self.job, self.tuned, self.Linear = job, job["tuned"], nn.Linear
+        self.fused = {"fused": True} if self.tuned else {}
+        if self.tuned:
+            from raytrain.engine.allocator import keep_freed_memory
+            from raytrain.models.kernels import Linear
+
+            self.Linear = Linear
+            keep_freed_memory()
+
+
+class Lstm(Workload):
+    clip = 0.25
+
+    def build(self):
+        self.embedding, self.output = nn.Embedding(10000, 200), self.Linear(200, 10000)
+        self.layers = nn.ModuleList(nn.LSTM(200, 200, batch_first=True) for _ in range(2))
+        self.state = [None, None]
+
+    def forward(self, inputs, targets):
+        hidden = self.embedding(inputs)
+        for index, layer in enumerate(self.layers):
+            hidden, state = layer(hidden, self.state[index])
+            self.state[index] = tuple(each.detach() for each in state)
+        return F.cross_entropy(self.output(hidden).flatten(0, 1), targets.flatten())
+
+    def optimizer(self):
+        return torch.optim.SGD(self.parameters(), 20, **self.fused)
+
+
+class Block(nn.Module):
+    def __init__(self, width, heads, linear):
+        super().__init__()
+        self.heads = heads
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width, bias=False), nn.LayerNorm(width, bias=False)
+        self.attention_in, self.attention_out = linear(width, 3 * width, False), linear(width, width, False)
+        self.mlp_in, self.mlp_out = linear(width, 4 * width, False), linear(4 * width, width, False)
+
+    def forward(self, hidden):
+        parts = self.attention_in(self.attention_norm(hidden)).chunk(3, 2)
+        query, key, value = (each.unflatten(2, (self.heads, -1)).transpose(1, 2) for each in parts)
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        hidden = hidden + self.attention_out(attended.transpose(1, 2).flatten(2))
+        return hidden + self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(hidden))))
+
+
+class Gpt(Workload):
+    clip = 1.0
+
+    def build(self):
+        self.embedding, self.positions = nn.Embedding(65, 128), nn.Embedding(64, 128)
+        self.blocks = nn.Sequential(*(Block(128, 4, self.Linear) for _ in range(4)))
+        self.norm, self.output = nn.LayerNorm(128, bias=False), self.Linear(128, 65, False)
+        self.output.weight = self.embedding.weight
+
+    def forward(self, inputs, targets):
+        logits = self.output(self.norm(self.blocks(self.embedding(inputs) + self.positions.weight)))
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    def optimizer(self):
+        groups = [
+            {"params": [each for each in self.parameters() if (each.ndim > 1) == decays], "weight_decay": 0.1 * decays}
+            for decays in (True, False)
+        ]
+        return torch.optim.AdamW(groups, 1e-3, (0.9, 0.99), **self.fused)
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.added = (outputs - inputs) // 2
+        self.first = nn.Conv2d(inputs, outputs, 3, 2 if self.added else 1, 1, bias=False)
+        self.second = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.first_norm, self.second_norm = nn.BatchNorm2d(outputs), nn.BatchNorm2d(outputs)
+
+    def forward(self, maps):
+        change = self.second_norm(self.second(self.first_norm(self.first(maps)).relu_()))
+        shortcut = F.pad(maps[:, :, ::2, ::2], (0, 0, 0, 0, self.added, self.added)) if self.added else maps
+        return (change + shortcut).relu_()
+
+
+class ResNet(Workload):
+    def build(self):
+        widths = [16] * 3 + [32] * 3 + [64] * 3
+        self.normalize = nn.Module()
+        for name in ("mean", "deviation"):
+            self.normalize.register_buffer(name, torch.zeros(3, 1, 1))
+        self.stem = nn.Sequential(nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU(True))
+        self.blocks, self.output = nn.Sequential(*map(Residual, [16, *widths], widths)), nn.Linear(64, 10)
+
+    def logits(self, images):
+        images = (images - self.normalize.mean) / self.normalize.deviation
+        return self.output(self.blocks(self.stem(images)).mean((2, 3)))
+
+    def augmented(self, pixels):
+        padded, draws = F.pad(pixels, (0, 0, 4, 4, 4, 4)), torch.randint(9, (len(pixels), 2)).tolist()
+        crops = torch.stack([each[y : y + 32, x : x + 32] for each, (y, x) in zip(padded, draws, strict=True)])
+        crops = crops.where(torch.rand(len(crops), 1, 1, 1, device=crops.device) < 0.5, crops.flip(2))
+        images = crops.permute(0, 3, 1, 2)  # This is channels-last.
+        return (images if self.tuned else images.contiguous()) / 255
+
+    def forward(self, pixels, labels):
+        return F.cross_entropy(self.logits(self.augmented(pixels)), labels)
+
+    def optimizer(self):
+        return torch.optim.SGD(self.parameters(), 0.1, 0.9, weight_decay=1e-4, **self.fused)
+
+
+class Pgd(ResNet):
+    def forward(self, pixels, labels):
+        images, epsilon = self.augmented(pixels), 8 / 255
+        attacked = (images + torch.empty_like(images).uniform_(-epsilon, epsilon)).clamp(0, 1)
+        self.eval()
+        for _ in range(10):
+            (gradient,) = torch.autograd.grad(F.cross_entropy(self.logits(attacked.requires_grad_()), labels), attacked)
+            change = attacked.detach() + 2 / 255 * gradient.sign() - images
+            attacked = (images + change.clamp(-epsilon, epsilon)).clamp(0, 1)
+        self.train()
+        return F.cross_entropy(self.logits(attacked), labels)
+
+
+def job_of_command():
+    return json.loads(sys.argv[1])
+
+
+def load(job, rank, workers):
+    """The model, and this worker's rows of each step. They are in memory, so that the peers pay nothing for data."""
+    torch.set_num_threads(1)
+    torch.manual_seed(rank)
+    model = {"lstm": Lstm, "gpt": Gpt, "resnet": ResNet, "pgd": Pgd}[job["workload"]](job)
+    model.build()
+    model.load_state_dict(safetensors.torch.load_file(job["weights"]))
+    stored = np.load(job["batches"])
+    batches = [
+        [torch.tensor(stored[f"{step}/{column}"]).chunk(workers)[rank] for column in range(2)]
+        for step in range(job["steps"])
+    ]
+    return model, batches
+
+
+class Log:
+    """Waits for the device only at the first step and at each record, as raytrain does."""
+
+    def __init__(self, job, rank):
+        self.job, self.rank, self.losses, self.times = job, rank, [], {}
+
+    def step(self, loss):
+        self.losses.append(loss.detach())
+        if (step := len(self.losses)) == 1 or step % self.job["every"] == 0:
+            loss.item()
+            self.times[step] = time.time()
+        if step == self.job["steps"]:
+            with open(f"{self.job['out']}/rank-{self.rank}.json", "w") as file:
+                json.dump({"times": self.times, "losses": torch.stack(self.losses).tolist()}, file)

@@ -1,0 +1,213 @@
+"""Trains the same models from the same weights and batches under raytrain and its peers, in alternating runs.
+
+    python benchmarks/throughput.py --data DIR --peer-python peers/bin/python
+
+DIR has ptb/ptb.train.txt, tinyshakespeare/input.txt and cifar10/train.parquet. `--peer-python` has Lightning and
+Accelerate installed. raytrain runs as shipped: through Ray, with MLflow, checkpoints and `train.exact`.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+import raytrain
+from raytrain.config.loading import load_config
+from raytrain.data.batches import Position
+from raytrain.data.dataset import Dataset
+from raytrain.engine.building import build_batches, build_task
+from raytrain.runs.folder import RunFolder
+from raytrain.runs.journal import JournalReader
+from raytrain.storage.location import Location
+
+PEERS = Path(__file__).resolve().with_name("peers")
+# Only the training steps are compared.
+STEPS_ALONE = ["optimizer.schedule.kind=constant", "eval.splits=[]", "eval.final_splits=[]"]
+ATTACK = ["task.kind=adversarial", "task.attack={kind: pgd, epsilon: 8/255, steps: 10, step_size: 2/255}"]
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: str
+    file: str
+    steps: int
+    warm_up: int
+    every: int = 10
+    overrides: tuple[str, ...] = ()
+
+
+WORKLOADS = {
+    "lstm": Workload("ptb-small", "ptb/ptb.train.txt", 140, 40, overrides=("data.valid_fraction=0",)),
+    "gpt": Workload("shakespeare-gpt-cpu", "tinyshakespeare/input.txt", 260, 60),
+    "resnet": Workload("cifar10-resnet20", "cifar10/train.parquet", 70, 20),
+    "pgd": Workload("cifar10-resnet20", "cifar10/train.parquet", 10, 2, 2, tuple(ATTACK)),
+}
+SCRIPTS = {
+    "plain": "with_torchrun.py",
+    "tuned": "with_torchrun.py",
+    "lightning": "with_lightning.py",
+    "accelerate": "with_accelerate.py",
+    "ray-plain": "with_ray_train.py",
+    "ray-tuned": "with_ray_train.py",
+}
+# These are raytrain too. With two slices or fewer the stock all-reduce is exact, so `train.exact` is tried on four.
+VARIANTS = {"raytrain": [], "exact": ["train.exact=true"], "inexact": ["train.exact=false"]}
+
+
+@dataclass(frozen=True)
+class Result:
+    step_seconds: float
+    first_step_seconds: float
+    largest_mb: float
+    total_mb: float
+    losses: list[float]
+    """The mean over each record's steps."""
+
+
+class Contest:
+    """One workload, ready for any contender."""
+
+    def __init__(self, name: str, options: argparse.Namespace, scale: int = 1) -> None:
+        self.name, self.options, self.workload = name, options, WORKLOADS[name]
+        workload, workers = self.workload, options.workers
+        self.steps, self.warm_up = scale * workload.steps, scale * workload.warm_up
+        self.settings = [f"data.train={options.data}/{workload.file}", f"data.dir={os.getcwd()}/data", *STEPS_ALONE]
+        self.settings += [*workload.overrides, f"train.steps={self.steps}", f"log.every_steps={workload.every}"]
+        self.batch_size = load_config(workload.config).train.batch_size
+        self.settings += [f"cluster.workers={workers}", f"train.micro_batch_size={self.batch_size // workers}"]
+        self.settings += ["train.precision=fp32", f"cluster.gpus_per_worker={int(options.device == 'cuda')}"]
+        self.job = {"workload": name, "steps": self.steps, "every": workload.every, "workers": workers}
+        self.job |= {"device": options.device, **self._write_inputs()}
+
+    def run(self, contender: str) -> Result:
+        with tempfile.TemporaryDirectory(dir=os.getcwd()) as out:
+            started, memory = time.time(), watched(self._command(contender, out))
+            times, losses = self._own_record(out) if contender in VARIANTS else self._peer_record(out)
+        steady = (times[self.steps] - times[self.warm_up]) / (self.steps - self.warm_up)
+        return Result(steady, times[1] - started, *memory, losses)
+
+    def _write_inputs(self) -> dict[str, str]:
+        import safetensors.torch
+
+        config = load_config(self.workload.config, self.settings)
+        dataset = Dataset.open(Location.of(raytrain.prepare(self.workload.config, *self.settings, quiet=True)["dir"]))
+        task = build_task(config, dataset.schema, torch.device("cpu"))
+        files = {"weights": os.path.abspath(f"{self.name}.safetensors"), "batches": os.path.abspath(f"{self.name}.npz")}
+        weights = {name: tensor.clone() for name, tensor in task.model.state_dict().items()}
+        safetensors.torch.save_file(weights, files["weights"])
+        batches, columns = build_batches(config, task, dataset), {}
+        for step in range(self.steps):
+            rows = batches.read(position := batches.after(Position(0, 0), step), 0, batches.size(position))
+            first, second = (rows["image"], rows["label"]) if "image" in rows else (rows["inputs"], rows["targets"])
+            columns |= {f"{step}/0": first, f"{step}/1": second.astype(np.int64)}
+        np.savez(files["batches"], **columns)
+        return files
+
+    def _command(self, contender: str, out: str) -> list[str]:
+        python = self.options.peer_python if contender in ("lightning", "accelerate") else sys.executable
+        torchrun = [python, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--standalone"]
+        torchrun += [f"--nproc-per-node={self.options.workers}"]
+        if contender in SCRIPTS:
+            job = json.dumps({**self.job, "out": out, "tuned": "tuned" in contender})
+            return [*([python] if contender.startswith("ray") else torchrun), str(PEERS / SCRIPTS[contender]), job]
+        own = ["-m", "raytrain", "train", self.workload.config, *self.settings, f"run.dir={out}/run"]
+        own += VARIANTS[contender] + [f"train.micro_batch_size={self.batch_size // 4}"] * (contender != "raytrain")
+        through_ray = contender == "raytrain" and self.options.device == "cpu"
+        return [python, *own] if through_ray else [*torchrun, *own, "tracking.uri=none"]
+
+    def _own_record(self, out: str) -> tuple[dict[int, float], list[float]]:
+        entries = list(JournalReader(RunFolder.open(f"{out}/run")).new_entries())
+        records = [entry for entry in entries if "train/loss" in entry.metrics]
+        first = next(entry.time for entry in entries if entry.kind == "system")  # It follows the first step.
+        return {1: first} | {each.step: each.time for each in records}, [each.metrics["train/loss"] for each in records]
+
+    def _peer_record(self, out: str) -> tuple[dict[int, float], list[float]]:
+        ranks = [json.loads(file.read_text()) for file in sorted(Path(out).glob("rank-*.json"))]
+        assert len(ranks) == self.options.workers
+        losses = np.mean([rank["losses"] for rank in ranks], 0).reshape(-1, self.workload.every).mean(1)
+        return {int(step): when for step, when in ranks[0]["times"].items()}, losses.tolist()
+
+
+def watched(command: list[str]) -> tuple[float, float]:
+    """Runs it. Gives the peak private memory, in MB, of its largest process and of all together."""
+    largest = total = 0
+    with tempfile.TemporaryFile("w+") as log, psutil.Popen(command, stdout=log, stderr=log) as process:
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                family = [each.memory_info() for each in (process, *process.children(recursive=True))]
+                sizes = [(each.rss - each.shared) / 1e6 for each in family]
+                largest, total = max(largest, *sizes), max(total, sum(sizes))
+            with contextlib.suppress(psutil.TimeoutExpired):
+                process.wait(1)
+        log.seek(0)
+        if process.returncode:
+            raise subprocess.SubprocessError(f"{command} failed:\n{log.read()[-4000:]}")
+    return largest, total
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def report(results: dict[str, dict[str, list[Result]]]) -> bool:
+    """Ratios pair the runs of one round, against the first contender. Returns whether all losses agree."""
+    ratios: dict[str, list[float]] = {}
+    agree = True
+    for name, contenders in results.items():
+        base, ours = next(iter(contenders.items()))
+        print(
+            f"\n| {name} | Step, ms | Speed of {base} over it | First step, s | Largest, MB | All, MB | Loss off by |"
+        )
+        for contender, runs in contenders.items():
+            paired = [run.step_seconds / own.step_seconds for run, own in zip(runs, ours, strict=True)]
+            ratios.setdefault(contender, []).append(statistics.median(paired))
+            # Augmentation draws other numbers in each, and rounding grows, so the means over the run are compared.
+            off = max(abs(np.mean(run.losses) / np.mean(ours[0].losses) - 1) for run in runs)
+            agree &= bool(off < 0.1)
+            step, first, largest, total = np.median([list(asdict(run).values())[:4] for run in runs], 0)
+            figures = f"{1000 * step:.1f} | {spread(paired)} | {first:.1f} | {largest:.0f} | {total:.0f} | {off:.2%}"
+            print(f"| {contender} | {figures} |")
+    print(
+        "\nGeometric means:", ", ".join(f"{key} {statistics.geometric_mean(each):.2f}" for key, each in ratios.items())
+    )
+    return agree
+
+
+def compare(options: argparse.Namespace, contenders: list[str], scale: int = 1) -> bool:
+    results: dict[str, dict[str, list[Result]]] = {}
+    for name in options.workloads:
+        contest, results[name] = Contest(name, options, scale), {contender: [] for contender in contenders}
+        for index in range(options.rounds):
+            for contender in contenders[:: -1 if index % 2 else 1]:
+                results[name][contender].append(result := contest.run(contender))
+                figures = f"{1000 * result.step_seconds:.1f} ms, first step at {result.first_step_seconds:.1f} s"
+                print(f"{name}, {contender}: {figures}, loss {np.mean(result.losses):.4f}", file=sys.stderr, flush=True)
+    return report(results)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=os.path.abspath, required=True)
+    parser.add_argument("--peer-python", type=os.path.abspath, default=sys.executable)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contenders", nargs="+", choices=[*VARIANTS, *SCRIPTS], default=["raytrain", *SCRIPTS])
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args(namespace=argparse.Namespace(workers=2, device="cpu"))
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        if not compare(options, options.contenders):
+            sys.exit("The losses do not agree.")
+
+
+if __name__ == "__main__":
+    main()
