@@ -33,7 +33,7 @@ from raytrain.storage.location import Location
 
 PEERS = Path(__file__).resolve().with_name("peers")
 # Only the training steps are compared.
-STEPS_ALONE = ["optimizer.schedule.kind=constant", "eval.splits=[]", "eval.final_splits=[]"]
+STEPS_ALONE = ["optimizer.schedule={kind: constant, warmup_steps: 0}", "eval.splits=[]", "eval.final_splits=[]"]
 ATTACK = ["task.kind=adversarial", "task.attack={kind: pgd, epsilon: 8/255, steps: 10, step_size: 2/255}"]
 
 
@@ -48,10 +48,10 @@ class Workload:
 
 
 WORKLOADS = {
-    "lstm": Workload("ptb-small", "ptb/ptb.train.txt", 140, 40, overrides=("data.valid_fraction=0",)),
-    "gpt": Workload("shakespeare-gpt-cpu", "tinyshakespeare/input.txt", 260, 60),
-    "resnet": Workload("cifar10-resnet20", "cifar10/train.parquet", 70, 20),
-    "pgd": Workload("cifar10-resnet20", "cifar10/train.parquet", 10, 2, 2, tuple(ATTACK)),
+    "lstm": Workload("ptb-small", "ptb/ptb.train.txt", 120, 40, overrides=("data.valid_fraction=0",)),
+    "gpt": Workload("shakespeare-gpt-cpu", "tinyshakespeare/input.txt", 220, 60),
+    "resnet": Workload("cifar10-resnet20", "cifar10/train.parquet", 30, 10),
+    "pgd": Workload("cifar10-resnet20", "cifar10/train.parquet", 5, 1, 1, tuple(ATTACK)),
 }
 SCRIPTS = {
     "plain": "with_torchrun.py",
@@ -61,8 +61,9 @@ SCRIPTS = {
     "ray-plain": "with_ray_train.py",
     "ray-tuned": "with_ray_train.py",
 }
-# These are raytrain too. With two slices or fewer the stock all-reduce is exact, so `train.exact` is tried on four.
-VARIANTS = {"raytrain": [], "exact": ["train.exact=true"], "inexact": ["train.exact=false"]}
+# These are raytrain too. All but the first exchange gradients over gloo, as workers on several machines do.
+VARIANTS = {"raytrain": [], "raytrain-gloo": [], "exact": ["train.exact=true"], "inexact": ["train.exact=false"]}
+CONTENDERS = ["raytrain", "plain", "lightning", "accelerate", "ray-plain", "ray-tuned", "raytrain-gloo"]
 
 
 @dataclass(frozen=True)
@@ -122,9 +123,11 @@ class Contest:
             job = json.dumps({**self.job, "out": out, "tuned": "tuned" in contender})
             return [*([python] if contender.startswith("ray") else torchrun), str(PEERS / SCRIPTS[contender]), job]
         own = ["-m", "raytrain", "train", self.workload.config, *self.settings, f"run.dir={out}/run"]
-        own += VARIANTS[contender] + [f"train.micro_batch_size={self.batch_size // 4}"] * (contender != "raytrain")
-        through_ray = contender == "raytrain" and self.options.device == "cpu"
-        return [python, *own] if through_ray else [*torchrun, *own, "tracking.uri=none"]
+        if VARIANTS[contender]:  # With two slices the stock all-reduce is exact, so there would be nothing to pay.
+            own += [*VARIANTS[contender], f"train.micro_batch_size={self.batch_size // 4}"]
+        through_ray = not VARIANTS[contender] and self.options.device == "cpu"
+        variables = ["env", f"RAYTRAIN_SHARED_MEMORY={int(contender == 'raytrain')}"]
+        return [*variables, python, *own] if through_ray else [*variables, *torchrun, *own, "tracking.uri=none"]
 
     def _own_record(self, out: str) -> tuple[dict[int, float], list[float]]:
         entries = list(JournalReader(RunFolder.open(f"{out}/run")).new_entries())
@@ -201,7 +204,7 @@ def main() -> None:
     parser.add_argument("--data", type=os.path.abspath, required=True)
     parser.add_argument("--peer-python", type=os.path.abspath, default=sys.executable)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--contenders", nargs="+", choices=[*VARIANTS, *SCRIPTS], default=["raytrain", *SCRIPTS])
+    parser.add_argument("--contenders", nargs="+", choices=[*VARIANTS, *SCRIPTS], default=CONTENDERS)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args(namespace=argparse.Namespace(workers=2, device="cpu"))
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):

@@ -1,6 +1,7 @@
 """Adds up the gradients of a batch's slices, across the workers."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrain.engine.group import Group
+from raytrain.engine.shared_memory import shared_bytes
 
 Compute = Callable[[], Tensor]
 
@@ -106,14 +108,53 @@ class OrderedSum(AllReduceSum):
         sent = nn.functional.pad(flat, (0, -len(flat) % self._workers))
         received = torch.empty_like(sent)
         self._arriving.append((dist.all_to_all_single(received, sent, async_op=True), flat, received))
-        unchanged: Future[Tensor] = Future(devices=[flat.device] if flat.is_cuda else None)
-        unchanged.set_result(flat)
-        return unchanged
+        return _unchanged(flat)
+
+
+class SharedSum(AllReduceSum):
+    """On one machine, each rank puts its slice's gradient where the others can read it, and adds up all in order."""
+
+    def __init__(self, parameters: list[nn.Parameter], group: Group, blocks: list[Tensor]) -> None:
+        # A round takes one half of each block. A rank may then write the next while another still reads the last.
+        self._halves = itertools.cycle(zip(*(block.view(torch.float32).chunk(2) for block in blocks), strict=True))
+        self._round, self._buckets = next(self._halves), list[Tensor]()
+        self._earlier: list[Tensor] | None = None
+        super().__init__(parameters, group)
+        self.add(None, last=True)  # As in OrderedSum.
+
+    def add(self, compute: Compute | None, last: bool) -> None:
+        self.clear()
+        self._round, self._buckets = next(self._halves), []
+        self._ddp(compute).backward(inputs=self.parameters)
+        self._group.any(True)
+        sizes = [len(bucket) for bucket in self._buckets]
+        terms = [*filter(None, [self._earlier]), *(gradient.split(sizes) for gradient in self._round)]
+        sums = self._buckets if last else self._earlier or [torch.empty_like(each) for each in self._buckets]
+        for total, (first, second, *rest) in zip(sums, zip(*terms, strict=True), strict=True):
+            torch.add(first, second, out=total)
+            for part in rest:
+                total.add_(part)
+        self._earlier = None if last else sums
+
+    def _exchange(self, bucket: GradBucket) -> Future[Tensor]:
+        flat, start = bucket.buffer(), sum(map(len, self._buckets))
+        self._round[self._group.rank][start : start + len(flat)] = flat
+        self._buckets.append(flat)
+        return _unchanged(flat)
+
+
+def _unchanged(bucket: Tensor) -> Future[Tensor]:
+    done: Future[Tensor] = Future(devices=[bucket.device] if bucket.is_cuda else None)
+    done.set_result(bucket)
+    return done
 
 
 def gradient_sum(parameters: list[nn.Parameter], group: Group, slices: int, exact: bool) -> LocalSum:
     if group.size == 1 or not parameters:
         return LocalSum(parameters)
+    can_share = exact and all(each.dtype == torch.float32 for each in parameters)
+    if can_share and (blocks := shared_bytes(2 * sum(each.nbytes for each in parameters), group)):
+        return SharedSum(parameters, group, blocks)
     # Two numbers and some zeros have the same sum in any order.
     return (OrderedSum if exact and slices > 2 else AllReduceSum)(parameters, group)
 

@@ -1,6 +1,7 @@
 """`train.profile`: a trace of some steps on rank 0, and where their time went."""
 
 import contextlib
+import os
 import tempfile
 import threading
 import time
@@ -27,6 +28,7 @@ class Profile:
     def after_step(self) -> None:
         self._seen += 1
         if self._wanted and self._seen == _WARM_UP_STEPS:
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it announces its start and its stop.
             self._trace = torch.profiler.profile(acc_events=True)
             self._trace.start()
             self._group.pulse.begin, self._since = self._begin, time.perf_counter()

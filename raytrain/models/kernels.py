@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 # Below this many multiplications, rearranging the weights costs oneDNN more than it gains.
-_LARGE_PRODUCT = 1 << 26
+_LARGE_PRODUCT = 1 << 24
 _GPU_TILE = 64
 
 

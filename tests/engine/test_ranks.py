@@ -1,8 +1,12 @@
 """The same bits on any number of workers."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 import raytrain
+from raytrain.engine import update
 from tests.support.ranks import KillAfter, finish_on, train_on
 from tests.support.runs import TRANSFORMER, curve, entries, stored, train, warnings
 from tests.support.toys import toy, witnessed
@@ -105,3 +109,36 @@ def test_too_many_non_finite_gradients_in_a_row_end_the_run():
     with pytest.raises(raytrain.TrainingError, match="diverged: 3 gradients in a row"):
         train("train.max_skipped=2", config=toy("Poisoned", epochs=[0.1, 0.3, 0.4, 0.5]))
     assert "up to step 6" in raytrain.status("run").error
+
+
+def note_the_exchange(rank):
+    choose = update.gradient_sum
+
+    def noted(*arguments):
+        Path(type(chosen := choose(*arguments)).__name__).touch()
+        return chosen
+
+    update.gradient_sum = noted
+
+
+def with_rank_one_elsewhere(rank):
+    note_the_exchange(rank)
+    if rank:
+        os.environ["RAYTRAIN_SHARED_MEMORY"] = "0"
+
+
+@pytest.mark.parametrize(
+    ("workers", "slice_size", "setup", "exchange"),
+    [
+        (2, 4, note_the_exchange, "SharedSum"),
+        (2, 3, note_the_exchange, "SharedSum"),
+        (3, 1, note_the_exchange, "SharedSum"),
+        (2, 3, with_rank_one_elsewhere, "OrderedSum"),
+    ],
+)
+def test_shared_memory_and_gloo_give_one_workers_bits(workers, slice_size, setup, exchange):
+    """The model has two of DDP's buckets."""
+    settings = {"model.hidden": 160, "train.micro_batch_size": slice_size, "train.steps": 5}
+    alone = train(settings, "run.dir=alone")
+    assert finish_on(workers, settings, setup=setup).weights_sha256 == alone.weights_sha256
+    assert [path.name for path in Path().glob("*Sum")] == [exchange]

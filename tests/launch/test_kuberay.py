@@ -97,7 +97,11 @@ def test_the_shipped_cluster_and_image_have_the_tested_ray():
 
 
 def test_text_and_modules_arrive_unchanged(kubectl):
-    files = {"net.py": "# coding: latin-1\r\n# é\r\nx = '$(y)'  \n", "parts/__init__.py": "", "parts/old one.py": "\ttab\n"}
+    files = {
+        "net.py": "# coding: latin-1\r\n# é\r\nx = '$(y)'  \n",
+        "parts/__init__.py": "",
+        "parts/old one.py": "\ttab\n",
+    }
     for name, text in files.items():
         Path("code", name).parent.mkdir(parents=True, exist_ok=True)
         Path("code", name).write_bytes(text.encode("latin-1" if name == "net.py" else "utf-8"))
