@@ -4,7 +4,7 @@ BIN := .venv/bin
 ISOLATE ?= $(shell ../shared/tools/loopback-only true 2>/dev/null && echo ../shared/tools/loopback-only)
 WITH_TOOLS = PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin" $(ISOLATE)
 
-.PHONY: demo test test-clusters lint docs setup
+.PHONY: demo test test-clusters test-gpu lint docs setup
 
 demo: .venv/installed
 	$(ISOLATE) $(BIN)/raytrain train demo
@@ -16,6 +16,10 @@ test: setup
 
 test-clusters: setup
 	$(WITH_TOOLS) $(BIN)/pytest -m clusters $(ARGS)
+
+# It installs nothing, and needs neither Ray nor MLflow: a GPU machine has a torch of its own.
+test-gpu:
+	$(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m pytest tests/engine/test_gpu.py $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -125,7 +125,7 @@ class Contest:
         own = ["-m", "raytrain", "train", self.workload.config, *self.settings, f"run.dir={out}/run"]
         if VARIANTS[contender]:  # With two slices the stock all-reduce is exact, so there would be nothing to pay.
             own += [*VARIANTS[contender], f"train.micro_batch_size={self.batch_size // 4}"]
-        through_ray = not VARIANTS[contender] and self.options.device == "cpu"
+        through_ray = not VARIANTS[contender] and self.options.workers > 1
         variables = ["env", f"RAYTRAIN_SHARED_MEMORY={int(contender == 'raytrain')}"]
         return [*variables, python, *own] if through_ray else [*variables, *torchrun, *own, "tracking.uri=none"]
 

@@ -91,6 +91,9 @@ data:
       micro_batch_size: 10
       precision: auto
       compile: false
+      activation_checkpointing: false
+      shard_optimizer: false
+      profile: null
       exact: null
       max_skipped: 10
     eval:
@@ -119,6 +122,7 @@ data:
       - 1
       - 2
       gpus_per_worker: 1.0
+      gpu_memory_fraction: null
       cpus_per_worker: 1
       accelerator_type: null
       resources: {}

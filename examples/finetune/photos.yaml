@@ -20,9 +20,10 @@ optimizer:
   lr: 3e-3
   weight_decay: 0.01
   schedule: {kind: cosine, warmup_steps: 5}
-  freeze: {exclude: network.classifier, until_epoch: 1}
+  # The norms keep their pretrained statistics: new ones would shift every feature under the head.
+  freeze: "*.running_mean"
   groups:
-    backbone: {exclude: network.classifier, lr_factor: 0.1}
+    backbone: {exclude: network.classifier, lr_factor: 0.1, until_epoch: 1}
 train:
   epochs: 4
   batch_size: 64

@@ -124,6 +124,18 @@ def test_a_signal_or_a_stop_saves_the_step_that_was_reached(how, exit_status):
     assert train(limit).weights_sha256 == train(limit, "run.dir=unbroken").weights_sha256
 
 
+def test_one_process_trains_where_ray_and_mlflow_are_not_installed():
+    script = "import sys; sys.modules.update(ray=None, mlflow=None); from raytrain.cli import main; main()"
+    subprocess.run([sys.executable, "-c", script, "train", "job.yaml", "train.steps=2"], check=True)
+    assert raytrain.status("run").state == "finished"
+
+
+@pytest.mark.parametrize("command", app.registered_commands, ids=lambda command: command.callback.__name__)
+def test_every_commands_help_has_an_example(command):
+    name = command.callback.__name__
+    assert f"Example: raytrain {name} " in " ".join(run(name, "--help").stdout.split())
+
+
 @pytest.mark.parametrize("arguments", [["--help"], ["status", "run"], ["train", "job.yaml", "model.hiden=1"]])
 def test_quick_commands_import_nothing_heavy(arguments):
     train("train.steps=1")

@@ -1,23 +1,69 @@
 import pytest
 import torch
 
+import raytrain
+from raytrain.engine.loop import Loop
+from tests.support.images import IMAGES
 from tests.support.ranks import KillAfter, finish_on, train_on
-from tests.support.runs import TRANSFORMER, curve, train
+from tests.support.runs import LSTM, TRANSFORMER, curve, entries, train
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device"),
-    pytest.mark.usefixtures("corpus"),
+    pytest.mark.usefixtures("corpus", "images"),
 ]
 ON_GPU = {"cluster.gpus_per_worker": 1, "train.exact": True, "checkpoint.every_steps": 7}
 
 
-@pytest.mark.parametrize("model", [{}, TRANSFORMER])
-def test_a_killed_and_resized_gpu_run_ends_with_the_same_bits(model):
-    unbroken = train(ON_GPU, model, "run.dir=unbroken")
+RESNET = {"model.kind": "resnet", "model.layers": 8, "optimizer.kind": "momentum", "train.steps": 30}
+CASES = [
+    (LSTM, {}),
+    (LSTM, TRANSFORMER),
+    (LSTM, {**TRANSFORMER, "train.precision": "fp16"}),
+    (LSTM, {**TRANSFORMER, "train.activation_checkpointing": True, "train.shard_optimizer": True}),
+    (IMAGES, {**RESNET, "optimizer.lr": 0.05, "task.flip": True, "train.precision": "tf32"}),
+]
+
+
+@pytest.mark.parametrize(("config", "settings"), CASES)
+def test_a_killed_run_ends_with_the_same_bits_on_two_ranks(config, settings):
+    """On a machine with one GPU they share it, over gloo."""
+    unbroken = train(ON_GPU, settings, "run.dir=unbroken", config=config)
     assert curve("train/loss", "unbroken")[30] < curve("train/loss", "unbroken")[1]
-    train_on(1, ON_GPU, model, setup=KillAfter(17))
-    assert finish_on(2, ON_GPU, model).weights_sha256 == unbroken.weights_sha256
+    train_on(1, ON_GPU, settings, config=config, setup=KillAfter(17))
+    assert finish_on(2, ON_GPU, settings, config=config).weights_sha256 == unbroken.weights_sha256
+
+
+@pytest.mark.parametrize(("config", "settings"), CASES[:3] + CASES[4:])
+def test_an_ordinary_step_does_not_wait_for_the_gpu(config, settings, monkeypatch):
+    step = Loop.step
+
+    def watched(loop):
+        torch.cuda.set_sync_debug_mode("error" if 2 <= loop.progress.step < 5 else "default")
+        try:
+            step(loop)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Loop, "step", watched)
+    assert train(settings, "cluster.gpus_per_worker=1", "train.steps=6", "log.every_steps=6", config=config).step == 6
+
+
+def test_cuda_graphs_train_as_eager_does():
+    settings = {**TRANSFORMER, "cluster.gpus_per_worker": 1, "model.dropout": 0, "train.micro_batch_size": 4}
+    train(settings, "run.dir=eager", "train.steps=8")
+    train(settings, "train.compile=reduce-overhead", "train.steps=8")
+    assert curve("train/loss") == pytest.approx(curve("train/loss", "eager"), rel=0.05)
+
+
+def test_the_memory_cap_holds_and_names_what_to_lower():
+    with pytest.raises(raytrain.TrainingError, match="ran out of memory.*train.micro_batch_size"):
+        train(ON_GPU, "model.hidden=2048", "cluster.gpu_memory_fraction=0.001")
+
+
+def test_a_profile_times_the_gpu():
+    train(ON_GPU, "train.profile=3")
+    assert any("backward" in (entry.text or "") for entry in entries())
 
 
 @pytest.mark.filterwarnings("error:.*contiguous chunk")
