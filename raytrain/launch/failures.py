@@ -1,12 +1,13 @@
 """A worker's error, in a form that survives the trip to the driver."""
 
+import gc
 import os
 import re
+import sys
 import sysconfig
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 
 from raytrain.errors import InputError, RaytrainError, StorageError, TrainingError
 
@@ -58,9 +59,18 @@ class WorkerFailure(Exception):
         return InputError(self.message) if self.bad_input else TrainingError(self.message)
 
 
-def place_of(frame: FrameType | None) -> str:
+def place_of(thread: int) -> str:
     """The innermost line of a running thread that is not in an installed library, or else its innermost."""
-    stack = list(traceback.walk_stack(frame)) if frame else []
+    # In Python 3.11 a collection can begin, and let that thread run on, while one of its frames is half read.
+    # The process then crashes.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        frame = sys._current_frames().get(thread)
+        stack = list(traceback.walk_stack(frame)) if frame else []
+    finally:
+        if collects:
+            gc.enable()
     own = [item for item in stack if not item[0].f_code.co_filename.startswith(_LIBRARIES)]
     for found, line in own or stack:
         return f"{found.f_code.co_name} ({os.path.basename(found.f_code.co_filename)}:{line})"

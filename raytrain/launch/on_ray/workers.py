@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-import sys
 import threading
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -53,6 +53,7 @@ class _Contact:
 
     def __init__(self, board: Any, group: Group) -> None:
         self._board, self._pulse, self._trainer = board, group.pulse, threading.get_ident()
+        self._beats, self._moved_at = 0, time.monotonic()
         node_id = ray.get_runtime_context().get_node_id()
         self.orders: Orders = ray.get(board.orders.remote())
         self.note = WorkerNote(self.orders.group, group.rank, node_id, node_names().get(node_id, node_id))
@@ -76,7 +77,10 @@ class _Contact:
                 self._post()
 
     def _post(self, **outcome: Any) -> None:
-        pulse, place = self._pulse, place_of(sys._current_frames().get(self._trainer))
+        pulse, now = self._pulse, time.monotonic()
+        if pulse.beats != self._beats:
+            self._beats, self._moved_at = pulse.beats, now
+        place = place_of(self._trainer) if now - self._moved_at > 2 * _SECONDS_BETWEEN_NOTES else ""
         activity = "storing" if PATIENCE.is_waiting else pulse.activity
         note = replace(self.note, step=pulse.step, beats=pulse.beats, activity=activity, place=place, **outcome)
         orders = ray.get(self._board.from_worker.remote(note))
