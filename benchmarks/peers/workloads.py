@@ -85,15 +85,19 @@ class Gpt(Workload):
 
 
 class Residual(nn.Module):
-    def __init__(self, inputs, outputs):
+    def __init__(self, inputs, outputs, tuned):
         super().__init__()
-        self.added = (outputs - inputs) // 2
+        self.added, self.tuned = (outputs - inputs) // 2, tuned
         self.first = nn.Conv2d(inputs, outputs, 3, 2 if self.added else 1, 1, bias=False)
         self.second = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
         self.first_norm, self.second_norm = nn.BatchNorm2d(outputs), nn.BatchNorm2d(outputs)
 
     def forward(self, maps):
         change = self.second_norm(self.second(self.first_norm(self.first(maps)).relu_()))
+        if self.tuned and self.added:
+            maps = F.pad(maps.movedim(1, 3)[:, ::2, ::2], (self.added, self.added)).movedim(3, 1)
+        if self.tuned:
+            return change.add_(maps).relu_()
         shortcut = F.pad(maps[:, :, ::2, ::2], (0, 0, 0, 0, self.added, self.added)) if self.added else maps
         return (change + shortcut).relu_()
 
@@ -105,11 +109,13 @@ class ResNet(Workload):
         for name in ("mean", "deviation"):
             self.normalize.register_buffer(name, torch.zeros(3, 1, 1))
         self.stem = nn.Sequential(nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU(True))
-        self.blocks, self.output = nn.Sequential(*map(Residual, [16, *widths], widths)), nn.Linear(64, 10)
+        self.blocks = nn.Sequential(*map(Residual, [16, *widths], widths, [self.tuned] * 9))
+        self.output = nn.Linear(64, 10)
 
     def logits(self, images):
         images = (images - self.normalize.mean) / self.normalize.deviation
-        return self.output(self.blocks(self.stem(images)).mean((2, 3)))
+        maps = self.blocks(self.stem(images))
+        return self.output(maps.movedim(1, 3).mean((1, 2)) if self.tuned else maps.mean((2, 3)))
 
     def augmented(self, pixels):
         padded, draws = F.pad(pixels, (0, 0, 4, 4, 4, 4)), torch.randint(9, (len(pixels), 2)).tolist()

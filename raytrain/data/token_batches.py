@@ -99,7 +99,8 @@ class WindowOrder:
 
     def starts(self, epoch: int, start: int, stop: int) -> Array:
         offset = derive_seed(self._seed, "offset", epoch) % self._window
-        return self._shuffle.rows(epoch, start, stop) * self._window + offset
+        result: Array = self._shuffle.rows(epoch, start, stop) * self._window + offset
+        return result
 
 
 class ShuffledWindows(Batches):

@@ -76,7 +76,8 @@ class Runtime:
     def _gpu_switches(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             if self.device.type == "cuda":
-                for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):
+                backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+                for backend in backends:
                     undo.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
                     backend.allow_tf32 = self.precision != "fp32"
                 if self.gpu_memory:

@@ -39,3 +39,8 @@ def convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn
     layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
     nn.init.kaiming_normal_(layer.weight)
     return layer
+
+
+def pooled(maps: Tensor) -> Tensor:
+    """Each channel's mean. Taken this way, its gradient is channels-last, as the maps are."""
+    return maps.movedim(1, 3).mean((1, 2))

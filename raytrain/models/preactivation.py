@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from raytrain.config.models import PreActivationSettings, WideResNetSettings
 from raytrain.data.images.schema import ImageSchema
-from raytrain.models.layers import BatchNorm, Normalize, convolution
+from raytrain.models.layers import BatchNorm, Normalize, convolution, pooled
 
 
 def preactivation_resnet18(settings: PreActivationSettings, schema: ImageSchema) -> nn.Module:
@@ -32,7 +32,7 @@ class PreActivationResNet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """Logits (rows, classes) for images (rows, channels, height, width)."""
         maps = self.blocks(self.stem(self.normalize(images)))
-        logits: Tensor = self.output(F.relu(self.norm(maps)).mean((2, 3)))
+        logits: Tensor = self.output(pooled(F.relu(self.norm(maps))))
         return logits
 
 

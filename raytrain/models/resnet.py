@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from raytrain.config.models import ResNetSettings
 from raytrain.data.images.schema import ImageSchema
-from raytrain.models.layers import BatchNorm, Normalize, convolution
+from raytrain.models.layers import BatchNorm, Normalize, convolution, pooled
 
 
 class ResNet(nn.Module):
@@ -19,7 +19,7 @@ class ResNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Logits (rows, classes) for images (rows, channels, height, width)."""
-        logits: Tensor = self.output(self.blocks(self.stem(self.normalize(images))).mean((2, 3)))
+        logits: Tensor = self.output(pooled(self.blocks(self.stem(self.normalize(images)))))
         return logits
 
 
@@ -33,5 +33,6 @@ class Block(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
         change = self.second_norm(self.second(F.relu(self.first_norm(self.first(maps)), inplace=True)))
         if self.added:
-            maps = F.pad(maps[:, :, ::2, ::2], (0, 0, 0, 0, self.added // 2, self.added - self.added // 2))
-        return F.relu(change + maps, inplace=True)
+            padding = self.added // 2, self.added - self.added // 2
+            maps = F.pad(maps.movedim(1, 3)[:, ::2, ::2], padding).movedim(3, 1)  # This stays channels-last.
+        return F.relu(change.add_(maps), inplace=True)

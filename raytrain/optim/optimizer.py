@@ -53,11 +53,8 @@ class Optimizer:
                 fused_step(self._inner, divisor, norm.isfinite())
             elif gradients and norm.isfinite():
                 torch._foreach_div_(gradients, divisor)
-                clip = nn.utils.clip_grad_value_ if self.settings.clip_kind == "value" else nn.utils.clip_grad_norm_
-                for parameter in (
-                    (trained[name] for name in trained if name in self.own) if limit and not by_norm else ()
-                ):
-                    clip(parameter, limit)
+                if limit and not by_norm:
+                    self._clip_each(limit)
                 self._inner.step()
         return norm
 
@@ -112,6 +109,12 @@ class Optimizer:
             if keys:
                 raise _changed_code(f"{problem} {min(keys)}")
         return state
+
+    def _clip_each(self, limit: float) -> None:
+        clip = nn.utils.clip_grad_value_ if self.settings.clip_kind == "value" else nn.utils.clip_grad_norm_
+        for parameter in self.parameters.values():
+            if parameter.grad is not None:
+                clip(parameter, limit)
 
     def _ordered_names(self) -> list[str]:
         names = {id(parameter): name for name, parameter in self.parameters.items()}
