@@ -167,13 +167,16 @@ class Log:
     """Waits for the device only at the first step and at each record, as raytrain does."""
 
     def __init__(self, job, rank):
-        self.job, self.rank, self.losses, self.times = job, rank, [], {}
+        self.job, self.rank, self.done, self.times = job, rank, 0, {}
+        # A list of tensors would fragment the heap, and slow the peers unfairly.
+        self.losses = torch.zeros(job["steps"], device=job["device"])
 
     def step(self, loss):
-        self.losses.append(loss.detach())
-        if (step := len(self.losses)) == 1 or step % self.job["every"] == 0:
+        self.losses[self.done] = loss.detach()
+        step = self.done = self.done + 1
+        if step == 1 or step % self.job["every"] == 0:
             loss.item()
             self.times[step] = time.time()
         if step == self.job["steps"]:
             with open(f"{self.job['out']}/rank-{self.rank}.json", "w") as file:
-                json.dump({"times": self.times, "losses": torch.stack(self.losses).tolist()}, file)
+                json.dump({"times": self.times, "losses": self.losses.tolist()}, file)

@@ -77,7 +77,7 @@ class _Driver:
         attempts = self.run.attempts.all()
         journal = JournalReader(self.run, attempts[-1].number + 1 if attempts else 1)
         try:
-            with self.terminal.following(journal, 0.25 if self.run.location.is_local else 1):
+            with self.terminal.following(journal, 0.5 if self.run.location.is_local else 1):
                 self.launcher.run(job)
         except RaytrainError as error:
             self._end("failed", str(error))

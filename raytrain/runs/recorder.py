@@ -114,7 +114,7 @@ class Recorder:
 
     def _keep_up(self) -> None:
         next_beat = 0.0
-        while not self._closing.wait(0.25 if self.run.location.is_local else 1):
+        while not self._closing.wait(0.5 if self.run.location.is_local else 1):
             try:
                 if time.monotonic() >= next_beat:
                     self._require_owner()

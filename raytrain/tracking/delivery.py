@@ -14,7 +14,7 @@ from raytrain.tracking.address import TrackingAddress
 from raytrain.tracking.following import Follower
 from raytrain.tracking.mlflow_run import MlflowRun, connect
 
-_POLL_SECONDS = 2
+_POLL_SECONDS = 5
 _RETRY_SECONDS = 10
 _LAST_SECONDS = 60
 _ENTRIES_AT_ONCE = 2000

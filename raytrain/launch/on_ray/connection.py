@@ -15,7 +15,7 @@ from raytrain.errors import InputError
 
 # Read by Ray Train's controller. Its defaults take seconds to notice a dead worker, and half a minute to end the rest.
 _CONTROLLER_VARIABLES = {
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "10",  # For its room alone, which the driver has just seen free.
     "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": "inf",  # The driver watches for hangs, and for drain notices.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",

@@ -19,7 +19,7 @@ from raytrain.launch.on_ray.vacancies import Vacancies
 from raytrain.runs.waiting import WaitingNotice
 from raytrain.tracking.terminal import Terminal
 
-_POLL_SECONDS, _POLL_SECONDS_IN_TRAINING = 0.1, 0.25
+_POLL_SECONDS, _POLL_SECONDS_IN_TRAINING = 0.1, 0.5
 # A worker that is saving still answers, however long it takes.
 _SILENT_SECONDS_AFTER_STOP = 10
 

@@ -20,7 +20,7 @@ from raytrain.launch.on_ray.board import Orders, WorkerNote
 from raytrain.launch.on_ray.nodes import node_names
 from raytrain.storage.retries import PATIENCE
 
-_SECONDS_BETWEEN_NOTES = 0.25
+_SECONDS_BETWEEN_NOTES = 0.5  # Each note takes milliseconds from a core, which CPU workers then wait for.
 
 
 class Regrouping(Exception):
@@ -80,7 +80,7 @@ class _Contact:
         pulse, now = self._pulse, time.monotonic()
         if pulse.beats != self._beats:
             self._beats, self._moved_at = pulse.beats, now
-        place = place_of(self._trainer) if now - self._moved_at > 2 * _SECONDS_BETWEEN_NOTES else ""
+        place = place_of(self._trainer) if now - self._moved_at > _SECONDS_BETWEEN_NOTES else ""
         activity = "storing" if PATIENCE.is_waiting else pulse.activity
         note = replace(self.note, step=pulse.step, beats=pulse.beats, activity=activity, place=place, **outcome)
         orders = ray.get(self._board.from_worker.remote(note))
