@@ -12,7 +12,7 @@ from raytrain.config.init import InitSettings
 from raytrain.config.models import ModelSettings, RecurrentSettings
 from raytrain.config.optimizers import AdamSettings, OptimizerSettings
 from raytrain.config.origins import Origins
-from raytrain.config.section import LISTED, Count, Custom, Positive, Section, SettingError, Text, Whole
+from raytrain.config.section import LISTED, Count, Positive, Section, SettingError, Text, Whole
 from raytrain.config.tasks import LanguageSettings, TaskSettings
 from raytrain.errors import InputError
 from raytrain.redaction import redact_settings
@@ -152,8 +152,8 @@ class Config(Section):
             raise SettingError("init.vectors", "are for text, and this data is not. Remove it.")
         if self.eval.patience and "valid" not in self.eval.scheduled:
             raise SettingError("eval.patience", "counts validations, so eval.splits must include valid.")
-        optimizers = [self.optimizer, *map(self.optimizer.for_phase, self.optimizer.phases)]
-        if self.train.shard_optimizer and any(isinstance(each, Custom) for each in optimizers):
+        kinds = [self.optimizer.kind, *(phase.get("kind", "") for phase in self.optimizer.phases.values())]
+        if self.train.shard_optimizer and not all(isinstance(kind, str) and ":" not in kind for kind in kinds):
             raise SettingError(
                 "train.shard_optimizer", "cannot know what your optimizer's state depends on. Remove it."
             )
