@@ -4,6 +4,7 @@ import ast
 import hashlib
 import importlib.util
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.machinery import PathFinder
@@ -14,6 +15,8 @@ from pydantic import BaseModel, ConfigDict
 from raytrain.errors import InputError
 
 MAX_BYTES = 8 << 20
+
+_CODING = re.compile(r"\A((?:#.*\n|\n)??[ \t]*#.*?coding[:=][ \t]*)[-\w.]+")
 
 
 class Code(BaseModel):
@@ -86,7 +89,8 @@ def _is_installed(name: str) -> bool:
 
 def _read(file: Path) -> str:
     try:
-        return importlib.util.decode_source(file.read_bytes())
+        # Every copy is written as UTF-8, and must not declare anything else.
+        return _CODING.sub(r"\1utf-8", importlib.util.decode_source(file.read_bytes()))
     except (OSError, SyntaxError, UnicodeDecodeError) as error:
         raise InputError(f"Cannot read {file}: {error}. Save it as UTF-8, where you may read it.") from None
 

@@ -172,3 +172,11 @@ def test_a_run_without_a_checkpoint_says_so():
     Path("run/latest.json").unlink()
     result = cli("export", "run", "--out", "model.safetensors")
     assert (result.returncode, result.stderr) == (2, "run has no checkpoint yet. Let it train until its first save.\n")
+
+
+def test_the_copy_of_a_module_in_another_encoding_means_the_same(corpus):
+    text = "#!/bin/python\n# coding: latin-1\nfrom tests.support.toys import Bigram\nWORD = 'é'\n"
+    Path("nets.py").write_bytes(text.encode("latin-1"))
+    train("model=nets:Bigram", "train.steps=1")
+    exec(next(Path("run/code").rglob("nets.py")).read_bytes(), names := {})
+    assert names["WORD"] == "é"

@@ -43,7 +43,7 @@ def modules(config: Config) -> dict[str, bytes]:
             relative = path.relative_to(home)
             if path.is_file() and relative.parts[0] != "raytrain" and not relative.name.startswith("."):
                 with explained("read", str(path)):
-                    found.setdefault(relative.as_posix(), path.read_bytes())
+                    found[relative.as_posix()] = path.read_bytes()
     return found
 
 
