@@ -1,7 +1,7 @@
 """The whole config, and the sections that have no kinds."""
 
 import os
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter, ValidationError, model_validator
 
@@ -18,7 +18,8 @@ from raytrain.errors import InputError
 from raytrain.redaction import redact_settings
 
 SplitNames = Annotated[list[Literal["train", "valid", "test"]], LISTED]
-_COMPILE_MODES = ("reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+CompileMode = Literal["reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+_COMPILE_MODES = get_args(CompileMode)
 
 
 def _compile_mode(value: Any) -> Any:
@@ -53,9 +54,9 @@ class TrainSettings(Section):
         description="`auto` is bf16 on GPUs that have it, and fp32 elsewhere. `fp16` scales the loss. "
         "On a GPU, all but `fp32` allow TF32.",
     )
-    compile: Annotated[
-        bool | Literal["reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"], BeforeValidator(_compile_mode)
-    ] = Field(False, description="Run full-size slices through `torch.compile`: `true`, or one of its modes.")
+    compile: Annotated[bool | CompileMode, BeforeValidator(_compile_mode)] = Field(
+        False, description="Run full-size slices through `torch.compile`: `true`, or one of its modes."
+    )
     activation_checkpointing: bool = Field(
         False, description="Run each block again in the backward pass, instead of keeping its activations."
     )

@@ -45,7 +45,6 @@ class TensorFile:
 
 @functools.cache
 def _type_name(dtype: torch.dtype) -> str:
-    name: str = json.loads(safetensors.torch.save({"one": torch.zeros(1, dtype=dtype)})[8 : -dtype.itemsize])["one"][
-        "dtype"
-    ]
-    return name
+    sample = safetensors.torch.save({"one": torch.zeros(1, dtype=dtype)})
+    ((_, described),) = safetensors.deserialize(sample)  # type: ignore[no-untyped-call]
+    return str(described["dtype"])

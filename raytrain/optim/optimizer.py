@@ -40,15 +40,14 @@ class Optimizer:
 
         `factor` multiplies the rate of every group.
         """
-        trained = {name: each for name, each in self.parameters.items() if each.grad is not None}
-        gradients = [each.grad for each in trained.values() if each.grad is not None]
+        gradients = [each.grad for each in self.parameters.values() if each.grad is not None]
         norm = nn.utils.get_total_norm(gradients).to(divisor.device) / divisor
         for group, rate in zip(self._inner.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
         limit, by_norm = self.settings.clip, self.settings.clip_kind == "norm"
         if limit and by_norm:
             divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1)
-        with _hidden([each for name, each in trained.items() if name not in self.own]):
+        with _hidden([each for name, each in self.parameters.items() if name not in self.own]):
             if type(self._inner) in FUSED and not isinstance(self.settings, Custom) and (by_norm or not limit):
                 fused_step(self._inner, divisor, norm.isfinite())
             elif gradients and norm.isfinite():
