@@ -41,7 +41,9 @@ class ShardCache:
                 if sound:
                     path.touch()
                 yield path if sound else None
-            self._evict()  # Not before: what is held cannot go, so only the last to let go can keep the limit.
+            # Not before: what is held cannot go, so only the last to let go can keep the limit.
+            with FileLock(self._folder / "locks" / "evicting", poll_interval=0.005):
+                self._evict()
 
     def _lock(self, path: Path) -> FileLock:
         """Shards share a fixed number of lock files, since a lock file cannot safely be deleted."""
@@ -59,4 +61,4 @@ class ShardCache:
                 return
             with contextlib.suppress(Timeout), self._lock(Path(path)).acquire(timeout=0):
                 Path(path).unlink(missing_ok=True)
-                excess -= size
+            excess -= size  # Even if it is held. Its holder evicts next, and newer copies need not go in its place.
