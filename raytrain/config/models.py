@@ -60,12 +60,17 @@ class TransformerSettings(_LanguageModelSettings):
     heads: Count = Field(4, description="Attention heads. They must divide `hidden`.")
     context: Count | None = Field(None, description="The most positions it can attend to. Unset: `task.window`.")
     bias: bool = Field(False, description="Give linear layers and norms a bias.")
+    positions: Literal["learned", "rotary"] = Field(
+        "learned", description="`learned` adds a vector for each position. `rotary` turns queries and keys instead."
+    )
 
     @model_validator(mode="after")
     def _heads_divide_hidden(self) -> Self:
         if self.hidden % self.heads:
             key = "heads" if "heads" in self.model_fields_set else "hidden"
             raise SettingError(key, f"does not fit: hidden={self.hidden} must be a multiple of heads={self.heads}.")
+        if self.positions == "rotary" and (width := self.hidden // self.heads) % 2:
+            raise SettingError("positions", f"cannot be rotary with heads {width} wide. Make hidden / heads even.")
         return self
 
     def fitted_to(self, task: TaskSettings) -> Self:
@@ -153,15 +158,16 @@ class DcganSettings(ModelSettings):
     def fitted_to(self, task: TaskSettings) -> Self:
         loss = task.loss if isinstance(task, GanSettings) else None
         if loss == "wgan_gp" and self.norm == "batch":
-            raise SettingError("model.norm", "cannot be batch with wgan_gp, whose penalty is for one image at a time.")
+            problem = "cannot be batch with wgan_gp, whose penalty is for one image at a time"
+            raise SettingError("model.norm", f"{problem}. Use none or spectral.")
         if loss == "vae_gan" and self.encoder is False:
-            raise SettingError("model.encoder", "cannot be false with task.loss=vae_gan.")
+            raise SettingError("model.encoder", "cannot be false with task.loss=vae_gan, which trains one. Remove it.")
         norm = self.norm or ("none" if loss == "wgan_gp" else "batch")
         return self.model_copy(update={"norm": norm, "encoder": self.encoder or loss == "vae_gan"})
 
 
 class HuggingFaceSettings(ModelSettings):
-    """A causal language model or an image classifier from Hugging Face. It needs `raytrain[transformers]`."""
+    """A causal language model or an image classifier from Hugging Face. It needs the `transformers` package."""
 
     target = "raytrain.models.huggingface:huggingface_model"
     kind: Literal["huggingface"] = "huggingface"

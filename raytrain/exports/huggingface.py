@@ -1,11 +1,10 @@
-"""A folder for `from_pretrained`. The built-in transformer becomes a GPT-2, whose layout it has."""
+"""A folder for `from_pretrained`. The built-in transformer becomes a GPT-2, or if rotary a GPT-NeoX."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-import torch
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 from raytrain.config.models import HuggingFaceSettings, TransformerSettings
@@ -13,19 +12,11 @@ from raytrain.data.tokenizers.base import Tokenizer
 from raytrain.data.tokenizers.byte import ByteTokenizer
 from raytrain.data.tokenizers.subword import SubwordTokenizer
 from raytrain.engine.trained import Trained
-from raytrain.engine.weights import Tensors
 from raytrain.errors import InputError
+from raytrain.exports.architectures import as_known_architecture
 from raytrain.exports.tensors import write_safetensors
 from raytrain.models.huggingface import ImageClassifier, quiet_transformers
 
-_BLOCK_NAMES = {
-    "attention_norm": "ln_1",
-    "attention_in": "attn.c_attn",
-    "attention_out": "attn.c_proj",
-    "mlp_norm": "ln_2",
-    "mlp_in": "mlp.c_fc",
-    "mlp_out": "mlp.c_proj",
-}
 _BILINEAR = 2
 
 
@@ -34,8 +25,9 @@ def write_huggingface(trained: Trained, folder: Path) -> None:
     model: Any = trained.task.model
     folder.mkdir()
     if isinstance(settings, TransformerSettings) and isinstance(schema, Tokenizer):
-        write_safetensors(_gpt2_weights(model.state_dict(), settings), folder / "model.safetensors")
-        _write_json(folder / "config.json", _gpt2_config(settings, schema))
+        weights, config = as_known_architecture(model.state_dict(), settings, schema)
+        write_safetensors(weights, folder / "model.safetensors")
+        _write_json(folder / "config.json", config)
     elif isinstance(settings, HuggingFaceSettings):
         with quiet_transformers():
             (model.network if isinstance(model, ImageClassifier) else model).save_pretrained(folder)
@@ -55,36 +47,6 @@ def write_huggingface(trained: Trained, folder: Path) -> None:
             "do_normalize": True,
         }
         _write_json(folder / "preprocessor_config.json", {**plain, **model.architecture["preprocessor"]})
-
-
-def _gpt2_weights(own: Tensors, settings: TransformerSettings) -> Tensors:
-    layers = {"norm": "ln_f"} | {
-        f"blocks.{index}.{ours}": f"h.{index}.{theirs}"
-        for index in range(settings.layers)
-        for ours, theirs in _BLOCK_NAMES.items()
-    }
-    weights = {"transformer.wte.weight": own["embedding.weight"], "transformer.wpe.weight": own["positions.weight"]}
-    for ours, theirs in layers.items():
-        weight = own[f"{ours}.weight"]
-        weights[f"transformer.{theirs}.weight"] = weight.t()  # GPT-2 keeps (inputs, outputs).
-        weights[f"transformer.{theirs}.bias"] = own.get(f"{ours}.bias", torch.zeros(len(weight)))
-    return weights if settings.tied else {**weights, "lm_head.weight": own["output.weight"]}
-
-
-def _gpt2_config(settings: TransformerSettings, tokenizer: Tokenizer) -> dict[str, Any]:
-    return {
-        "model_type": "gpt2",
-        "architectures": ["GPT2LMHeadModel"],
-        "vocab_size": len(tokenizer.vocabulary),
-        "n_positions": settings.context,
-        "n_embd": settings.hidden,
-        "n_layer": settings.layers,
-        "n_head": settings.heads,
-        "activation_function": "gelu",
-        "tie_word_embeddings": settings.tied,
-        **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), settings.dropout),
-        **dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.end),
-    }
 
 
 def _write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:

@@ -16,7 +16,7 @@ from raytrain.storage.location import Location
 from tests.support.images import COLOURS, IMAGES, coloured
 from tests.support.own import own
 from tests.support.pretrained import write_language_model
-from tests.support.runs import TRANSFORMER, cli, snapshot, train
+from tests.support.runs import ROTARY, TRANSFORMER, cli, snapshot, train
 from tests.support.servers import BIN, answers, free_port, running, wait_for
 
 pytestmark = pytest.mark.usefixtures("corpus", "images")
@@ -63,8 +63,10 @@ def test_a_refused_export_changes_nothing(out, options, message):
         {**TRANSFORMER, "data.tokenizer": "byte"},
         {**TRANSFORMER, "data.tokenizer": "bpe"},
         {"model.kind": "huggingface", "model.name": "tiny-gpt"},
+        ROTARY,
+        {**ROTARY, "model.tied": False, "model.bias": True},
     ],
-    ids=["word", "char", "byte", "bpe", "pretrained"],
+    ids=["word", "char", "byte", "bpe", "pretrained", "rotary", "rotary-untied"],
 )
 def test_transformers_gives_the_same_tokens_and_logits(settings):
     import transformers

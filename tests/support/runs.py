@@ -30,6 +30,7 @@ LSTM = {
     "tracking": {"uri": "none"},
 }
 TRANSFORMER = {"model.kind": "transformer", "model.heads": 2, "model.tied": True}
+ROTARY = {**TRANSFORMER, "model.positions": "rotary"}
 
 
 def write_corpus(folder):

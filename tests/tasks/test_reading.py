@@ -8,13 +8,14 @@ import torch
 import raytrain
 from raytrain.tasks.reading import draw
 from tests.support.pretrained import write_language_model
-from tests.support.runs import TRANSFORMER, cli, train
+from tests.support.runs import ROTARY, TRANSFORMER, cli, train
 
 pytestmark = pytest.mark.usefixtures("corpus")
 MODELS = {
     "lstm": {},
     "qrnn": {"model.kind": "qrnn", "model.embedding": 8},
     "transformer": TRANSFORMER,
+    "rotary": ROTARY,
     "huggingface": {"model.kind": "huggingface", "model.name": "tiny-gpt"},
     "own": {"model.kind": "tests.support.toys:Bigram"},
 }

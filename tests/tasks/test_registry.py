@@ -59,10 +59,11 @@ def combinations():
         assert models
         losses = get_args(task.model_fields["loss"].annotation) if "loss" in task.model_fields else ()
         cases = [({}, model) for model in models] + [({"loss": loss}, models[0]) for loss in losses[1:]]
+        cases += [({}, model | {"positions": "rotary"}) for model in models if model["kind"] == "transformer"]
         for variant, model in cases:
             settings = {"task": small(task_kind, task) | variant, "model": model}
             settings["optimizer.lr"] = 0.03 if task_kind == "lm" else 0.01
-            name = "-".join([task_kind, model["kind"], *variant.values()])
+            name = "-".join([task_kind, model["kind"], *variant.values(), *filter(None, [model.get("positions")])])
             yield pytest.param(BASES[task.data_kind], settings, id=name)
 
 

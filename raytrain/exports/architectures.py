@@ -1,0 +1,84 @@
+"""The built-in transformer under the names of the Hugging Face architecture that has its layout."""
+
+from typing import Any
+
+import torch
+
+from raytrain.config.models import TransformerSettings
+from raytrain.data.tokenizers.base import Tokenizer
+from raytrain.engine.weights import Tensors
+from raytrain.models.transformer import ROTARY_BASE
+
+_OURS = ("attention_norm", "attention_in", "attention_out", "mlp_norm", "mlp_in", "mlp_out")
+_GPT2 = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
+_NEOX = (
+    "input_layernorm",
+    "attention.query_key_value",
+    "attention.dense",
+    "post_attention_layernorm",
+    "mlp.dense_h_to_4h",
+    "mlp.dense_4h_to_h",
+)
+
+Model = tuple[Tensors, dict[str, Any]]
+"""Its weights and its config.json."""
+
+
+def as_known_architecture(own: Tensors, settings: TransformerSettings, tokenizer: Tokenizer) -> Model:
+    weights, config = (_gpt2 if settings.positions == "learned" else _neox)(own, settings)
+    shared = {"vocab_size": len(tokenizer.vocabulary), "tie_word_embeddings": settings.tied}
+    return weights, config | shared | dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.end)
+
+
+def _gpt2(own: Tensors, settings: TransformerSettings) -> Model:
+    layers = _layers(own, settings, "transformer.h", _GPT2, "transformer.ln_f")
+    weights = {name: tensor.t() for name, tensor in layers.items()}  # GPT-2 keeps (inputs, outputs).
+    weights |= {"transformer.wte.weight": own["embedding.weight"], "transformer.wpe.weight": own["positions.weight"]}
+    weights |= {} if settings.tied else {"lm_head.weight": own["output.weight"]}
+    return weights, {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        "n_positions": settings.context,
+        "n_embd": settings.hidden,
+        "n_layer": settings.layers,
+        "n_head": settings.heads,
+        "activation_function": "gelu",
+        **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), settings.dropout),
+    }
+
+
+def _neox(own: Tensors, settings: TransformerSettings) -> Model:
+    weights = _layers(own, settings, "gpt_neox.layers", _NEOX, "gpt_neox.final_layer_norm")
+    for name in (name for name in weights if "query_key_value" in name):
+        # GPT-NeoX keeps each head's query, key and value together.
+        weights[name] = weights[name].unflatten(0, (3, settings.heads, -1)).transpose(0, 1).flatten(0, 2)
+    weights["gpt_neox.embed_in.weight"] = own["embedding.weight"]
+    weights |= {} if settings.tied else {"embed_out.weight": own["output.weight"]}
+    return weights, {
+        "model_type": "gpt_neox",
+        "architectures": ["GPTNeoXForCausalLM"],
+        "max_position_embeddings": settings.context,
+        "hidden_size": settings.hidden,
+        "intermediate_size": 4 * settings.hidden,
+        "num_hidden_layers": settings.layers,
+        "num_attention_heads": settings.heads,
+        "hidden_act": "gelu",
+        "use_parallel_residual": False,
+        "rotary_pct": 1.0,
+        "rotary_emb_base": ROTARY_BASE,
+        **dict.fromkeys(("hidden_dropout", "attention_dropout"), settings.dropout),
+    }
+
+
+def _layers(own: Tensors, settings: TransformerSettings, blocks: str, names: tuple[str, ...], norm: str) -> Tensors:
+    """The blocks and the last norm. A bias that we lack becomes zeros."""
+    renamed = {"norm": norm} | {
+        f"blocks.{index}.{ours}": f"{blocks}.{index}.{theirs}"
+        for index in range(settings.layers)
+        for ours, theirs in zip(_OURS, names, strict=True)
+    }
+    weights = {}
+    for ours, theirs in renamed.items():
+        weight = weights[f"{theirs}.weight"] = own[f"{ours}.weight"]
+        weights[f"{theirs}.bias"] = own.get(f"{ours}.bias", torch.zeros(len(weight)))
+    return weights
