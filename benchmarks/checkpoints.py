@@ -21,7 +21,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 
-from raytrain.engine.loop import Loop
+from raytrain.engine.saver import Saver
 from tests.support.ranks import finish_on
 from tests.support.runs import write_corpus
 from tests.support.servers import Minio
@@ -34,41 +34,40 @@ SETTINGS |= {"optimizer.lr": 1e-4, "eval.splits": [], "eval.final_splits": [], "
 SETTINGS |= {"checkpoint.every_steps": EVERY, "checkpoint.every_seconds": None}
 
 
-def state_of(loop: Loop) -> dict:
-    return {"model": loop.task.model.state_dict(), "optimizer": loop.state.updaters[0].optimizer.state()[1]}
+def state_of(saver: Saver) -> dict:
+    return {"model": saver._state.model.state_dict(), "optimizer": saver._state.updaters[0].optimizer.state()[1]}
 
 
-def blocking(loop: Loop) -> None:
-    if loop.recorder:
-        with s3fs.S3FileSystem().open(f"runs/blocking-{loop.progress.step}.pt", "wb") as file:
-            torch.save(state_of(loop), file)
+def blocking(saver: Saver) -> None:
+    if saver._recorder:
+        with s3fs.S3FileSystem().open(f"runs/blocking-{saver._progress.step}.pt", "wb") as file:
+            torch.save(state_of(saver), file)
 
 
-def async_save(loop: Loop, pending: list = []) -> None:  # noqa: B006
-    if loop.recorder:
+def async_save(saver: Saver, pending: list = []) -> None:  # noqa: B006
+    if saver._recorder:
         while pending:
             pending.pop().result()
-        writer = FsspecWriter(f"s3://runs/async-{loop.progress.step}", sync_files=False)
-        pending.append(dcp.async_save(state_of(loop), storage_writer=writer, no_dist=True))
+        writer = FsspecWriter(f"s3://runs/async-{saver._progress.step}", sync_files=False)
+        pending.append(dcp.async_save(state_of(saver), storage_writer=writer, no_dist=True))
 
 
-WAYS = {"none": lambda _: None, "raytrain": Loop.save, "blocking": blocking, "async_save": async_save}
+WAYS = {"none": lambda _: None, "raytrain": Saver._store, "blocking": blocking, "async_save": async_save}
 
 
 def save_by(way: str, rank: int) -> None:
     """Time runs from the first save to the end of the interval after the last."""
     stalls, starts = [], []
 
-    def save(loop: Loop) -> None:
+    def save(saver: Saver) -> None:
         starts.append(time.perf_counter())
         if len(starts) <= SAVES:
-            WAYS[way](loop)
+            WAYS[way](saver)
             stalls.append(time.perf_counter() - starts[-1])
         elif len(starts) == SAVES + 1 and rank == 0:
             Path("result.json").write_text(json.dumps([stalls, starts[-1] - starts[0]]))
-        loop._save_due = False
 
-    Loop.save = save
+    Saver._store = save
 
 
 def main() -> None:

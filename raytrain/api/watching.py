@@ -82,7 +82,7 @@ def sync(run: str | os.PathLike[str], *overrides: Override) -> dict[str, Any]:
 def tracking_settings(folder: RunFolder, overrides: Iterable[Override]) -> tuple[TrackingAddress, TrackingSettings]:
     """Where the run has logged, unless the overrides say otherwise."""
     if (newest := folder.attempts.newest()) is None:
-        raise InputError(f"{folder} has not trained yet, so there is nothing to send.")
+        raise InputError(f"{folder} has not trained yet, so there is nothing to send. Train it first.")
     changes = parse_overrides(overrides, origins := Origins())
     if other := changes.keys() - {"tracking"}:
         raise InputError(f"This command takes only tracking settings, and {min(other)} is not one. Remove it.")

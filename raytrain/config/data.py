@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from raytrain.config.formats import TEXT_FORMATS
 from raytrain.config.models import HuggingFaceSettings, ModelSettings
 from raytrain.config.section import (
     LISTED,
@@ -22,6 +23,7 @@ from raytrain.config.section import (
     Text,
     Texts,
     one_message,
+    suggestion,
 )
 from raytrain.config.tasks import TaskSettings
 
@@ -32,6 +34,12 @@ def known_encoding(name: str) -> str:
         return codecs.lookup(name).name
     except (LookupError, ValueError):
         raise ValueError(f"cannot be {name!r}. Name a text encoding, such as utf-8, cp1252 or utf-16.") from None
+
+
+def _known_format(name: str) -> str:
+    if name not in TEXT_FORMATS:
+        raise ValueError(f"cannot be {name!r}. {suggestion(name, TEXT_FORMATS)}")
+    return name
 
 
 Encoding = Annotated[Text, AfterValidator(known_encoding)]
@@ -121,8 +129,8 @@ class TokenSettings(DataSettings):
     )
     min_count: Count = Field(1, description="Rarer words become `<unk>`, and `bpe` merges no rarer pair.")
     end_token: Text | None = Field(None, description="Of an existing tokenizer. Unset: found in its files.")
-    format: Literal["text", "jsonl", "csv", "parquet", "arrow"] | None = Field(
-        None, description="Unset: by each file's name."
+    format: Annotated[Text, AfterValidator(_known_format)] | None = Field(
+        None, description=f"`{'`, `'.join(TEXT_FORMATS)}`. Unset: by each file's name."
     )
     encoding: Encoding = Field("utf-8", description="The files' encoding. A byte-order mark overrides it.")
     document: Literal["file", "line"] = Field(

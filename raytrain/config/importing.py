@@ -68,4 +68,6 @@ def require_fit(
     try:
         (signature := inspect.signature(function)).bind(*leading, **arguments)
     except TypeError as error:
-        raise SettingError("args", f"do not fit {name}({', '.join(signature.parameters)}): {error}.") from None
+        raise SettingError(
+            "args", f"do not fit {name}({', '.join(signature.parameters)}): {error}. Correct them."
+        ) from None

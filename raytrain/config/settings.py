@@ -121,7 +121,7 @@ class TrackingSettings(Section):
     experiment: Text = Field("raytrain", description="The MLflow experiment.")
     name: Text | None = Field(None, description="The MLflow run's name. Unset: the run folder's.")
     tags: dict[str, str] = Field({}, description="Tags for the MLflow run.")
-    tensorboard: bool = Field(False, description="Also write TensorBoard's files. It needs `raytrain[tensorboard]`.")
+    tensorboard: bool = Field(False, description="Also write TensorBoard's files. It needs the `tensorboard` package.")
 
 
 class Config(Section):

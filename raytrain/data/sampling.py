@@ -43,5 +43,7 @@ def row_weights(settings: RowSettings, schema: Schema, split: Split) -> Array:
             balanced if settings.sampling == "balanced" else np.array([given.get(name, 1.0) for name in classes])
         )[labels]
     if weights.ndim != 1 or not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any()):
-        raise SettingError("data.sampling", "needs one finite weight of 0 or more for each row, and not all 0.")
+        raise SettingError(
+            "data.sampling", "needs one finite weight of 0 or more for each row, and not all 0. Correct the weights."
+        )
     return weights

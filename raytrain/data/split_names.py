@@ -26,6 +26,7 @@ def own_names(
         return list(names)
     own = split if split in present else {"valid": "test", "test": "valid"}.get(split)
     if own not in present:
-        raise InputError(f"{where} has {' and '.join(sorted(present))} data, and none for data.{split}.")
+        problem = f"has {' and '.join(sorted(present))} data, and none for data.{split}"
+        raise InputError(f"{where} {problem}. Name the files that it should take.")
     note(f"{where} holds several splits. data.{split} takes its {own} part.")
     return [name for name in names if splits[name] == own]

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from raytrain.engine.group import Group
@@ -40,11 +39,7 @@ class Carry:
     def gather(self) -> Tensors:
         """All ranks must call this."""
         own = {f"{index:09d}/{name}": rows for index, tensors in self._slices.items() for name, rows in tensors.items()}
-        slices = {key: rows for part in self._group.gather_tensors(own) for key, rows in part.items()}
-        by_name: dict[str, list[Tensor]] = {}
-        for key in sorted(slices):
-            by_name.setdefault(key.partition("/")[2], []).append(slices[key])
-        return {name: torch.cat(parts) for name, parts in by_name.items()}
+        return self._group.gather_rows(own)
 
     def scatter(self, layout: str | None, gathered: Tensors) -> None:
         self.layout = layout

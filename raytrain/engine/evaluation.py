@@ -56,7 +56,7 @@ class Evaluator:
         ):
             self._work_through(slices)
         totals = sums.totals()
-        means, totals = means_of(totals), totals | self._joined(gathered)
+        means, totals = means_of(totals), totals | self.group.gather_rows(gathered)
         metrics = {name: float(value) for name, value in self.task.summarize(means, totals).items()}
         return Review(totals, next(iter(first), None), {COUNT: int(totals[COUNT]), **metrics}, trial.split, step)
 
@@ -93,13 +93,6 @@ class Evaluator:
                 gathered |= {f"{lane:012}{index:012}/{name}": each for name, each in loss.gather.items()}
                 carried = None if loss.carry is None else packed_rows(loss.carry, rows)
                 yield True
-
-    def _joined(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
-        parts = {key: rows for each in self.group.gather_tensors(own) for key, rows in each.items()}
-        by_name: dict[str, list[Tensor]] = {}
-        for key in sorted(parts):
-            by_name.setdefault(key.partition("/")[2], []).append(torch.atleast_1d(parts[key]))
-        return {name: torch.cat(rows) for name, rows in by_name.items()}
 
     def _work_through(self, slices: Iterator[bool]) -> None:
         """Ranks have unequal work, so they meet by the clock to hear of a stop."""

@@ -99,6 +99,14 @@ class Group:
             return [host_copy(tensors)]
         return [safetensors.torch.load(part) for part in self.gather(safetensors.torch.save(host_copy(tensors)))]
 
+    def gather_rows(self, parts: dict[str, Tensor]) -> dict[str, Tensor]:
+        """From every rank's `PLACE/NAME`, each name's rows in the order of their places."""
+        everyone = {key: rows for each in self.gather_tensors(parts) for key, rows in each.items()}
+        by_name: dict[str, list[Tensor]] = {}
+        for key in sorted(everyone):
+            by_name.setdefault(key.partition("/")[2], []).append(torch.atleast_1d(everyone[key]))
+        return {name: torch.cat(rows) for name, rows in by_name.items()}
+
 
 def host_copy(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Copies that training cannot change, and that share no memory, as safetensors requires."""

@@ -1,6 +1,5 @@
 """The training loop: update, evaluate, decide, save."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -12,11 +11,11 @@ from raytrain.engine.evaluation import StopRequested
 from raytrain.engine.judging import Judge
 from raytrain.engine.profiling import Profile
 from raytrain.engine.reporting import Reporter
+from raytrain.engine.saver import Saver
 from raytrain.engine.skips import Skips
 from raytrain.runs.attempts import Ending
 from raytrain.runs.recorder import Recorder
 from raytrain.samples.seeds import reseed
-from raytrain.storage.retries import PATIENCE
 
 
 class Loop:
@@ -34,107 +33,86 @@ class Loop:
         self.judge = Judge(training, self.report, attempt, recorder, self._should_stop)
         routine = 3 if training.runtime.precision == "fp16" else 0
         self._skips = Skips(self.progress, self.config.train.max_skipped, routine, partial(self.report.say, "warning"))
+        self._saver = Saver(self.state, recorder, self._skips)
         self._census, self._stop_requested = census, stop_requested
-        self._unsaved = self._save_due = False
-        self._saved_at = time.monotonic()
 
     @property
     def last_step(self) -> int:
         return self.progress.last_step(self.config, self.feed.per_step)
 
     def fit(self) -> Ending:
-        profile = Profile(self.config.train.profile, self.group, self.report)
-        try:
-            self.settle()  # A checkpoint may still owe its evaluation.
-            while self.progress.step < self.last_step:
-                self.step()
-                self.settle()
-                profile.after_step()
-            profile.finish()
-            self.judge.test()
-        except StopRequested:
-            self.save()
-            return "stopped"
-        finally:
-            profile.stop()
+        with Profile(self.config.train.profile, self.group, self.report) as profile:
+            try:
+                self.settle()  # A checkpoint may still owe its evaluation.
+                while self.progress.step < self.last_step:
+                    self.step()
+                    self.settle()
+                    profile.after_step()
+                profile.finish()
+                self.judge.test()
+            except StopRequested:
+                self._saver.save()
+                return "stopped"
         return "finished"
 
     def step(self) -> None:
-        progress, config, updaters = self.progress, self.config, self.state.updaters
-        self.group.pulse.step = progress.step
-        self.group.pulse.begin("data")
-        batches = self.feed.take(progress.position)
-        factors = {each.phase.name: each.optimizer.schedule.factor(progress.step, progress.epoch) for each in updaters}
-        for updater in updaters:
+        progress, pulse = self.progress, self.group.pulse
+        pulse.step = progress.step
+        pulse.begin("data")
+        batches, factors = self.feed.take(progress.position), {}
+        for updater in self.state.updaters:
             name = updater.phase.name
+            factors[name] = updater.optimizer.schedule.factor(progress.step, progress.epoch)
             updater.freeze_for(progress.step, progress.epochs_done)
             for repeat in range(updater.phase.repeats):
                 self._skips.note(name, updater.run(batches[repeat], progress.step, repeat, factors[name]))
-
-        self.group.pulse.begin("other")
-        epoch_before = progress.epoch
-        progress.step += 1
-        progress.epoch, progress.batch = self.feed.batches.after(progress.position, len(batches))
-        reseed(self.group.device, config.run.seed, progress.step, "after")
-        with torch.no_grad():
-            self.task.after_step(progress.step)
-        due = self._at_multiple(config.eval.every_steps) if config.eval.every_steps else progress.epoch > epoch_before
-        progress.evaluation, progress.closing_best = "owed" if due else "none", None
-        self._unsaved, self._save_due = True, self._save_due or self._scheduled_save(epoch_before)
-        if (on_schedule := self._at_multiple(config.log.every_steps)) or progress.step == self.last_step:
-            self._skips.count()
-            self.report.training(factors, close_window=on_schedule)
-        if config.tracking.tensorboard and (progress.step == 1 or self._at_multiple(config.log.histogram_steps)):
-            self.report.histograms()
+        pulse.begin("other")
+        self._advance(len(batches))
+        self._log(factors)
 
     def settle(self) -> None:
         """Does what is due after a step. The clock is rank 0's, and all ranks hear of a stop together."""
+        saver, evaluation = self._saver, self.progress.evaluation
         stop, overdue, blocked, census = self.group.any(
-            self._should_stop(), self._save_overdue(), self._save_blocked(), self._unsaved and self._census.is_due()
+            self._should_stop(), saver.is_overdue(), saver.is_blocked(), saver.unsaved and self._census.is_due()
         )
         if stop:
             raise StopRequested
         if census:
             self.report.census(*self._census.take())
-        owed, improved = self.progress.evaluation == "owed", False
-        if owed or (self.progress.step == self.last_step and self.progress.evaluation == "none"):
+        improved = False
+        if evaluation == "owed" or (evaluation == "none" and self.progress.step == self.last_step):
+            improved = self._validate(scheduled=evaluation == "owed")
+        if improved or self.progress.step == self.last_step or saver.is_due(overdue, blocked):
+            saver.save()
+
+    def _advance(self, batches: int) -> None:
+        progress, epoch_before = self.progress, self.progress.epoch
+        progress.step += 1
+        progress.epoch, progress.batch = self.feed.batches.after(progress.position, batches)
+        reseed(self.group.device, self.config.run.seed, progress.step, "after")
+        with torch.no_grad():
+            self.task.after_step(progress.step)
+        every = self.config.eval.every_steps
+        due = progress.at_multiple(every) if every else progress.epoch > epoch_before
+        progress.evaluation, progress.closing_best = "owed" if due else "none", None
+        self._saver.after_step(epoch_before)
+
+    def _log(self, factors: dict[str, float]) -> None:
+        progress, settings = self.progress, self.config.log
+        if (on_schedule := progress.at_multiple(settings.every_steps)) or progress.step == self.last_step:
             self._skips.count()
-            self.group.pulse.begin("evaluation")
-            with self.report.off_the_clock():
-                improved, self._unsaved = self.judge.validate(scheduled=owed), True
-        at_end = self.progress.step == self.last_step
-        kept = self._save_due and self._at_multiple(self.config.checkpoint.keep_every_steps)
-        if improved or at_end or kept or ((overdue or self._save_due) and not blocked):
-            self.save()
+            self.report.training(factors, close_window=on_schedule)
+        if self.config.tracking.tensorboard and (progress.step == 1 or progress.at_multiple(settings.histogram_steps)):
+            self.report.histograms()
 
-    def save(self) -> None:
-        if self._unsaved:
-            self._skips.count()
-            self.group.pulse.begin("saving")
-            if self.recorder:
-                with self.group.pulse.doing("storing"):
-                    self.recorder.wait()  # The last save must be out of the memory that this one fills.
-            serialize = self.state.snapshot()
-            if self.recorder:
-                self.recorder.save(serialize)
-            self._unsaved, self._save_due, self._saved_at = False, False, time.monotonic()
-
-    def _at_multiple(self, steps: int | None) -> bool:
-        return steps is not None and self.progress.step % steps == 0
-
-    def _scheduled_save(self, epoch_before: int) -> bool:
-        settings = self.config.checkpoint
-        epochs = settings.every_epochs
-        by_epoch = epochs is not None and self.progress.epoch // epochs > epoch_before // epochs
-        return by_epoch or self._at_multiple(settings.every_steps) or self._at_multiple(settings.keep_every_steps)
-
-    def _save_overdue(self) -> bool:
-        seconds = self.config.checkpoint.every_seconds
-        return self.recorder is not None and seconds is not None and time.monotonic() - self._saved_at > seconds
-
-    def _save_blocked(self) -> bool:
-        """While storage is down a routine save is put off, so that training goes on."""
-        return self.recorder is not None and self.recorder.is_saving and PATIENCE.is_waiting
+    def _validate(self, scheduled: bool) -> bool:
+        self._skips.count()
+        self.group.pulse.begin("evaluation")
+        with self.report.off_the_clock():
+            improved = self.judge.validate(scheduled)
+        self._saver.unsaved = True
+        return improved
 
     def _should_stop(self) -> bool:
         if self.recorder:

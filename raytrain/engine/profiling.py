@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter
 from pathlib import Path
+from typing import Self
 
 import torch
 
@@ -25,6 +26,12 @@ class Profile:
         self._trace: torch.profiler.profile | None = None
         self._label, self._thread = contextlib.ExitStack(), threading.get_ident()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
     def after_step(self) -> None:
         self._seen += 1
         if self._wanted and self._seen == _WARM_UP_STEPS:
@@ -37,7 +44,7 @@ class Profile:
 
     def finish(self) -> None:
         """Reports what it has, if the run ends first."""
-        trace, steps = self.stop(), self._seen - _WARM_UP_STEPS
+        trace, steps = self._stop(), self._seen - _WARM_UP_STEPS
         if trace and steps > 0:
             with tempfile.TemporaryDirectory() as folder, self._group.pulse.doing("storing"):
                 trace.export_chrome_trace(str(path := Path(folder, "trace.json.gz")))
@@ -49,7 +56,7 @@ class Profile:
             )
         self._wanted = 0
 
-    def stop(self) -> torch.profiler.profile | None:
+    def _stop(self) -> torch.profiler.profile | None:
         trace, self._trace = self._trace, None
         if trace:
             self._begin("other")

@@ -57,6 +57,9 @@ class Progress(Record):
     def epochs_done(self) -> float:
         return self.epoch + self.batch / self.batches_per_epoch
 
+    def at_multiple(self, steps: int | None) -> bool:
+        return steps is not None and self.step % steps == 0
+
     def forget_best(self) -> None:
         self.best, self.closing_best, self.since_best = None, None, 0
 

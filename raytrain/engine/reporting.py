@@ -85,8 +85,9 @@ class Reporter:
             try:
                 self._recorder.log_sample(self._state.progress.step, "graph.pb", graph(self._task, example), None)
             except Exception as error:  # Tracing fails in many ways, and training does not need it.
+                reason = str(error).strip()[:200].rstrip(".")
                 self.say(
-                    "warning", f"TensorBoard gets no graph, as the model cannot be traced: {str(error).strip()[:200]}"
+                    "warning", f"TensorBoard gets no graph, as the model cannot be traced: {reason}. It gets the rest."
                 )
 
     def census(self, usage: dict[str, float], warnings: list[str]) -> None:

@@ -34,7 +34,9 @@ class Skips:
         progress.skipped += not applied
         in_a_row = progress.skipped_in_a_row[phase] = 0 if applied else progress.skipped_in_a_row.get(phase, 0) + 1
         if in_a_row == self._routine + 1:
-            self._warn(f"The gradient at step {step} is not finite; skipped the update.")
+            self._warn(
+                f"The gradient at step {step} is not finite; skipped the update. If it recurs, lower optimizer.lr."
+            )
         if in_a_row > self._limit:
             raise TrainingError(
                 f"Training diverged: {in_a_row} gradients in a row were not finite, up to step {step}. "

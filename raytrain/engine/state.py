@@ -133,8 +133,7 @@ class TrainingState:
             note(f"The new optimizer keeps other state than the old one, so phase {name} starts with none.")
             self.progress.updates[name] = 0
             return
-        layout, changed = self.progress.optimizer_layouts.get(name), old != new
-        optimizer.load(layout, tensors, lambda parameter: changed or bool(new.freezes()), with_groups=not changed)
+        optimizer.load(self.progress.optimizer_layouts.get(name), tensors, changed=old != new)
 
 
 def _optimizer_state(updater: Updater) -> tuple[str | None, Tensors]:

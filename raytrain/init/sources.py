@@ -42,7 +42,8 @@ def read_weights(source: SourceSettings, warn: Callable[[str], None]) -> Weights
             return Weights(str(file), _parse(file, MODEL_FILE))
         run, checkpoint = open_checkpoint(source, "best", (MODEL_FILE, AVERAGE_FILE, SCHEMA_FILE).__contains__, warn)
         if source.weights == "averaged" and AVERAGE_FILE not in checkpoint.files:
-            raise SettingError("weights", f"cannot be averaged: {run} has no average at step {checkpoint.name.step}.")
+            problem = f"{run} has no average at step {checkpoint.name.step}"
+            raise SettingError("weights", f"cannot be averaged: {problem}. Use raw, or a later init.checkpoint.")
         tensors = stored_weights(checkpoint.files, source.weights == "averaged")
         return Weights(f"{run} at step {checkpoint.name.step}", tensors, parse_schema(checkpoint.files[SCHEMA_FILE]))
     return Weights(str(location), _parse(location, name))

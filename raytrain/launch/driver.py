@@ -23,7 +23,7 @@ from raytrain.storage.location import Location
 from raytrain.storage.retries import PATIENCE
 from raytrain.tracking.address import TrackingAddress
 from raytrain.tracking.delivery import Delivery
-from raytrain.tracking.tensorboard import Board, require_tensorboard
+from raytrain.tracking.tensorboard import TensorBoardFiles, require_tensorboard
 from raytrain.tracking.terminal import Terminal
 
 _LAUNCHERS: dict[str, type[Launcher]] = {"ray": RayLauncher, "local": LocalLauncher, "torchrun": TorchrunLauncher}
@@ -101,7 +101,7 @@ class _Driver:
     @contextlib.contextmanager
     def _tracked(self) -> Iterator[None]:
         settings, warn = self.config.tracking, self.terminal.warn
-        board = Board(self.run, warn) if settings.tensorboard else None
+        board = TensorBoardFiles(self.run, warn) if settings.tensorboard else None
         delivery = Delivery(self.address, self.run, settings, self.launch, warn) if self.address else None
         try:
             yield

@@ -71,7 +71,7 @@ def quiet_transformers() -> Iterator[Any]:
         import transformers
     except ImportError:
         raise InputError(
-            "Hugging Face's models need the transformers package: pip install 'raytrain[transformers]'."
+            "Hugging Face's models need the transformers package. Run: pip install 'transformers>=5'"
         ) from None
     logs = transformers.logging
     level, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
@@ -153,7 +153,8 @@ def _network(
         and not getattr(config, "is_decoder", False)
     ):
         wanted = "a causal language model" if is_text else "an image classifier"
-        raise SettingError("name", f"is {settings.name}, a {config.model_type} model, and this data needs {wanted}.")
+        problem = f"is {settings.name}, a {config.model_type} model, and this data needs {wanted}"
+        raise SettingError("name", f"{problem}. Name one.")
     if isinstance(schema, Tokenizer) and len(schema.vocabulary) > config.get_text_config().vocab_size:
         raise SettingError("name", f"is {settings.name}, which has fewer tokens than data.tokenizer. Use its own.")
     if not pretrained:

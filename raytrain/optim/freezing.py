@@ -23,9 +23,6 @@ class Freezer:
             if id(module) in own and module.training and getattr(module, "track_running_stats", False)
         }
 
-    def is_ever_frozen(self, name: str) -> bool:
-        return self._is_frozen(self.parameters[name], self._rules)
-
     def trained_from(self, step: int, epoch: float) -> list[nn.Parameter] | None:
         """Freezes and thaws. Returns the parameters that train, or None if they are the same as at the last call."""
         holding = [rule for rule in self._rules if rule.holds(step, epoch)]

@@ -1,7 +1,7 @@
 """One phase's optimizer, with its groups, schedule and clipping. Its state is saved under the parameters' names."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -77,18 +77,13 @@ class Optimizer:
         (probe := self._build(spares)).step()
         return set(pack({name: probe.state[spare] for name, spare in spares.items()}, "The optimizer")[1])
 
-    def load(
-        self,
-        layout: str | None,
-        tensors: dict[str, Tensor],
-        may_lack: Callable[[str], bool] = lambda _: False,
-        with_groups: bool = True,
-    ) -> None:
-        """Takes the state after at least one update. Only a parameter that has been frozen may lack its state."""
+    def load(self, layout: str | None, tensors: dict[str, Tensor], changed: bool = False) -> None:
+        """Takes the state after at least one update. `changed` says that it was saved under other settings."""
+        may_lack = changed or bool(self.settings.freezes())  # A parameter that has been frozen has no state.
         saved = self._flat_state(tensors, may_lack) if layout is None else unpack(layout, tensors)
         groups = self._inner.state_dict()["param_groups"]
         for group, kept in zip(groups, saved.pop("@groups", ()), strict=False):
-            group.update(kept if with_groups else {})
+            group.update({} if changed else kept)
         rest, indices = saved.pop("@rest", {}), {name: index for index, name in enumerate(self._ordered_names())}
         if unused := saved.keys() - indices.keys():
             raise _changed_code(f"has an unused {min(unused)}")
@@ -99,11 +94,11 @@ class Optimizer:
         }
         self._inner.load_state_dict({**rest, "state": state, "param_groups": groups})
 
-    def _flat_state(self, tensors: dict[str, Tensor], may_lack: Callable[[str], bool]) -> dict[str, Any]:
+    def _flat_state(self, tensors: dict[str, Tensor], may_lack: bool) -> dict[str, Any]:
         state: dict[str, Any] = {}
         for key, value in tensors.items():
             state.setdefault(key.rpartition("/")[0], {})[key.rpartition("/")[2]] = value
-        expected = {key for key in self.state_keys() if (name := key.rpartition("/")[0]) in state or not may_lack(name)}
+        expected = {key for key in self.state_keys() if key.rpartition("/")[0] in state or not may_lack}
         for problem, keys in (("lacks", expected - set(tensors)), ("has an unused", set(tensors) - expected)):
             if keys:
                 raise _changed_code(f"{problem} {min(keys)}")

@@ -48,7 +48,7 @@ class LanguageModelling(Task):
             raise SettingError("variable_window", "is for recurrent models. Remove it.")
         if self._penalized and not hasattr(model, "with_activations"):
             key = "activation_penalty" if settings.activation_penalty else "temporal_penalty"
-            raise SettingError(key, "needs a model that shows its activations: awd_lstm, qrnn, lstm, gru or rnn.")
+            raise SettingError(key, "needs a model that shows its activations. Use awd_lstm, qrnn, lstm, gru or rnn.")
         if settings.window > self.reader.context and not self.recurrent:
             raise SettingError(
                 "window", f"must be at most {self.reader.context}, which is all that this model can attend to."

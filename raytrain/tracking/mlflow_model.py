@@ -73,8 +73,10 @@ def register(address: TrackingAddress, run_id: str, folder: Path, name: str, ste
                 raise
         version = client.create_model_version(name, f"{client.get_run(run_id).info.artifact_uri}/{place}", run_id)
     except Exception as error:  # Whatever MLflow, its database or its artifact store raises.
+        reason = " ".join(str(error).split())[:300].rstrip(".")
         raise RaytrainError(
-            f"The model is written, and cannot be registered at {address}: {' '.join(str(error).split())[:300]}"
+            f"The model is written, and cannot be registered at {address}: {reason}. "
+            "Check the server and the name, and run this again with --overwrite."
         ) from None
     return f"models:/{name}/{version.version}"
 

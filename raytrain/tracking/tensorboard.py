@@ -21,10 +21,10 @@ _POLL_SECONDS, _LAST_SECONDS = 2, 60
 
 def require_tensorboard(config: Config) -> None:
     if config.tracking.tensorboard and importlib.util.find_spec("tensorboard") is None:
-        raise config.mistake("tracking.tensorboard", "needs its package: pip install 'raytrain[tensorboard]'.")
+        raise config.mistake("tracking.tensorboard", "needs its package. Run: pip install tensorboard")
 
 
-class Board:
+class TensorBoardFiles:
     def __init__(self, run: RunFolder, warn: Callable[[str], None]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 

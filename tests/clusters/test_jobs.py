@@ -69,7 +69,7 @@ def test_a_job_whose_run_would_be_lost_fails(cluster, job):
     command = ray_job(cluster, "submit", "--working-dir", ".", "--", "raytrain", "train", "job.yaml", "run.dir=runs/a")
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode != 0
-    assert "run.dir is runs/a, inside the job's temporary folder" in result.stdout
+    assert "run.dir is runs/a, which would be in the job's temporary folder" in result.stdout
 
 
 def test_submit_explains_a_wrong_token_and_passes_a_jobs_refusal_on(cluster, job):

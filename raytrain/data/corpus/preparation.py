@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 
 from raytrain.config.data import TokenSettings
+from raytrain.config.formats import TEXT_FORMATS
 from raytrain.config.section import SettingError
 from raytrain.data.corpus.fitting import fit_tokenizer
 from raytrain.data.corpus.parts import cut_into_parts, whole
@@ -54,13 +55,11 @@ def _require_fit(settings: TokenSettings, sources: dict[str, list[Source]], stag
     for split, files in sources.items():
         for file in files:
             kind = whole(file, settings).segment.format
-            if kind == "npz" or (kind == "text" and settings.loss_on):
-                problem = (
-                    "holds arrays, not text. Set data.kind=table"
-                    if kind == "npz"
-                    else "is plain text, which has no columns for data.loss_on. Remove one"
-                )
-                raise SettingError(split, f"includes {file}, which {problem}.")
+            if kind not in TEXT_FORMATS:
+                raise SettingError(split, f"includes {file}, which holds arrays, not text. Set data.kind=table.")
+            if kind == "text" and settings.loss_on:
+                problem = "is plain text, which has no columns for data.loss_on"
+                raise SettingError(split, f"includes {file}, which {problem}. Remove one.")
             if not staging.is_lasting or len(files) == 1:
                 file.download(staging.note)
 

@@ -25,7 +25,7 @@ def given_names(settings: ImageSettings, scratch: Path) -> list[str] | None:
         lines = "".join(read_text(source.fetch(scratch), str(source), settings.encoding)).splitlines()
         names = [line.strip() for line in lines if line.strip()]
     if names is not None and (len(set(names)) < len(names) or not names):
-        raise SettingError("classes", "must name each class once.")
+        raise SettingError("classes", "must name each class once. Remove the repeats, or add the names.")
     return names
 
 

@@ -46,7 +46,7 @@ def labels_beside(file: Source) -> Source:
         location = file.location.parent / candidate
         if location != file.location and location.info():
             return Source(location, candidate)
-    raise InputError(f"{file} needs its labels beside it, as in train-images-idx3-ubyte and train-labels-idx1-ubyte.")
+    raise InputError(f"{file} needs its labels beside it. Put them there, named as train-labels-idx1-ubyte is.")
 
 
 def _open(path: Path) -> gzip.GzipFile | BufferedReader:

@@ -3,23 +3,15 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from raytrain.data.records.columnar import read_arrow, read_npz, read_parquet
-from raytrain.data.records.json_lines import read_json
+from raytrain.config.formats import FORMATS
+from raytrain.config.importing import resolve
 from raytrain.data.records.segment import Choose, Record, Reject, Segment
-from raytrain.data.records.separated import read_csv
 from raytrain.data.sources import Source
 from raytrain.data.split_names import own_names
 from raytrain.data.streams import PACKED_SUFFIXES
 
 Reader = Callable[[Segment, Choose, Reject], Iterator[Record]]
 
-_FORMATS: dict[str, tuple[Reader, tuple[str, ...]]] = {
-    "jsonl": (read_json, (".jsonl", ".ndjson", ".json")),
-    "csv": (read_csv, (".csv", ".tsv")),
-    "parquet": (read_parquet, (".parquet", ".pq")),
-    "arrow": (read_arrow, (".arrow", ".feather", ".ipc")),
-    "npz": (read_npz, (".npz",)),
-}
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e).*|.*\.(md|py|ipynb|crc)|(dataset_(infos?|dict)|state)\.json", re.IGNORECASE
 )
@@ -28,11 +20,12 @@ _ABOUT_THE_DATA = re.compile(
 def format_of(file: Source) -> str:
     name = file.relative.lower()
     name = name.rpartition(".")[0] if name.endswith(PACKED_SUFFIXES) else name
-    return next((kind for kind, (_, suffixes) in _FORMATS.items() if name.endswith(suffixes)), "text")
+    return next((kind for kind, each in FORMATS.items() if name.endswith(each.suffixes)), "text")
 
 
 def read_records(segment: Segment, choose: Choose, reject: Reject) -> Iterator[Record]:
-    return _FORMATS[segment.format][0](segment, choose, reject)
+    read: Reader = resolve(f"{__package__}.{FORMATS[segment.format].reader}")
+    return read(segment, choose, reject)
 
 
 def data_files(files: list[Source], split: str, note: Callable[[str], None]) -> list[Source]:

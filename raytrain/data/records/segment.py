@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from raytrain.config.formats import FORMATS
 from raytrain.data.sources import Source
 from raytrain.data.streams import byte_range, unpacked
 from raytrain.data.text import PIECE_BYTES, decode
@@ -29,7 +30,7 @@ class Segment:
     """Bytes, or Parquet's row groups. None for the whole file."""
 
     def where(self, number: int) -> str:
-        if self.format in ("parquet", "arrow", "npz"):
+        if self.format in FORMATS and not FORMATS[self.format].has_lines:
             return f"{self.file}, row {number}"
         return f"{self.file}:{self._lines_before() + number}"
 

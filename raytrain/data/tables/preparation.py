@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from raytrain.config.data import TableSettings
+from raytrain.config.formats import FORMATS
 from raytrain.config.section import SettingError, suggestion
 from raytrain.data.dataset import Dataset
 from raytrain.data.records.formats import data_files, find_column, format_of, read_records
@@ -84,9 +85,8 @@ class _Reader:
 
     def _read_file(self, split: str, file: Source) -> Iterator[tuple[Path, int]]:
         if (kind := format_of(file)) == "text":
-            raise SettingError(
-                split, f"includes {file}. A table's name ends in .csv, .jsonl, .parquet, .arrow or .npz."
-            )
+            suffixes = ", ".join(each.suffixes[0] for each in FORMATS.values())
+            raise SettingError(split, f"includes {file}. A table's name ends in one of {suffixes}.")
         segment = Segment(file, kind, self._settings.encoding)
         found: dict[str, str] = {}
 

@@ -48,7 +48,9 @@ def existing_tokenizer(settings: TokenSettings) -> Tokenizer:
     except KeyError as error:
         if settings.end_token not in error.args:
             raise SettingError("tokenizer", f"names {name}, which is not a tokenizer.json. Name that file.") from None
-        raise SettingError("end_token", f"cannot be {error}: {name} has no such token.") from None
+        raise SettingError(
+            "end_token", f"cannot be {error}: {name} has no such token. Name one, or unset it."
+        ) from None
     except SettingError:
         raise
     except Exception as error:  # The library raises the bare class.

@@ -129,7 +129,7 @@ class Supervisor:
         if not self._interrupts.requested():
             self._draining = draining_nodes()
             if ray.get_runtime_context().get_node_id() in self._draining:
-                self._terminal.warn("The driver's node will be taken away.")
+                self._terminal.warn("The driver's node will be taken away. Run the same command on another, to resume.")
                 self._interrupts.signal = signal.SIGTERM
         return self._interrupts.requested() or self._notice.stop_requested
 

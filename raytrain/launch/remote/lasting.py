@@ -6,21 +6,21 @@ from typing import Any
 
 from raytrain.config.settings import Config
 from raytrain.data.sources import PYTHON_DOCS
+from raytrain.launch.outputs import require_lasting_output
 from raytrain.launch.remote.parcel import other_inputs
 
 _PASSING = ("emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI")
-_MOUNT = "or an absolute path on a volume that --patch mounts in the head and the workers."
+_VOLUME = "a volume that --patch mounts in the head and the workers"
+_MOUNT = f"or an absolute path on {_VOLUME}."
 
 
 def require_lasting(config: Config, pods: list[dict[str, Any]], needs_run: bool) -> None:
     """`pods` are the specs, the head's first."""
-    folders = {"run.dir": config.run.dir if needs_run or not config.data.dir else None, "data.dir": config.data.dir}
-    for key, folder in folders.items():
-        if folder and (path := folder.removeprefix("file://")) and "://" not in path and not _is_shared(path, pods):
-            raise config.mistake(key, f"is {folder}, which would die with its pod. Name an s3:// URL, {_MOUNT}")
-    database = (config.tracking.uri or "").partition("sqlite:///")[2]
-    if needs_run and database and not _is_shared(database, pods[:1]):
-        raise config.mistake("tracking.uri", "is a database that would die with its pod. Name an MLflow server.")
+
+    def is_lost(key: str, path: str) -> bool:
+        return not _is_shared(path, pods[:1] if key == "tracking.uri" else pods)
+
+    require_lasting_output(config, is_lost, "would die with its pod", _VOLUME, needs_run)
     for key, name in other_inputs(config).items():
         if not name.startswith("/") and (key.startswith("init.") or os.path.exists(name)):
             raise config.mistake(key.rstrip(".0123456789"), f"is {name}, which no pod has. Name a URL, {_MOUNT}")

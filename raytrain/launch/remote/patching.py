@@ -12,7 +12,7 @@ def patched(base: Any, patch: Any, path: str = "") -> Any:
     """Mappings merge, and null removes a key. A list's items merge by name, and those without one are added."""
     if isinstance(base, dict | list) and type(base) is not type(patch):
         shape = "keys and values" if isinstance(base, dict) else "a list"
-        raise InputError(f"In the patch, {path} should hold {shape}, not {patch!r}.")
+        raise InputError(f"In the patch, {path} should hold {shape}, not {patch!r}. Correct it.")
     if isinstance(patch, dict):
         merged = dict(base) if isinstance(base, dict) else {}
         for key, value in patch.items():

@@ -16,6 +16,7 @@ from typing import Any
 
 from raytrain.config.settings import Config
 from raytrain.errors import InputError, RaytrainError, TrainingError
+from raytrain.launch.outputs import require_outside_job_folder
 from raytrain.launch.remote.parcel import STOP_WAIT_VARIABLE, command
 from raytrain.launch.remote.upload import staged
 from raytrain.runs.status import Status
@@ -43,7 +44,7 @@ def submit_job(
     terminal: Terminal,
     **flags: bool,
 ) -> Submitted:
-    _require_lasting_output(config)
+    require_outside_job_folder(config, lambda path: not path.startswith(("/", "~")))
     address = _dashboard_address(address)
     environment = _environment(runtime_env)
     with staged(config, folder, environment.pop("excludes", [])) as (upload, size), _explained(address):
@@ -129,21 +130,10 @@ class _Following:
         if job.driver_exit_code == 127:
             return InputError("The cluster has no raytrain command. Install raytrain on every node, or in the image.")
         if job.driver_exit_code is None:
-            return TrainingError(f"Ray could not run {self._job_id}: {str(job.message).strip()}")
+            advice = "Check --runtime-env and the head node. The same command then resumes the run."
+            return TrainingError(f"Ray could not run {self._job_id}: {str(job.message).strip()}\n{advice}")
         kind = InputError if job.driver_exit_code == 2 else TrainingError
         return kind(f"{self._job_id} ended with status {job.driver_exit_code}. Its log, above, says why.")
-
-
-def _require_lasting_output(config: Config) -> None:
-    database = (config.tracking.uri or "").partition("sqlite:///")[2]
-    for key, name in {"run.dir": config.run.dir, "data.dir": config.data.dir, "tracking.uri": database}.items():
-        if name and "://" not in name and not name.startswith(("/", "~")):
-            better = "an MLflow server" if key == "tracking.uri" else "an s3:// URL"
-            raise config.mistake(
-                key,
-                f"is {name}, which would be in the job's temporary folder, and Ray deletes that. "
-                f"Name {better}, or an absolute path on a disk that every node mounts.",
-            )
 
 
 def _dashboard_address(address: str | None) -> str:
@@ -187,4 +177,5 @@ def _explained(address: str) -> Iterator[None]:
     except (OSError, KeyError):
         raise InputError(f"No Ray dashboard answers at {address}. {_ADDRESS_ADVICE}") from None
     except (RuntimeError, ValueError, TypeError) as error:
-        raise InputError(f"Ray refuses the job: {str(error).strip()[-500:]}") from None
+        advice = "Check --runtime-env, and that the cluster runs this release of Ray."
+        raise InputError(f"Ray refuses the job: {str(error).strip()[-500:]}\n{advice}") from None
