@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 _USER_INFO = re.compile(r"(?<=://)[^/\s]+@")
-_QUERY = re.compile(r"(\b(?:https?|postgresql|mysql|mssql)[\w+]*://[^\s?]+)\?[^\s'\"]+")
+_QUERY = re.compile(r"(\b(?:https?|postgresql|mysql|mssql)[\w+]*://[^\s?#]+)\?[^\s'\"]+")
 _SECRET_VARIABLES = (
     "AWS_ACCESS_KEY_ID",
     "AWS_SECRET_ACCESS_KEY",

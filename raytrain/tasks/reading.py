@@ -1,6 +1,7 @@
 """A trained language model at work: next-token probabilities, scores and samples, in time linear in the length."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -95,8 +96,10 @@ class LanguageModel:
             logits, memory = (model if self._recurrent else model.with_cache)(tokens, memory)
             return logits, memory
         if _is_huggingface(model):  # It writes into its cache.
-            output = model(tokens, past_key_values=copy.deepcopy(memory) if is_shared else memory, use_cache=True)
-            return output.logits, output.past_key_values
+            # transformers renamed it within version 5.
+            name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+            output = model(tokens, **{name: copy.deepcopy(memory) if is_shared else memory}, use_cache=True)
+            return output.logits, getattr(output, name)
         return logits_of(model, torch.tensor([recent + fed if memory else fed], device=device)), True
 
 

@@ -40,7 +40,8 @@ class TrackingAddress:
 
     def how_to_view(self, experiment_id: str, run_id: str) -> str:
         if self.uri.startswith("http"):
-            return f"{self}/#/experiments/{experiment_id}/runs/{run_id}"
+            # Without the last part, a new browser shows the run among MLflow's tools for chat models.
+            return f"{self}/#/experiments/{experiment_id}/runs/{run_id}?workflowType=machine_learning"
         beside = Path(sys.executable).with_name("mlflow")
         program = str(beside) if beside.exists() and not shutil.which("mlflow") else "mlflow"
         return shlex.join([program, "ui", "--backend-store-uri", str(self)])
