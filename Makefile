@@ -4,7 +4,7 @@ BIN := .venv/bin
 ISOLATE ?= $(shell ../shared/tools/loopback-only true 2>/dev/null && echo ../shared/tools/loopback-only)
 WITH_TOOLS = PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin" $(ISOLATE)
 
-.PHONY: demo test test-clusters test-gpu lint docs setup
+.PHONY: demo test test-clusters test-installs test-gpu lint docs setup
 
 demo: .venv/installed
 	$(ISOLATE) $(BIN)/raytrain train demo
@@ -12,10 +12,14 @@ demo: .venv/installed
 	$(BIN)/raytrain generate runs/demo --prompt 'The "for" statement'
 
 test: setup
-	$(WITH_TOOLS) $(BIN)/pytest -m "not clusters" $(ARGS)
+	$(WITH_TOOLS) $(BIN)/pytest -m "not clusters and not installs" $(ARGS)
 
 test-clusters: setup
 	$(WITH_TOOLS) $(BIN)/pytest -m clusters $(ARGS)
+
+# pip needs the network, so the tests isolate only what they then run.
+test-installs: .venv/installed
+	ISOLATE="$(abspath $(ISOLATE))" $(BIN)/pytest -m installs $(ARGS)
 
 # It installs nothing, and needs neither Ray nor MLflow: a GPU machine has a torch of its own.
 test-gpu:

@@ -108,6 +108,10 @@ class Section(BaseModel):
     shorthand: ClassVar[str | None] = None
     """The key that a value in place of the whole section stands for."""
 
+    def model_post_init(self, _: Any) -> None:
+        """Before 2.14, pydantic does not build a deferred class when `values` needs it."""
+        self.model_rebuild()
+
     @classmethod
     def variant(cls, values: Any) -> type[Self] | None:
         """The class that checks these values, or None if they name an unknown kind."""

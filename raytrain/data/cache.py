@@ -12,6 +12,8 @@ from raytrain.data.shards import file_sha256
 from raytrain.storage.filesystems import explained
 from raytrain.storage.location import Location
 
+_POLL_SECONDS = 0.005
+
 
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "raytrain"
@@ -31,7 +33,7 @@ class ShardCache:
         path = self._folder / f"{shard.sha256}.arrow"
         with explained("cache a shard in", str(self._folder)):
             (self._folder / "locks").mkdir(parents=True, exist_ok=True)
-            with self._lock(path):
+            with self._lock(path).acquire(poll_interval=_POLL_SECONDS):
                 sound = path.exists() and file_sha256(path) == shard.sha256
                 if not sound:
                     remote.download(draft := path.with_suffix(".partial"))
@@ -42,12 +44,12 @@ class ShardCache:
                     path.touch()
                 yield path if sound else None
             # Not before: what is held cannot go, so only the last to let go can keep the limit.
-            with FileLock(self._folder / "locks" / "evicting", poll_interval=0.005):
+            with FileLock(self._folder / "locks" / "evicting").acquire(poll_interval=_POLL_SECONDS):
                 self._evict()
 
     def _lock(self, path: Path) -> FileLock:
         """Shards share a fixed number of lock files, since a lock file cannot safely be deleted."""
-        return FileLock(self._folder / "locks" / path.name[:3], poll_interval=0.005)
+        return FileLock(self._folder / "locks" / path.name[:3])
 
     def _evict(self) -> None:
         """The longest unused go first. What a killed worker left half written counts, and goes the same way."""
