@@ -24,7 +24,7 @@ AS_USER = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"
 
 def call(*command, **options):
     options.setdefault("env", {name: value for name, value in os.environ.items() if name != "PYTHONPATH"})
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, umask=0o022, **options)
     assert result.returncode == 0, f"{command}\n{result.stdout[-3000:]}\n{result.stderr[-3000:]}"
     return result
 
@@ -32,7 +32,7 @@ def call(*command, **options):
 @pytest.fixture
 def place():
     """Unlike pytest's own folders, another user can enter it."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         os.chmod(folder, 0o755)
         yield Path(folder)
 
@@ -68,8 +68,8 @@ def train_as_a_new_user(environment, place):
     (home := place / "home").mkdir()
     write_corpus(place)
     shutil.copy(place / "train.txt", home / "my book.txt")
-    if IS_ROOT:
-        os.chown(home, NOBODY, NOBODY)
+    for path in (home, home / "my book.txt") if IS_ROOT else ():
+        os.chown(path, NOBODY, NOBODY)
 
     def raytrain(*arguments):
         command = [*filter(None, [os.environ.get("ISOLATE")]), *AS_USER, "raytrain", *arguments]
