@@ -5,7 +5,9 @@ import re
 from typing import Any
 
 _USER_INFO = re.compile(r"(?<=://)[^/\s]+@")
-_QUERY = re.compile(r"(\b(?:https?|postgresql|mysql|mssql)[\w+]*://[^\s?#]+)\?[^\s'\"]+")
+MLFLOW_VIEW = "workflowType=machine_learning"
+"""The one query that is shown: that of our own links to MLflow."""
+_QUERY = re.compile(rf"(\b(?:https?|postgresql|mysql|mssql)[\w+]*://[^\s?]+)\?(?!{MLFLOW_VIEW}(?!\S))[^\s'\"]+")
 _SECRET_VARIABLES = (
     "AWS_ACCESS_KEY_ID",
     "AWS_SECRET_ACCESS_KEY",
