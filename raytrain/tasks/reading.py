@@ -1,6 +1,7 @@
 """A trained language model at work: next-token probabilities, scores and samples, in time linear in the length."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -85,6 +86,11 @@ class LanguageModel:
             rows = logits[0, -len(fresh) :, : len(self.vocabulary)].float().log_softmax(1)
             yield rows, State(rows[-1].clone(), recent, memory)
 
+    @functools.cached_property
+    def _cache_name(self) -> str:
+        """transformers renamed it within version 5."""
+        return "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+
     @torch.no_grad()
     def _extend(
         self, recent: tuple[int, ...], fed: tuple[int, ...], memory: Any, is_shared: bool
@@ -96,8 +102,7 @@ class LanguageModel:
             logits, memory = (model if self._recurrent else model.with_cache)(tokens, memory)
             return logits, memory
         if _is_huggingface(model):  # It writes into its cache.
-            # transformers renamed it within version 5.
-            name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+            name = self._cache_name
             output = model(tokens, **{name: copy.deepcopy(memory) if is_shared else memory}, use_cache=True)
             return output.logits, getattr(output, name)
         return logits_of(model, torch.tensor([recent + fed if memory else fed], device=device)), True
