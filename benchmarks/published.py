@@ -14,14 +14,14 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 from matplotlib import pyplot
 
 import raytrain
-from raytrain.runs.folder import RunFolder
-from raytrain.runs.journal import JournalReader
+from tests.support.runs import COMMAND, curve, entries
+from tests.support.servers import kill_tree
 
-COMMAND = [sys.executable, "-m", "raytrain"]
 PTB = {split: f"ptb/ptb.{split}.txt" for split in ("train", "valid", "test")}
 SHAKESPEARE = {"train": "tinyshakespeare/input.txt"}
 MNIST = {"train": "mnist/train-images-idx3-ubyte.gz", "test": "mnist/t10k-images-idx3-ubyte.gz"}
@@ -69,14 +69,12 @@ def train(name: str, overrides: list[str], kill_after: int | None) -> None:
     start = time.monotonic()
     with (
         open(f"{name}.log", "a") as log,
-        psutil.Popen([*COMMAND, "train", name, *overrides], stdout=log, stderr=log) as job,
+        subprocess.Popen([*COMMAND, "train", name, *overrides], stdout=log, stderr=log) as job,
     ):
         while kill_after and job.poll() is None and saved_step(name) < kill_after:
             time.sleep(1)
         if kill_after and job.poll() is None:
-            for process in [job, *job.children(recursive=True)]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+            kill_tree(job.pid)
         elif job.wait():
             sys.exit(f"{name} failed. See {Path(log.name).resolve()}.")
     with open(f"{name}.seconds", "a") as seconds:
@@ -109,16 +107,14 @@ def draw(names: list[str], file: Path) -> None:
     )
     for (panel, members), plot in zip(panels.items(), axes[0], strict=True):
         for name in members:
-            entries = list(JournalReader(RunFolder.open(f"runs/{name}")).new_entries())
-            colour = None
+            run, colour = f"runs/{name}", None
             for split, style in (
                 ("valid", {"marker": "o", "markersize": 3, "label": name}),
                 ("train", {"alpha": 0.25}),
             ):
-                key = f"{split}/{panel.metric}"
-                curve = {each.step: each.metrics[key] for each in entries if key in each.metrics}
-                colour = plot.plot(list(curve), list(curve.values()), color=colour, linewidth=1, **style)[0].get_color()
-            for step in (each.step for each in entries if each.kind == "started" and each.step):
+                steps, values = zip(*curve(f"{split}/{panel.metric}", run).items(), strict=True)
+                colour = plot.plot(steps, values, color=colour, linewidth=1, **style)[0].get_color()
+            for step in (each.step for each in entries(run) if each.kind == "started" and each.step):
                 plot.axvline(step, color=colour, linestyle=":", linewidth=1)
         plot.set(title=panel.title, xlabel="step", ylabel=panel.metric.replace("_", " "), ylim=panel.limits)
         plot.legend()
