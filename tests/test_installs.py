@@ -52,7 +52,11 @@ def environment(place):
     check = ["-c", "import ensurepip, sys; sys.exit(sys.version_info < (3, 11))"]
     candidates = [Path(path).resolve() for path in (sys.executable, "/usr/bin/python3") if os.path.exists(path)]
     # A new shell, since setpriv itself still has root's rights when it starts a program.
-    usable = [each for each in candidates if not subprocess.call([*AS_USER, "env", each, *check], cwd=place, stderr=-3)]
+    usable = [
+        each
+        for each in candidates
+        if not subprocess.call([*AS_USER, "env", each, *check], cwd=place, stderr=subprocess.DEVNULL)
+    ]
     require(usable, "A Python that a user other than root can run")
     call(usable[0], "-m", "venv", place / "venv")
     return place / "venv" / "bin"

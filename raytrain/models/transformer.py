@@ -88,7 +88,8 @@ class Block(nn.Module):
 
 def _rotation(positions: Tensor, width: int) -> Rotation:
     angles = positions[:, None] * ROTARY_BASE ** (torch.arange(0, width, 2, device=positions.device) / -width)
-    return angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)
+    sines = angles.sin()
+    return angles.cos().repeat(1, 2), torch.cat([-sines, sines], 1)
 
 
 def _rotated(heads: Tensor, rotation: Rotation) -> Tensor:
