@@ -10,10 +10,24 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 EPSILON, BATCH, EPOCHS, HELD_OUT = 0.3, 100, 10, 1000
+IMAGES, LABELS = "train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"
 
 
-def read(name: str, header: int) -> Tensor:
-    return torch.tensor(np.frombuffer(gzip.decompress(Path(sys.argv[1], name).read_bytes()), np.uint8, offset=header))
+def read(file: Path, header: int) -> Tensor:
+    return torch.tensor(np.frombuffer(gzip.decompress(file.read_bytes()), np.uint8, offset=header))
+
+
+def digits(folder: Path) -> tuple[Tensor, Tensor]:
+    return read(folder / IMAGES, 16).view(-1, 1, 28, 28) / 255, read(folder / LABELS, 8).long()
+
+
+def network() -> nn.Module:
+    convolutions = [nn.Conv2d(1, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()]
+    return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(1568, 100), nn.ReLU(), nn.Linear(100, 10))
+
+
+def rate(epoch: float) -> float:
+    return float(np.interp(epoch, [0, 4, EPOCHS], [0, 5e-3, 0]))
 
 
 def one_step(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
@@ -30,27 +44,30 @@ def pgd(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
     return attacked
 
 
+def withstanding(model: nn.Module, images: Tensor, labels: Tensor) -> float:
+    batches = zip(images.split(BATCH), labels.split(BATCH), strict=True)
+    answers = [model(pgd(model, *batch)).argmax(1) for batch in batches]
+    return float((torch.cat(answers) == labels).float().mean())
+
+
 def main() -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    images = read("train-images-idx3-ubyte.gz", 16).view(-1, 1, 28, 28) / 255
-    labels = read("train-labels-idx1-ubyte.gz", 8).long()
+    images, labels = digits(Path(sys.argv[1]))
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     valid, train = order[:HELD_OUT], order[HELD_OUT:]
     torch.manual_seed(int(sys.argv[2]))
-    convolutions = [nn.Conv2d(1, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()]
-    model = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(1568, 100), nn.ReLU(), nn.Linear(100, 10))
+    model = network()
     optimizer = torch.optim.Adam(model.to(memory_format=torch.channels_last).parameters(), fused=True)
     for epoch in range(EPOCHS):
         batches = train[torch.randperm(len(train))].split(BATCH)
         for done, rows in enumerate(batches, 1):
-            optimizer.param_groups[0]["lr"] = float(np.interp(epoch + done / len(batches), [0, 4, 10], [0, 5e-3, 0]))
+            optimizer.param_groups[0]["lr"] = rate(epoch + done / len(batches))
             attacked = one_step(model, images[rows], labels[rows])
             optimizer.zero_grad()
             F.cross_entropy(model(attacked), labels[rows]).backward()
             optimizer.step()
-    answers = [model(pgd(model, images[rows], labels[rows])).argmax(1) for rows in valid.split(BATCH)]
-    print(f"{(torch.cat(answers) == labels[valid]).float().mean():.1%} of the held-out digits withstand PGD.")
+    print(f"{withstanding(model, images[valid], labels[valid]):.1%} of the held-out digits withstand PGD.")
 
 
 if __name__ == "__main__":
