@@ -26,12 +26,15 @@ class Runtime:
     gpu_memory: float | None
 
     @classmethod
-    def of(cls, config: Config, device: torch.device) -> "Runtime":
+    def of(cls, config: Config, device: torch.device, training: bool = True) -> "Runtime":
+        """A model that was trained in bf16 opens in fp32 on a GPU that lacks it."""
         on_gpu, train = device.type == "cuda", config.train
         has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         precision = ("bf16" if has_bf16 else "fp32") if train.precision == "auto" else train.precision
         if on_gpu and precision == "bf16" and not has_bf16:
-            raise config.mistake("train.precision", "is bf16, which this GPU lacks. Use fp16 or auto.")
+            if training:
+                raise config.mistake("train.precision", "is bf16, which this GPU lacks. Use fp16 or auto.")
+            precision = "fp32"
         exact = not on_gpu if train.exact is None else train.exact
         return cls(device, config.cluster.threads, exact, precision, config.cluster.gpu_memory_fraction)
 

@@ -76,7 +76,7 @@ def rebuilt(
         )
     code = CodeRecord.model_validate_json(files[CODE_FILE]).load(home) if needed and CODE_FILE in files else Code()
     folders = [os.getcwd(), *([(home / "code" / code.digest).url] if home.is_local and code.sources else [])]
-    schema, runtime = parse_schema(files[SCHEMA_FILE]), Runtime.of(config, local_device(config))
+    schema, runtime = parse_schema(files[SCHEMA_FILE]), Runtime.of(config, local_device(config), training=False)
     with importable(code, folders if needed else []):
         with generators_restored():
             task = build_task(config, schema, runtime.device, json.loads(files.get(ARCHITECTURE_FILE, "null")))
