@@ -269,3 +269,10 @@ def test_real_images_of_many_kinds_are_read_or_named():
         prepare(str(odd))
     readable = [str(path) for path in odd.iterdir() if path.name != "multipage_rgb.tif"]
     assert prepare(readable, size=16)["splits"] == {"train": {"examples": 7}}
+
+
+def test_classes_that_differ_only_in_case_stay_apart_with_a_note(capsys):
+    labels = Path(listing())
+    labels.write_bytes(labels.read_bytes().replace(b",bee", b",Bee", 1))
+    assert prepare(str(labels))["classes"] == ["Bee", "ant", "bee", "cow"]
+    assert "data.train has both 'Bee' and 'bee'" in capsys.readouterr().err

@@ -1,4 +1,5 @@
 import json
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -57,8 +58,9 @@ def test_every_format_gives_one_fingerprint():
         "sep=;\n" + CSV.replace(",", ";").replace(".", ",").replace("true", "TRUE"),
         "Patients,,,\n\n" + CSV.replace("age,size", " Age ,SIZE") + ",,,\n",
         "".join(f"{index or ''},{line}\n" for index, line in enumerate(CSV.splitlines())),
+        CSV.replace("Łódź", unicodedata.normalize("NFD", "Łódź"), 1),
     ],
-    ids=["windows", "tabs", "decimal-comma", "title", "pandas-index"],
+    ids=["windows", "tabs", "decimal-comma", "title", "pandas-index", "decomposed-accents"],
 )
 def test_a_csv_as_people_save_it_gives_the_same_rows(content):
     assert prepare("u.CSV", content, columns=list(COLUMNS))["fingerprint"] == prepare("t.csv", CSV)["fingerprint"]
@@ -79,6 +81,20 @@ def test_held_out_rows_come_from_all_over_a_sorted_file():
     assert (len(valid), abs(valid.mean() - 2500) < 200) == (500, True)
 
 
+def test_a_no_break_space_in_a_name_is_a_space():
+    assert prepare("t.csv", "n,town\n1,New York\n2,New\xa0York\n", label_column="town")["classes"] == ["New York"]
+
+
+@pytest.mark.parametrize("other", ["WELL", "well.", "\uff57\uff45\uff4c\uff4c"])
+def test_names_that_look_alike_stay_apart_with_a_note(other, capsys):
+    assert len(prepare("t.csv", f"n,state\n1,well\n2,ill\n3,{other}\n", label_column="state")["classes"]) == 3
+    assert f"state has both 'well' and '{other}'" in capsys.readouterr().err
+
+
+def test_three_decimals_are_a_fraction_in_a_file_without_decimal_commas():
+    assert tensors(prepare("t.csv", "a;b\n1.125;2\n0.5;3\n"))["a"].tolist() == [1.125, 0.5]
+
+
 def test_missing_numbers_and_numeric_names_are_taken_when_asked():
     found = tensors(prepare("t.csv", "a,zip\n1,01234\n,90210\n", missing="nan", categories="zip"))
     np.testing.assert_equal(found, {"a": [1, np.nan], "zip": [0, 1]})
@@ -89,9 +105,13 @@ def test_missing_numbers_and_numeric_names_are_taken_when_asked():
     [
         ("a,b\n1,2\n,3\n", {}, "t.csv:3: a has no value. Fill it in, or set data.missing=nan"),
         ('a,b\n1,2\n"1,234",3\n', {}, "t.csv:3: '1,234' in the column a is not a plain number"),
+        ('a,b\n1,2\n"1,234",3\n"5,678",4\n', {}, "t.csv:3: '1,234' in the column a is not a plain number"),
         ("a,b\n15%,2\n20%,3\n", {}, "t.csv:2: '15%' in the column a is not a plain number"),
         ("a,b\nx,2\n5,3\n", {}, "t.csv:3: '5' in the column a is a number among names"),
         ('a,b\n"[1]",2\n"[1,2]",3\n', {}, r"t.csv:3: a has the shape \(2,\) here, and \(1,\) above"),
+        ("a,b\n#DIV/0!,2\n5,3\n6,4\n", {}, "t.csv:2: '#DIV/0!' in the column a is not a plain number"),
+        ("a;b\n90;2\n1.743;3\n5;0,5\n", {}, "t.csv:3: the point in '1.743' may mark thousands, since '0,5' has"),
+        pytest.param("a;b\n1.743;3\n" + "1;2\n" * 5000 + "5;0,5\n", {}, "t.csv:2: the point in", id="blocks-apart"),
         ("a,b\n1,2,3\n", {}, "t.csv:2: this row has more cells"),
         ("a,b\n1,\n", {"label_column": "b"}, "t.csv:2: b has no class"),
         ("age,b\n1,2\n", {"columns": "agee"}, "has no column 'agee'. Did you mean age"),

@@ -17,6 +17,7 @@ from raytrain.data.images.decoding import decoded, native_shapes
 from raytrain.data.images.examples import Example, Label, Reading
 from raytrain.data.images.readers import read_examples
 from raytrain.data.images.schema import ImageSchema, Shape
+from raytrain.data.look_alikes import note_look_alikes
 from raytrain.data.schema import Schema
 from raytrain.data.shards import Array
 from raytrain.data.sources import Source
@@ -100,6 +101,7 @@ def _decode(split: str, examples: Iterable[Example], shape: Shape, classes: Clas
         raise SettingError(split, "has no images. Name a file or folder with some.")
     if not classes.names:
         classes.fit(labels)
+        note_look_alikes(f"data.{split}", classes.names, staging.note)
     indices = {label: classes.index(label, where) for label, where in first_seen.items()}
     numbers = np.array([indices[label] for label in labels], "<i4")
     order = np.lexsort((numbers, np.frombuffer(hashes, ">u8")))

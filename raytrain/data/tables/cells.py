@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ _WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,17})")
 _DECIMAL = re.compile(r"[-+]?((0|[1-9]\d*)\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|[1-9]\d*,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?")
 _WRITTEN_NUMBER = re.compile(r"[-+(]?[$€£]?\s?\d{1,3}([,.'\s]\d{3})*([.,]\d+)?\s?[%€)-]?")
+_POINT_AND_THREE_DIGITS = re.compile(r"[-+−]?[1-9]\d{0,2}\.\d{3}")
 _WORDS = {"true": True, "false": False, "inf": math.inf, "-inf": -math.inf}
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null"}
 
@@ -26,7 +28,7 @@ def parse_cell(value: Any) -> Any:
         if _DECIMAL_COMMA.fullmatch(text):
             return float(text.replace(",", "."))
         if not text.startswith("["):
-            return None if text.lower() in _MISSING else _WORDS.get(text.lower(), value.strip())
+            return None if text.lower() in _MISSING else _WORDS.get(text.lower(), _tidy(value))
         try:
             value = json.loads(text)
         except (ValueError, RecursionError):
@@ -55,3 +57,16 @@ def as_name(value: Any) -> str:
 def looks_like_a_number(text: str) -> bool:
     """As 1,234 or 15% does. Taken for names, such values would train without a complaint."""
     return bool(_WRITTEN_NUMBER.fullmatch(text)) and not text.isdigit()
+
+
+def has_decimal_comma(text: str) -> bool:
+    return "," in text and isinstance(parse_cell(text), float)
+
+
+def may_have_thousands_point(text: str) -> bool:
+    return bool(_POINT_AND_THREE_DIGITS.fullmatch(text.strip()))
+
+
+def _tidy(name: str) -> str:
+    """Forms that look the same are the same name."""
+    return name.strip() if name.isascii() else unicodedata.normalize("NFC", name.strip()).replace("\xa0", " ")

@@ -1,5 +1,6 @@
 """One column of a table as it is read: the kind of its values, and the values themselves."""
 
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -48,7 +49,9 @@ class Column:
         """Numbers; or for names, codes in the order that they were first seen."""
         cells = [parse_cell(value) for value in values]
         if self.is_named is None:
-            self.is_named = isinstance(next((cell for cell in cells if cell is not None), None), str)
+            # By the majority, so that a message points at the odd cell even when that comes first.
+            votes = [isinstance(cell, str) and not looks_like_a_number(cell) for cell in cells if cell is not None]
+            self.is_named = statistics.mode(votes or [False])
         for index, cell in enumerate(cells):
             is_text = isinstance(cell, str)
             if (

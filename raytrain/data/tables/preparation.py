@@ -11,13 +11,14 @@ from raytrain.config.data import TableSettings
 from raytrain.config.formats import FORMATS
 from raytrain.config.section import SettingError, suggestion
 from raytrain.data.dataset import Dataset
+from raytrain.data.look_alikes import note_look_alikes
 from raytrain.data.records.formats import data_files, find_column, format_of, read_records
 from raytrain.data.records.segment import Segment
 from raytrain.data.schema import Schema
 from raytrain.data.shuffle import held_out_rows
 from raytrain.data.sources import Source
 from raytrain.data.staging import Staging
-from raytrain.data.tables.cells import as_name
+from raytrain.data.tables.cells import as_name, has_decimal_comma, may_have_thousands_point
 from raytrain.data.tables.columns import Column
 from raytrain.data.tables.schema import TableSchema
 from raytrain.errors import InputError
@@ -32,6 +33,8 @@ def prepare_table(
     reader = _Reader(settings, schema if isinstance(schema, TableSchema) else None, staging.scratch)
     blocks = {split: reader.read(split, data_files(files, split, staging.note)) for split, files in sources.items()}
     table = schema if isinstance(schema, TableSchema) else reader.schema()
+    for column in reader.columns.values():
+        note_look_alikes(column.name, column.codes, staging.note)
     final_codes = {
         name: np.argsort([column.codes[category] for category in column.categories()])
         for name, column in reader.columns.items()
@@ -99,9 +102,11 @@ class _Reader:
         def reject(number: int, problem: str) -> None:
             raise InputError(f"{segment.where(number)}: {problem}. Mend or remove it.")
 
-        records = read_records(segment, choose, reject)
+        records, marks = read_records(segment, choose, reject), _DecimalMarks(segment)
         while block := list(itertools.islice(records, _BLOCK_ROWS)):
-            yield self._store(segment, block, found), len(block)
+            path = self._store(segment, block, found)
+            marks.check(block, [found[name] for name, column in self.columns.items() if not column.is_named])
+            yield path, len(block)
 
     def _store(self, segment: Segment, block: list[tuple[int, dict[str, Any]]], found: dict[str, str]) -> Path:
         label = self._tensors.get(self._special.get("label_column", ""))
@@ -137,6 +142,28 @@ class _Reader:
                 raise SettingError("categories", f"has {category!r}, which is not read. {suggestion(category, names)}")
             named.add(name)
         self.columns = {name: Column(name, name in named or None, settings.missing == "nan") for name in names}
+
+
+class _DecimalMarks:
+    """In a file with decimal commas, 1.234 may be a thousand times what it seems."""
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+        self._comma: str | None = None
+        self._point: tuple[int, str] | None = None
+
+    def check(self, block: list[tuple[int, dict[str, Any]]], columns: list[str]) -> None:
+        texts = [
+            (number, value) for number, row in block for name in columns if isinstance(value := row.get(name), str)
+        ]
+        self._comma = self._comma or next((text for _, text in texts if has_decimal_comma(text)), None)
+        self._point = self._point or next((each for each in texts if may_have_thousands_point(each[1])), None)
+        if self._comma and self._point:
+            number, text = self._point
+            raise InputError(
+                f"{self._segment.where(number)}: the point in {text!r} may mark thousands, since {self._comma!r} has a "
+                "decimal comma. Save the file without thousands separators, and with one kind of decimal mark."
+            )
 
 
 def _column(name: str, present: Sequence[str], file: str) -> str:
