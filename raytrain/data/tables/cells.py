@@ -69,4 +69,4 @@ def may_have_thousands_point(text: str) -> bool:
 
 def _tidy(name: str) -> str:
     """Forms that look the same are the same name."""
-    return name.strip() if name.isascii() else unicodedata.normalize("NFC", name.strip()).replace("\xa0", " ")
+    return unicodedata.normalize("NFC", name.strip()).replace("\xa0", " ")

@@ -154,7 +154,11 @@ class _DecimalMarks:
 
     def check(self, block: list[tuple[int, dict[str, Any]]], columns: list[str]) -> None:
         texts = [
-            (number, value) for number, row in block for name in columns if isinstance(value := row.get(name), str)
+            (number, value)
+            for number, row in block
+            for name in columns
+            # Few cells pass this, and it is far quicker than the two checks below.
+            if isinstance(value := row.get(name), str) and ("," in value or value.rstrip()[-4:-3] == ".")
         ]
         self._comma = self._comma or next((text for _, text in texts if has_decimal_comma(text)), None)
         self._point = self._point or next((each for each in texts if may_have_thousands_point(each[1])), None)
