@@ -63,7 +63,9 @@ def environment(place):
 
 
 def lowest_versions():
+    """Of all but torch, whose wheels take gigabytes. `make test-torch` tries its other releases."""
     wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    wanted = [each for each in wanted if not each.startswith("torch")]
     return [re.sub(r"(\[.*\])?>=([\d.]+).*", r"==\2", each) for each in wanted]
 
 

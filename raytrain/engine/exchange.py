@@ -47,9 +47,7 @@ class AllReduceSum(LocalSum):
     def __init__(self, parameters: list[nn.Parameter], group: Group) -> None:
         super().__init__(parameters)
         self._group = group
-        self._ddp = DistributedDataParallel(
-            _WholeLoss(parameters), init_sync=False, forward_sync_buffers=False, gradient_as_bucket_view=True
-        )
+        self._ddp = DistributedDataParallel(_WholeLoss(parameters), init_sync=False, gradient_as_bucket_view=True)
         self._ddp.register_comm_hook(None, self._bucket_ready)
 
     def close(self) -> None:
