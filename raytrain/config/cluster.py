@@ -1,6 +1,7 @@
 """The `cluster` section."""
 
 import re
+from datetime import timedelta
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
@@ -8,6 +9,8 @@ from pydantic import BeforeValidator, Field, field_validator
 from raytrain.config.section import NonNegative, Positive, Section, Text, Whole
 
 MAX_WORKERS = 4096
+_LEAST_COLLECTIVE_SECONDS = 1800  # Rank 0 may take long over a large checkpoint.
+_MOST_COLLECTIVE_SECONDS = 20 * 86_400  # torch keeps some timeouts as 32-bit milliseconds.
 _RESOURCE_NAME = re.compile(r"[A-Za-z0-9][\w./:-]*", re.ASCII)
 
 
@@ -54,6 +57,12 @@ class ClusterSettings(Section):
     @property
     def threads(self) -> int:
         return max(1, int(self.cpus_per_worker))
+
+    @property
+    def collective_timeout(self) -> timedelta:
+        """How long a rank waits for the others. It outlasts a hang and an outage, which are handled elsewhere."""
+        seconds = max(_LEAST_COLLECTIVE_SECONDS, 2 * (self.hang_seconds + self.outage_seconds))
+        return timedelta(seconds=min(seconds, _MOST_COLLECTIVE_SECONDS))
 
     @field_validator("cpus_per_worker")
     @classmethod

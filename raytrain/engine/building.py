@@ -16,6 +16,7 @@ from raytrain.data.dataset import Dataset
 from raytrain.data.images.schema import ImageSchema
 from raytrain.data.sampling import WeightedRows, row_weights
 from raytrain.data.schema import Schema
+from raytrain.engine.out_of_memory import is_out_of_memory
 from raytrain.modules.tracebacks import own_faults_explained
 from raytrain.optim.optimizer import Optimizer, Parameters
 from raytrain.optim.schedules import Span
@@ -109,7 +110,7 @@ def _construct(config: Config, section: str, expected: type, *leading: Any, offe
         try:
             built = construct(settings, *leading, offered=offered)
         except RuntimeError as error:
-            if "allocate memory" not in str(error) and "size calculation overflowed" not in str(error):
+            if not is_out_of_memory(error):
                 raise
             raise config.mistake(
                 section, "does not fit in this machine's memory. Make it narrower or shallower."

@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from raytrain.engine.group import Group
+from raytrain.engine.group import Group, wait_for
 from raytrain.engine.shared_memory import shared_bytes
 
 Compute = Callable[[], Tensor]
@@ -47,6 +47,7 @@ class AllReduceSum(LocalSum):
     def __init__(self, parameters: list[nn.Parameter], group: Group) -> None:
         super().__init__(parameters)
         self._group = group
+        self._reductions: list[Any] = []
         self._ddp = DistributedDataParallel(_WholeLoss(parameters), init_sync=False, gradient_as_bucket_view=True)
         self._ddp.register_comm_hook(None, self._bucket_ready)
 
@@ -56,6 +57,9 @@ class AllReduceSum(LocalSum):
     def add(self, compute: Compute | None, last: bool) -> None:
         with contextlib.nullcontext() if last else self._ddp.no_sync():
             self._ddp(compute).backward(inputs=self.parameters)
+        # Had DDP waited, a lost peer would look like a fault in the model's backward pass.
+        while self._reductions:
+            wait_for(self._reductions.pop(0))
 
     def _bucket_ready(self, _: None, bucket: GradBucket) -> Future[Tensor]:
         if bucket.is_last():  # The buckets before it travel during the backward pass.
@@ -64,8 +68,9 @@ class AllReduceSum(LocalSum):
 
     def _exchange(self, bucket: GradBucket) -> Future[Tensor]:
         # The default hook divides by the number of workers first, which rounds unless that is a power of two.
-        summed: Future[Tensor] = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
-        return summed.then(lambda done: done.value()[0])
+        flat = bucket.buffer()  # Each .grad is a view of it.
+        self._reductions.append(dist.all_reduce(flat, async_op=True))
+        return _unchanged(flat)
 
 
 class OrderedSum(AllReduceSum):
@@ -86,7 +91,7 @@ class OrderedSum(AllReduceSum):
         super().clear()
         self._ddp(compute).backward(inputs=self.parameters)
         for index, (transfer, bucket, received) in enumerate(self._arriving):
-            transfer.wait()
+            wait_for(transfer)
             parts = received.view(self._workers, -1)  # (slices of this round, share)
             if index == len(self._shares):
                 self._shares.append((bucket, torch.zeros_like(parts[0])))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,15 @@ from raytrain.engine.pulse import Pulse
 
 
 class Group:
-    def __init__(self, device: torch.device, alone: bool = False) -> None:
+    """This worker's place among the ranks, and the collectives between them."""
+
+    def __init__(self, device: torch.device, alone: bool = False, timeout: timedelta | None = None) -> None:
         self.device, self.pulse = device, Pulse(device)
         joined = dist.is_initialized() and not alone
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
-        self._host = dist.new_group(backend="gloo") if self.size > 1 and dist.get_backend() != "gloo" else None
+        self._host = None
+        if self.size > 1 and dist.get_backend() != "gloo":
+            self._host = dist.new_group(backend="gloo", timeout=timeout)
 
     def owns(self, index: int) -> bool:
         return index % self.size == self.rank
@@ -106,6 +111,16 @@ class Group:
         for key in sorted(everyone):
             by_name.setdefault(key.partition("/")[2], []).append(torch.atleast_1d(everyone[key]))
         return {name: torch.cat(rows) for name, rows in by_name.items()}
+
+
+def wait_for(collective: dist.Work) -> None:
+    """gloo's errors have no type of their own, and no frame of torch's would show where this one came from."""
+    try:
+        collective.wait()
+    except dist.DistError:
+        raise
+    except RuntimeError as error:
+        raise dist.DistNetworkError(str(error)) from error
 
 
 def host_copy(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

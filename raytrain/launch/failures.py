@@ -2,7 +2,6 @@
 
 import gc
 import os
-import re
 import sys
 import sysconfig
 import traceback
@@ -11,8 +10,6 @@ from pathlib import Path
 
 from raytrain.errors import InputError, RaytrainError, StorageError, TrainingError
 
-_LOST_PEER = re.compile(r"gloo[/.:]|Connection (closed|reset)|NCCL|Broken pipe")
-_NO_MEMORY = re.compile(r"out of memory|can't allocate memory")
 _LESS_MEMORY = (
     "Lower train.micro_batch_size, which leaves the batch as it is. If that is not enough, set "
     "train.activation_checkpointing=true or train.shard_optimizer=true, or raise cluster.gpu_memory_fraction."
@@ -29,7 +26,8 @@ class WorkerFailure(Exception):
     kind: str = ""
     step: int | None = None
     bad_input: bool = False
-    lost_peer: bool = False
+    in_collective: bool = False
+    """Another worker's end would explain it."""
     may_pass: bool = False
     """A fault of the machine raises these kinds too. Any other would come back, since a run is deterministic."""
 
@@ -38,25 +36,52 @@ class WorkerFailure(Exception):
 
     @classmethod
     def of(cls, error: Exception, worker: str, step: int | None = None) -> "WorkerFailure":
+        """Sorts an error by its type, and by the code that raised it. Its text is kept whole."""
+        import torch
+
+        from raytrain.engine.out_of_memory import is_out_of_memory
+
         if isinstance(error, StorageError):
             return cls(f"{worker}: {error}")
         if isinstance(error, RaytrainError):
             return cls(str(error), bad_input=isinstance(error, InputError))
-        if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
-            return cls(f"{worker} lost contact with another worker: {str(error).splitlines()[0]}", lost_peer=True)
-        if isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)):
-            cause = ". ".join(str(error).splitlines()[0].split(". ")[:2]).rstrip(".")
-            return cls(f"{worker} ran out of memory: {cause}. {_LESS_MEMORY}", "OutOfMemoryError", step, may_pass=True)
-        frames = traceback.extract_tb(error.__traceback__)
-        # The frames that only lead from the launcher to the task say nothing of the fault.
-        start = max((index for index, frame in enumerate(frames) if frame.filename.startswith(_OWN_CODE)), default=0)
-        lines = traceback.format_list(frames[min(start + 1, len(frames) - 1) :])
-        text = "".join([*lines, *traceback.format_exception_only(error)]).rstrip()
+        kind = type(error).__name__
+        text = "".join(traceback.format_exception_only(error)).rstrip()
+        if is_out_of_memory(error):
+            return cls(f"{worker} ran out of memory. {_LESS_MEMORY}\n{text}", "OutOfMemoryError", step, may_pass=True)
+        frames = _frames_below_the_engine(error)
+        if isinstance(error, torch.distributed.DistBackendError):  # NCCL has this one type for all that goes wrong.
+            return cls(f"{worker} failed in a collective:\n{text}", kind, step, in_collective=True, may_pass=True)
+        if _is_lost_contact(error, frames):
+            message = f"{worker} lost contact with another worker:\n{text}"
+            return cls(message, kind, step, in_collective=True, may_pass=True)
+        trace = "".join(traceback.format_list(frames))
         may_pass = isinstance(error, RuntimeError | OSError | MemoryError)
-        return cls(f"{worker} failed:\n{text}", type(error).__name__, step, may_pass=may_pass)
+        return cls(f"{worker} failed:\n{trace}{text}", kind, step, may_pass=may_pass)
 
     def as_error(self) -> RaytrainError:
         return InputError(self.message) if self.bad_input else TrainingError(self.message)
+
+
+def _frames_below_the_engine(error: Exception) -> list[traceback.FrameSummary]:
+    """The frames that only lead from the launcher to the task say nothing of the fault."""
+    frames = traceback.extract_tb(error.__traceback__)
+    last_own = max((index for index, frame in enumerate(frames) if frame.filename.startswith(_OWN_CODE)), default=0)
+    return frames[last_own + 1 :] or frames[-1:]
+
+
+def _is_lost_contact(error: Exception, frames: list[traceback.FrameSummary]) -> bool:
+    """gloo raises a plain RuntimeError, so it is known by coming from a collective that the engine called."""
+    import torch
+
+    if isinstance(error, torch.distributed.DistError):
+        return True
+    if not isinstance(error, RuntimeError) or not frames:
+        return False
+    home = Path(torch.__file__).parent
+    places = [Path(frame.filename) for frame in frames]
+    collectives = (home / "distributed" / "distributed_c10d.py", home / "nn" / "parallel" / "distributed.py")
+    return places[-1] in collectives and all(place.is_relative_to(home) for place in places)
 
 
 def place_of(thread: int) -> str:

@@ -53,6 +53,7 @@ class TorchrunLauncher(LocalLauncher):
             raise config.mistake("cluster.launcher", f"is torchrun, but torchrun did not start this. Run: {example}")
         self.rank, self.workers = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._job_sent = False
+        self._mid_attempt = False
 
     @contextlib.contextmanager
     def joined(self) -> Iterator[None]:
@@ -64,11 +65,12 @@ class TorchrunLauncher(LocalLauncher):
 
         device = local_device(self.config, int(os.environ.get("LOCAL_RANK", self.rank)))
         own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+        timeout = self.config.cluster.collective_timeout
         with contextlib.ExitStack() as cleanup:
             if not dist.is_initialized():
-                dist.init_process_group("nccl" if own_gpu else "gloo")
-                cleanup.callback(dist.destroy_process_group)
-            self.group = Group(device)
+                dist.init_process_group("nccl" if own_gpu else "gloo", timeout=timeout)
+                cleanup.callback(self._leave_process_group)
+            self.group = Group(device, timeout=timeout)
             cleanup.callback(self._release_waiting_ranks)
             yield
 
@@ -78,12 +80,24 @@ class TorchrunLauncher(LocalLauncher):
     def run(self, job: Job) -> None:
         self._job_sent = True
         self.group.share(job.to_bytes())
-        super().run(job)
+        self._attempt(job)
 
     def assist(self) -> None:
         """The whole work of a rank other than 0."""
         if content := self.group.share():
-            super().run(Job.model_validate_json(content))
+            self._attempt(Job.model_validate_json(content))
+
+    def _attempt(self, job: Job) -> None:
+        self._mid_attempt = True
+        super().run(job)
+        self._mid_attempt = False
+
+    def _leave_process_group(self) -> None:
+        """After a failure the others are in a collective, and NCCL would wait for them before the error is shown."""
+        import torch.distributed as dist
+
+        if not self._mid_attempt:
+            dist.destroy_process_group()
 
     def _release_waiting_ranks(self) -> None:
         """They leave quietly, so that rank 0's message is the only one."""

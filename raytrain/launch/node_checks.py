@@ -69,6 +69,11 @@ def _modules(job: Job, config: Config) -> str | None:
 def _gpu() -> str | None:
     import torch
 
-    if torch.cuda.is_available():
-        return None
-    return f"offers a GPU that torch {torch.__version__} cannot use. Install a CUDA build, and check the GPU's driver."
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        return (
+            f"offers a GPU that torch {torch.__version__} cannot use: {str(error).strip().rstrip('.')}. Install a "
+            "build of torch whose CUDA the GPU's driver supports, or set cluster.gpus_per_worker=0 to train on CPUs."
+        )
+    return None

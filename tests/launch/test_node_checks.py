@@ -40,6 +40,14 @@ def test_a_gpu_job_never_falls_back_to_a_cpu(job):
     assert (problem(job, needs_gpu=True) is None) == torch.cuda.is_available()
 
 
+def test_a_gpu_that_torch_cannot_use_is_refused_in_torchs_words(job, monkeypatch):
+    def too_old():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12020).")
+
+    monkeypatch.setattr("torch.cuda.init", too_old)
+    assert "too old (found version 12020). Install a build of torch" in problem(job, needs_gpu=True)
+
+
 def test_a_module_beside_the_config_need_not_be_on_the_node(corpus):
     (module := Path("nets.py")).write_text("from tests.support.toys import Bigram\n")
     with planned(load_config(LSTM, ["model=nets:Bigram"]), 1, Terminal(quiet=True)) as plan:

@@ -165,6 +165,17 @@ def test_a_machines_error_is_retried_until_it_recurs_at_one_step(cluster, worksp
     assert result.stderr.count("RuntimeError: CUDA error") == 1
 
 
+def test_an_error_of_nccls_own_is_not_taken_for_a_death_while_the_other_worker_waits(cluster):
+    text = "NCCL error in: NCCLUtils.cpp:94, unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'"
+    config = toy("Raising", error="DistBackendError", text=text, rank=1)
+    Path("job.yaml").write_text(json.dumps({**config, "cluster": {"workers": 2}}))
+    result = cli("train", "job.yaml")
+    status = raytrain.status("run")
+    assert (result.returncode, status.attempts) == (1, 2)
+    assert text in status.error
+    assert "died" not in result.stderr
+
+
 def test_a_cluster_without_room_is_described_and_nothing_is_written(cluster):
     Path("job.yaml").write_text(json.dumps({**LSTM, "cluster": {"workers": 4, "wait_seconds": 1}}))
     before = snapshot()

@@ -48,7 +48,8 @@ def test_waiting_for_storage_and_starting_up_are_not_hangs(after):
 def test_an_error_is_retried_only_if_it_may_pass_and_has_not_recurred_at_its_step():
     def failed(step, **flags):
         return news(
-            {"failure": WorkerFailure("peer", lost_peer=True)}, {"failure": WorkerFailure("own", "E", step, **flags)}
+            {"failure": WorkerFailure("peer", in_collective=True)},
+            {"failure": WorkerFailure("own", "E", step, **flags)},
         )
 
     restarts = recovery.Restarts(ClusterSettings())
@@ -58,6 +59,23 @@ def test_an_error_is_retried_only_if_it_may_pass_and_has_not_recurred_at_its_ste
         restarts.after_failure(failed(3, may_pass=True), [])
     with pytest.raises(InputError, match="own"):
         restarts.after_failure(failed(9, bad_input=True), [])
+
+
+def test_a_failed_collective_is_blamed_on_a_worker_that_fell_silent_before_it():
+    failed = {"failure": WorkerFailure("NCCL error", "DistBackendError", 4, in_collective=True, may_pass=True)}
+    restarts = recovery.Restarts(ClusterSettings())
+    for _ in range(2):
+        reason = restarts.after_failure(news(failed, {}, {}, silent={0: 1.3, 1: 0.2, 2: 1.6}), [])
+        assert reason == "Worker 2 on node-2 died at step 5."
+    assert restarts.after_failure(news(failed, dead_ranks=(1,)), []) == "A worker died as it started."
+
+
+def test_a_failed_collective_among_live_workers_keeps_its_text_and_ends_the_run_if_it_recurs():
+    failed = {"failure": WorkerFailure("Cuda failure 35", "DistBackendError", 4, in_collective=True, may_pass=True)}
+    seen, restarts = news({}, failed, silent={0: 0.2, 1: 1.3}), recovery.Restarts(ClusterSettings())
+    assert restarts.after_failure(seen, []).startswith("Cuda failure 35\nWorker 1 on node-1 raised DistBackendError")
+    with pytest.raises(TrainingError, match="Cuda failure 35"):
+        restarts.after_failure(seen, [])
 
 
 def test_restarts_run_out():

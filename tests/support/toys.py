@@ -1,5 +1,6 @@
 """Users' own models and tasks, made to be awkward for the engine."""
 
+import builtins
 import contextlib
 import json
 import os
@@ -114,6 +115,20 @@ class Faulty(Shrinking):
         if rows.epoch > 0.25 and int(os.environ.get("RANK", 0)) == self.rank:
             print("about to fail")
             raise ZeroDivisionError("the task's own bug")
+        return super().loss(rows)
+
+
+class Raising(Shrinking):
+    """One rank raises an error of a class in `torch`, `torch.distributed` or Python, at the fourth step."""
+
+    def __init__(self, model, error, text, rank=0):
+        super().__init__(model)
+        self.error = next(getattr(home, error) for home in (torch, torch.distributed, builtins) if hasattr(home, error))
+        self.text, self.rank = text, rank
+
+    def loss(self, rows):
+        if rows.step == 3 and int(os.environ.get("RANK", 0)) == self.rank:
+            raise self.error(self.text)
         return super().loss(rows)
 
 

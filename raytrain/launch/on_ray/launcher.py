@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from raytrain.launch.on_ray.room import Room
 
 _WIND_DOWN_SECONDS = 15
-_TORCH_TIMEOUT_SECONDS = 1800
 
 
 class RayLauncher(Launcher):
@@ -115,14 +114,14 @@ class RayLauncher(Launcher):
         from raytrain.launch.on_ray.workers import train_on_worker
 
         cluster, gpus = self.config.cluster, self._needs.gpus
-        timeout = int(max(_TORCH_TIMEOUT_SECONDS, 2 * (cluster.hang_seconds + cluster.outage_seconds)))
+        timeout = cluster.collective_timeout
         scaling = ScalingConfig(num_workers=self.workers, use_gpu=gpus > 0, resources_per_worker=self._needs.bundle)
         try:
             trainer = DirectedTrainer(
                 train_on_worker,
-                train_loop_config={"job": job.to_bytes().decode(), "board": board},
+                train_loop_config={"job": job.to_bytes().decode(), "board": board, "timeout": timeout},
                 # NCCL refuses two ranks on one GPU.
-                torch_config=Backend(backend="nccl" if gpus == 1 else "gloo", timeout_s=timeout),
+                torch_config=Backend(backend="nccl" if gpus == 1 else "gloo", timeout_s=int(timeout.total_seconds())),
                 scaling_config=scaling,  # type: ignore[arg-type]  # mypy sees Ray Train 1.
                 # The folder is for Ray's own bookkeeping. No checkpoint goes there.
                 run_config=RunConfig(name=f"raytrain-{job.launch}", storage_path=scratch),  # type: ignore[arg-type]

@@ -4,6 +4,7 @@ import time
 
 from raytrain.config.cluster import ClusterSettings
 from raytrain.errors import TrainingError
+from raytrain.launch.failures import WorkerFailure
 from raytrain.launch.on_ray.board import News, WorkerNote
 
 # Importing, building and loading take this long on a slow machine, however quick the steps are.
@@ -45,22 +46,23 @@ class Restarts:
         """Says why the group ended. Raises if another would end in the same way."""
         assert news.controller is not None
         for note in news.workers.values():
-            if (failure := note.failure) and not failure.lost_peer:
-                if not failure.may_pass or self._recurs((failure.kind, failure.step)) or self._used == self._limit:
-                    raise failure.as_error()
-                return f"{note} raised {failure.kind}{_at(failure.step)}. If it recurs there, the run fails with it."
+            if note.failure and not note.failure.in_collective:
+                return self._retry(note, note.failure)
         if lost_nodes:
             return f"Lost the node{'s' * (len(lost_nodes) > 1)} {', '.join(lost_nodes)}."
         if problem := news.controller.start_problem:
-            if self._recurs(problem):
+            if self._recurs(problem.rpartition("\n")[2]):  # The lines before may hold process ids.
                 raise TrainingError(f"The workers cannot start: {problem}\nRay's log has more. {_RESUMES}")
             return f"The workers did not start: {problem}"
-        dead = [note for rank, note in news.workers.items() if rank in news.controller.dead_ranks]
-        # The others may notice a death before Ray does.
-        quiet = [note for note in news.workers.values() if not note.failure]
-        if dead := dead or sorted(quiet, key=lambda note: news.silent_seconds[note.rank])[-1:]:
+        if dead := [note for rank, note in news.workers.items() if rank in news.controller.dead_ranks]:
             return f"{_names(dead)} died{_at(dead[0].step)}."
-        return "The workers lost contact with each other." if news.workers else "A worker died as it started."
+        if news.controller.dead_ranks or not news.workers:
+            return "A worker died as it started."
+        # The others may notice a death before Ray does, so the first worker to fall silent is the cause.
+        first = max(news.workers.values(), key=lambda note: news.silent_seconds[note.rank])
+        if first.failure:
+            return f"{first.failure.message}\n{self._retry(first, first.failure)}"
+        return f"{first} died{_at(first.step)}."
 
     def spend(self, reason: str) -> str:
         if self._used == self._limit:
@@ -71,6 +73,11 @@ class Restarts:
         self._used += 1
         return f"{reason} Restart {self._used} of {self._limit}."
 
+    def _retry(self, note: WorkerNote, failure: WorkerFailure) -> str:
+        if not failure.may_pass or self._recurs((failure.kind, failure.step)) or self._used == self._limit:
+            raise failure.as_error()
+        return f"{note} raised {failure.kind}{_at(failure.step)}. If it recurs there, the run fails with it."
+
     def _recurs(self, fault: object) -> bool:
         seen = fault in self._seen
         self._seen.add(fault)
@@ -79,7 +86,7 @@ class Restarts:
 
 def raise_own_failure(news: News) -> None:
     for note in news.workers.values():
-        if note.failure and not note.failure.lost_peer:
+        if note.failure and not note.failure.in_collective:
             raise note.failure.as_error()
 
 

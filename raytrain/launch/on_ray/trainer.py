@@ -84,7 +84,8 @@ class _Directed(ScalingPolicy):
         elif isinstance(cause := getattr(error, "controller_failure", None), WorkerGroupStartupTimeoutError):
             self._note = replace(self._note, lost_room=True)
         elif cause and not isinstance(cause, _Cleared):
-            self._note = replace(self._note, start_problem=str(cause).strip().rpartition("\n")[2] or repr(cause))
+            original = cause.cause if isinstance(cause, ray.exceptions.RayTaskError) else cause
+            self._note = replace(self._note, start_problem=f"{type(original).__name__}: {original}".strip())
 
     def after_controller_start(self, train_run_context: Any) -> None:
         self._note = ControllerNote(ray.get_runtime_context().current_actor)

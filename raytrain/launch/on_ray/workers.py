@@ -28,7 +28,8 @@ class Regrouping(Exception):
 
 
 def train_on_worker(arguments: dict[str, Any]) -> None:
-    job, group = Job.model_validate_json(arguments["job"]), Group(ray.train.torch.get_device())
+    job = Job.model_validate_json(arguments["job"])
+    group = Group(ray.train.torch.get_device(), timeout=arguments["timeout"])
     contact = _Contact(arguments["board"], group)
     try:
         with collector_paused():
@@ -42,6 +43,8 @@ def train_on_worker(arguments: dict[str, Any]) -> None:
         ending = run_attempt(job, group, link) if wanted else None
     except Exception as error:
         contact.close(failure=(failure := WorkerFailure.of(error, str(contact.note), group.pulse.step)))
+        if failure.in_collective:  # Workers that are alive are heard from again, so the driver can tell who died.
+            time.sleep(2.5 * _SECONDS_BETWEEN_NOTES)
         raise failure from None
     contact.close(ending=ending or "regrouped")
     if ending is None:
