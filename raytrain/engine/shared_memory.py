@@ -1,6 +1,7 @@
 """Memory that the CPU workers of one Linux machine all see. gloo would send their gradients through sockets."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import uuid
@@ -12,6 +13,7 @@ from raytrain.engine.group import Group
 
 # Less gains nothing. And each worker reads every other's gradient, which more workers would make dearer than gloo.
 _LEAST_BYTES, _MOST_WORKERS = 1 << 19, 4
+_CLOSE_ON_EXEC = 1
 
 
 def shared_bytes(size: int, group: Group) -> list[Tensor] | None:
@@ -22,7 +24,7 @@ def shared_bytes(size: int, group: Group) -> list[Tensor] | None:
     with contextlib.ExitStack() as cleanup:
         with contextlib.suppress(AttributeError, OSError):
             if os.environ.get("RAYTRAIN_SHARED_MEMORY") != "0":
-                cleanup.callback(os.close, descriptor := os.memfd_create(name))
+                cleanup.callback(os.close, descriptor := _anonymous_file(name))
                 os.ftruncate(descriptor, size)
                 own = f"/proc/{os.getpid()}/fd/{descriptor}", name
         for path, expected in filter(None, group.gather_json(own)):
@@ -31,3 +33,11 @@ def shared_bytes(size: int, group: Group) -> list[Tensor] | None:
                     with open(path, "r+b") as file:
                         blocks.append(torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8))
         return None if group.any(len(blocks) < group.size)[0] else blocks
+
+
+def _anonymous_file(name: str) -> int:
+    """Through libc, as conda's builds of Python lack `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return descriptor
