@@ -17,5 +17,3 @@ train:
   epochs: 15
 eval:
   attack: {kind: pgd, steps: 20, step_size: 2/255}
-cluster:
-  workers: 1

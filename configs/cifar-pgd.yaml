@@ -16,5 +16,3 @@ train:
   steps: 80000
 eval:
   attack: {kind: pgd, steps: 20, step_size: 2/255}
-cluster:
-  workers: 1

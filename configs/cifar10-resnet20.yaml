@@ -22,4 +22,4 @@ train:
   batch_size: 128
   micro_batch_size: 64
 cluster:
-  workers: 2
+  workers: auto

@@ -2,5 +2,3 @@
 extends: cifar10-resnet20
 model:
   layers: 56
-cluster:
-  workers: 1

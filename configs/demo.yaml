@@ -19,5 +19,5 @@ train:
   batch_size: 32
   micro_batch_size: 16
 cluster:
-  workers: 2
+  workers: auto
   gpus_per_worker: 0

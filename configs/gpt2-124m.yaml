@@ -30,4 +30,4 @@ train:
 eval:
   every_steps: 500
 cluster:
-  workers: 8
+  workers: auto

@@ -16,5 +16,3 @@ train:
   micro_batch_size: 25
 eval:
   attack: {kind: pgd, steps: 100, step_size: 0.01}
-cluster:
-  workers: 1

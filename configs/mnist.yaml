@@ -17,4 +17,4 @@ train:
   batch_size: 100
   micro_batch_size: 50
 cluster:
-  workers: 2
+  workers: auto

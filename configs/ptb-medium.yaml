@@ -12,5 +12,3 @@ optimizer:
   schedule: {factor: 0.8, after_epochs: 6}
 train:
   epochs: 39
-cluster:
-  workers: 1

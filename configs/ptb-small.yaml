@@ -25,4 +25,4 @@ train:
   batch_size: 20
   micro_batch_size: 10
 cluster:
-  workers: 2
+  workers: auto

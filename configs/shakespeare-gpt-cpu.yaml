@@ -28,4 +28,4 @@ train:
 eval:
   every_steps: 500
 cluster:
-  workers: 2
+  workers: auto

@@ -13,5 +13,3 @@ train:
   micro_batch_size: 32
 eval:
   every_steps: 250
-cluster:
-  workers: 1

@@ -74,7 +74,7 @@ CONFIG = {
     "optimizer": {"lr": 1e-2, "schedule": "cosine"},
     "train": {"steps": 800, "batch_size": 128, "micro_batch_size": 64},
     "eval": {"every_steps": 100},
-    "cluster": {"workers": 2},
+    "cluster": {"workers": "auto"},
 }
 
 if __name__ == "__main__":

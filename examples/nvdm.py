@@ -80,7 +80,7 @@ CONFIG = {
     "task": Bound,
     "optimizer": {"lr": 1e-2, "schedule": "cosine"},
     "train": {"epochs": 30, "batch_size": 128, "micro_batch_size": 64},
-    "cluster": {"workers": 2},
+    "cluster": {"workers": "auto"},
 }
 
 if __name__ == "__main__":

@@ -19,4 +19,4 @@ train:
 eval:
   at_start: true
 cluster:
-  workers: 2
+  workers: auto

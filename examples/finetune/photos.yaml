@@ -31,6 +31,6 @@ train:
 eval:
   metric: macro_f1
 cluster:
-  workers: 2
+  workers: auto
 tracking:
   experiment: photos

@@ -28,7 +28,7 @@ CONFIG = {
     "task": Segmentation,
     "optimizer": {"kind": "adamw", "lr": 1e-2, "weight_decay": 0.01, "schedule": "cosine"},
     "train": {"epochs": 8, "batch_size": 16, "micro_batch_size": 8},
-    "cluster": {"workers": 2},
+    "cluster": {"workers": "auto"},
 }
 
 if __name__ == "__main__":

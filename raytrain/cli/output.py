@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from raytrain.errors import RaytrainError
-from raytrain.tracking.formatting import metrics_text, printable
+from raytrain.tracking.formatting import counted, metrics_text, printable
 
 if TYPE_CHECKING:
     from raytrain.runs.status import Status
@@ -52,9 +52,9 @@ def print_status(status: "Status", as_json: bool) -> None:
     print_rows(
         {
             "run": status.run,
-            "state": f"{status.state} at step {status.step}, with {_counted(status.epoch, 'epoch')} done",
+            "state": f"{status.state} at step {status.step}, with {counted(status.epoch, 'epoch')} done",
             "now": status.waiting,
-            "attempts": f"{status.attempts}, the latest on {_counted(status.workers, 'worker')}"
+            "attempts": f"{status.attempts}, the latest on {counted(status.workers, 'worker')}"
             if status.workers
             else 0,
             "checkpoint": saved if status.best_step is None else f"{saved}; the best is step {status.best_step}",
@@ -63,10 +63,6 @@ def print_status(status: "Status", as_json: bool) -> None:
             "error": status.error,
         }
     )
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _finite(value: Any) -> Any:

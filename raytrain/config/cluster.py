@@ -15,20 +15,31 @@ _RESOURCE_NAME = re.compile(r"[A-Za-z0-9][\w./:-]*", re.ASCII)
 
 
 def _number_or_range(value: Any) -> Any:
+    if value == "auto":
+        return value
     counts = list(value) if isinstance(value, list | tuple) else [value, value]
     if len(counts) != 2 or not all(type(count) is int and 1 <= count <= MAX_WORKERS for count in counts):
-        raise ValueError(f"should be a whole number from 1 to {MAX_WORKERS}, or a range such as [2,8], not {value!r}.")
+        raise ValueError(
+            f"should be auto, a whole number from 1 to {MAX_WORKERS}, or a range such as [2,8], not {value!r}."
+        )
     if counts[0] > counts[1]:
         raise ValueError(f"has the larger number first. Write [{counts[1]},{counts[0]}].")
     return value
+
+
+def sharers(share: float) -> int:
+    """How many workers fit on one GPU. Ray never splits a worker's fraction over two."""
+    return int(1 / share + 1e-9)
 
 
 class ClusterSettings(Section):
     launcher: Literal["ray", "local", "torchrun"] = Field(
         "ray", description="`local` is this one process. Under `torchrun`, that is detected."
     )
-    workers: Annotated[int | tuple[int, int], BeforeValidator(_number_or_range)] = Field(
-        1, description="Ray workers: a number, or `[min, max]` to shrink and grow with the cluster."
+    workers: Annotated[int | tuple[int, int] | Literal["auto"], BeforeValidator(_number_or_range)] = Field(
+        1,
+        description="Ray workers: a number, `[min, max]` to shrink and grow with the cluster, or `auto` for one on "
+        "each GPU (with none, each core) up to the number of slices.",
     )
     gpus_per_worker: NonNegative | None = Field(
         None, le=1, description="0, 1 or a fraction. Unset: 1 where the cluster has GPUs."
@@ -48,10 +59,14 @@ class ClusterSettings(Section):
 
     @property
     def min_workers(self) -> int:
+        if self.workers == "auto":
+            return 1
         return self.workers if isinstance(self.workers, int) else self.workers[0]
 
     @property
     def max_workers(self) -> int:
+        if self.workers == "auto":
+            return MAX_WORKERS
         return self.workers if isinstance(self.workers, int) else self.workers[1]
 
     @property

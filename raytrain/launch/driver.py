@@ -39,9 +39,7 @@ def drive(config: Config, fresh: bool, allow_change: bool, terminal: Terminal) -
     require_tensorboard(config)
     kind = "torchrun" if "TORCHELASTIC_RUN_ID" in os.environ else config.cluster.launcher
     launcher = _LAUNCHERS[kind](config, terminal, interrupts)
-    with interrupts.handling(), contextlib.ExitStack() as stack:
-        if isinstance(launcher, TorchrunLauncher):
-            stack.enter_context(launcher.joined())
+    with interrupts.handling(), launcher.opened():
         if isinstance(launcher, TorchrunLauncher) and launcher.rank > 0:
             launcher.assist()
         else:
@@ -62,13 +60,13 @@ class _Driver:
 
     def train(self, fresh: bool, allow_change: bool) -> None:
         with contextlib.ExitStack() as stack:
-            with planned(self.config, self.launcher.workers, self.terminal, fresh, allow_change) as plan:
+            with planned(self.config, self.terminal, fresh, allow_change, meanwhile=self.launcher.warm_up) as plan:
                 if plan.finished:
                     self.terminal.note(f"{self.run} has finished. To train on, raise train.epochs or train.steps.")
                     stack.enter_context(self._tracked())
                     return
-                stack.enter_context(self.launcher.ready())
-                job = plan.begin(self.launch, self.terminal)
+                slices = stack.enter_context(self.launcher.ready(plan.slicing))
+                job = plan.begin(self.launch, slices, self.terminal)
             del plan  # It may hold a model's worth of initial weights.
             stack.enter_context(self._tracked())
             self._run(job)

@@ -12,6 +12,8 @@ from raytrain.engine.link import Link
 from raytrain.launch.failures import WorkerFailure
 from raytrain.launch.interrupts import Interrupts
 from raytrain.launch.launcher import Launcher
+from raytrain.launch.machine import unusable_gpus, usable_gpus
+from raytrain.launch.slices import Slices, Slicing, gpus_turned_off, idle_devices, idle_workers
 from raytrain.tracking.terminal import Terminal
 
 if TYPE_CHECKING:
@@ -19,16 +21,18 @@ if TYPE_CHECKING:
 
 
 class LocalLauncher(Launcher):
-    workers = 1
+    """This process is the one worker."""
+
     group: "Group"
 
     @contextlib.contextmanager
-    def ready(self) -> Iterator[None]:
+    def ready(self, slicing: Slicing) -> Iterator[Slices]:
         from raytrain.engine.group import Group
         from raytrain.engine.runtime import local_device
 
         self.group = Group(local_device(self.config), alone=True)
-        yield
+        self._tell_of_idle_gpus(1, "cluster.launcher=ray cluster.workers=auto")
+        yield slicing(1)
 
     def run(self, job: Job) -> None:
         with collector_paused():
@@ -42,6 +46,15 @@ class LocalLauncher(Launcher):
         except Exception as error:
             raise WorkerFailure.of(error, f"Worker {self.group.rank}").as_error() from error
 
+    def _tell_of_idle_gpus(self, workers_here: int, setting: str) -> None:
+        wanted, gpus = self.config.cluster.gpus_per_worker, usable_gpus()
+        if wanted is None and (unusable := unusable_gpus()):
+            self.terminal.warn(unusable)
+        elif wanted == 0 and gpus:
+            self.terminal.note(gpus_turned_off(gpus))
+        elif gpus > workers_here:
+            self.terminal.note(f"{idle_devices(gpus - workers_here, gpus, 'GPU')} {setting} would use more.")
+
 
 class TorchrunLauncher(LocalLauncher):
     """Rank 0 is also the driver. The other ranks wait for its job."""
@@ -49,14 +62,15 @@ class TorchrunLauncher(LocalLauncher):
     def __init__(self, config: Config, terminal: Terminal, interrupts: Interrupts) -> None:
         super().__init__(config, terminal, interrupts)
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
-            example = f"torchrun --standalone --nproc-per-node {config.cluster.max_workers} -m raytrain train CONFIG"
+            count = "auto" if config.cluster.workers == "auto" else config.cluster.max_workers
+            example = f"torchrun --standalone --nproc-per-node {count} -m raytrain train CONFIG"
             raise config.mistake("cluster.launcher", f"is torchrun, but torchrun did not start this. Run: {example}")
         self.rank, self.workers = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._job_sent = False
         self._mid_attempt = False
 
     @contextlib.contextmanager
-    def joined(self) -> Iterator[None]:
+    def opened(self) -> Iterator[None]:
         import torch
         import torch.distributed as dist
 
@@ -74,8 +88,13 @@ class TorchrunLauncher(LocalLauncher):
             cleanup.callback(self._release_waiting_ranks)
             yield
 
-    def ready(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def ready(self, slicing: Slicing) -> Iterator[Slices]:
+        slices = slicing(self.workers)
+        if idle := idle_workers(slices, self.workers):
+            self.terminal.warn(idle)
+        self._tell_of_idle_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), "torchrun --nproc-per-node gpu")
+        yield slices
 
     def run(self, job: Job) -> None:
         self._job_sent = True

@@ -11,6 +11,7 @@ from raytrain.config.settings import Config
 from raytrain.data.dataset import Dataset
 from raytrain.engine.job import Job
 from raytrain.errors import InputError
+from raytrain.launch.machine import cuda_problem
 from raytrain.modules.importer import importable
 from raytrain.runs.folder import RunFolder
 from raytrain.storage.location import Location
@@ -67,13 +68,5 @@ def _modules(job: Job, config: Config) -> str | None:
 
 
 def _gpu() -> str | None:
-    import torch
-
-    try:
-        torch.cuda.init()
-    except (AssertionError, RuntimeError) as error:
-        return (
-            f"offers a GPU that torch {torch.__version__} cannot use: {str(error).strip().rstrip('.')}. Install a "
-            "build of torch whose CUDA the GPU's driver supports, or set cluster.gpus_per_worker=0 to train on CPUs."
-        )
-    return None
+    problem = cuda_problem()
+    return problem and f"offers a GPU that {problem}"

@@ -5,7 +5,7 @@ import functools
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from raytrain.config.importing import code_of
@@ -19,6 +19,7 @@ from raytrain.launch.job_folder import as_workers_see, job_folder
 from raytrain.launch.on_ray.preparing import parallel_map
 from raytrain.launch.rehearsal import Rehearsal, rehearse
 from raytrain.launch.run_data import run_data
+from raytrain.launch.slices import Slices, Slicing
 from raytrain.modules.code import Code
 from raytrain.modules.importer import importable
 from raytrain.runs.attempts import DataOrigin
@@ -40,10 +41,10 @@ class Plan:
     data: Prepared
     code: Code
     rehearsal: Rehearsal
-    slice_size: int
+    slicing: Slicing
     finished: bool
 
-    def begin(self, launch: str, terminal: Terminal) -> Job:
+    def begin(self, launch: str, slices: Slices, terminal: Terminal) -> Job:
         data = self.store.publish(self.data)
         record = self.history.record if self.history else self._create_run(terminal)
         if not record.schedule_steps and self.rehearsal.steps:  # It was first launched only to be evaluated.
@@ -60,7 +61,7 @@ class Plan:
             run=self.run.location.url,
             run_id=record.id,
             data=DataOrigin(location=data.dataset.location.url, stamp=data.stamp),
-            slice_size=self.slice_size,
+            slice_size=slices.size,
             schedule_steps=record.schedule_steps,
             folder=as_workers_see(os.getcwd(), job_folder() or "."),
             search_path=[as_workers_see(folder, os.getcwd()) for folder in self.config.folders],
@@ -85,13 +86,16 @@ class Plan:
 @contextlib.contextmanager
 def planned(
     config: Config,
-    workers: int,
     terminal: Terminal,
     fresh: bool = False,
     allow_change: bool = False,
     trial: bool = False,
+    meanwhile: Callable[[Slicing], None] = lambda _: None,
 ) -> Iterator[Plan]:
-    """A `trial` is planned as a new run, whatever the folder holds. The user's code imports during the block."""
+    """A `trial` is planned as a new run, whatever the folder holds. The user's code imports during the block.
+
+    `meanwhile` is called after the quick checks and before the slow ones, if the run is likely to train.
+    """
     run, code = RunFolder(Location.of(config.run.dir)), code_of(config)
     history = read_history(config, run, fresh)
     # A folder that never reached a checkpoint has nothing to protect.
@@ -108,6 +112,8 @@ def planned(
         if run.location.is_local and not history.live:
             run.checkpoints.load_latest(lambda _: None)  # Rank 0 would also find that none is sound, but later.
         warn_of_changed_code(run, code, terminal)
+    if not history or (committed and not _has_ended(run)):
+        meanwhile(_slicing(config, history))
     store = DataStore(config, terminal.note, functools.partial(parallel_map, config, terminal.note))
     with (
         importable(code, config.folders),
@@ -129,18 +135,16 @@ def planned(
             data,
             code,
             rehearsal,
-            _slice_size(config, history, workers, terminal),
+            _slicing(config, history),
             finished,
         )
 
 
-def _slice_size(config: Config, history: History | None, workers: int, terminal: Terminal) -> int:
-    batch = config.train.batch_size
+def _has_ended(run: RunFolder) -> bool:
+    newest = run.attempts.newest()
+    return newest is not None and newest[0].state() == "finished"
+
+
+def _slicing(config: Config, history: History | None) -> Slicing:
     recorded = history.last.slice_size if history and history.last else None
-    size = min(batch, config.train.micro_batch_size or recorded or -(-batch // workers))
-    if (slices := -(-batch // size)) < workers:
-        terminal.warn(
-            f"A batch of {batch} makes only {slices} slice{'s' * (slices > 1)} of {size}, so {workers - slices} of "
-            f"{workers} workers will be idle. Lower train.micro_batch_size or cluster.workers."
-        )
-    return size
+    return functools.partial(Slices.of, config, recorded=recorded)

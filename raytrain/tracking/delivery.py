@@ -58,11 +58,12 @@ class Delivery:
 
     def _deliver(self, last: bool) -> None:
         if self._session is None:
-            client = connect(self._address)
-            if self._folder.attempts.newest() is None:
+            # MLflow takes seconds of a core to import and to make its tables. The workers start first.
+            newest = self._folder.attempts.newest()
+            if newest is None or not (last or newest[1].launch == self._launch):
                 return
             if not self._folder.attempts.is_superseded(self._launch):
-                run = MlflowRun(client, self._address, self._folder, self._settings)
+                run = MlflowRun(connect(self._address), self._address, self._folder, self._settings)
                 self._session, self._samples = (run, JournalReader(self._folder)), []
         if self._session is None or self._folder.attempts.is_superseded(self._launch):
             return

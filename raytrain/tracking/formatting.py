@@ -14,6 +14,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub("\ufffd", text)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def value_text(name: str, value: float) -> str:
     if not math.isfinite(value):
         return str(value)

@@ -15,8 +15,8 @@ from tests.support.runs import LSTM
 
 @pytest.fixture
 def job(corpus):
-    with planned(load_config(LSTM), 1, Terminal(quiet=True)) as plan:
-        return plan.begin("launch", Terminal(quiet=True))
+    with planned(load_config(LSTM), Terminal(quiet=True)) as plan:
+        return plan.begin("launch", plan.slicing(1), Terminal(quiet=True))
 
 
 def problem(job, needs_gpu=False, **expected):
@@ -50,8 +50,8 @@ def test_a_gpu_that_torch_cannot_use_is_refused_in_torchs_words(job, monkeypatch
 
 def test_a_module_beside_the_config_need_not_be_on_the_node(corpus):
     (module := Path("nets.py")).write_text("from tests.support.toys import Bigram\n")
-    with planned(load_config(LSTM, ["model=nets:Bigram"]), 1, Terminal(quiet=True)) as plan:
-        job = plan.begin("launch", Terminal(quiet=True))
+    with planned(load_config(LSTM, ["model=nets:Bigram"]), Terminal(quiet=True)) as plan:
+        job = plan.begin("launch", plan.slicing(1), Terminal(quiet=True))
     module.unlink()
     assert problem(job) is None
     assert run_attempt(job, Group(CPU), Link()) == "finished"

@@ -13,7 +13,7 @@ def news(*workers, silent=(), **controller):
     notes = {
         rank: WorkerNote(1, rank, "id", f"node-{rank}", **{"step": 4, **each}) for rank, each in enumerate(workers)
     }
-    return News(ControllerNote(None, **controller), notes, dict.fromkeys(notes, 0) | dict(silent))
+    return News(ControllerNote(**controller), notes, dict.fromkeys(notes, 0) | dict(silent))
 
 
 @pytest.fixture

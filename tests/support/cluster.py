@@ -1,6 +1,7 @@
 """A real Ray cluster on this machine, with token authentication. Each node has its own raylet, folder and cache."""
 
 import contextlib
+import json
 import os
 import secrets
 import shutil
@@ -62,7 +63,7 @@ class Cluster:
         self.nodes = []
         options = ["--head", "--port", self.address.rpartition(":")[2], "--num-cpus", self._head_cpus]
         options += ["--ray-client-server-port", free_port(), f"--include-dashboard={str(self._jobs).lower()}"]
-        self.head = self._start_node("head", [*options, "--dashboard-port", self.dashboard.rpartition(":")[2]])
+        self.head = self._start_head([*options, "--dashboard-port", self.dashboard.rpartition(":")[2]])
         self._wait(self.head)
         if self._jobs:
             wait_for(lambda: answers(f"{self.dashboard}/api/gcs_healthz"), "the dashboard")
@@ -97,6 +98,9 @@ class Cluster:
     def busy_nodes(self):
         return [node for node in self.nodes if node.workers()]
 
+    def _start_head(self, options):
+        return self._start_node("head", options)
+
     def _start_node(self, name, options, variables=None, prefix=()):
         self._started += 1
         folder = tempfile.mkdtemp(prefix="ray-", dir="/tmp")
@@ -118,3 +122,41 @@ class Cluster:
     def _wait(self, node):
         wait_for(lambda: "--block" in node.log.read_text() or node.process.poll() is not None, node.name)
         assert node.process.poll() is None, node.log.read_text()
+
+
+class AutoscalingCluster(Cluster):
+    """Ray's own autoscaler, whose provider starts nodes on this machine. `groups` are its node types' resources.
+
+    `node_variables` must hold those of `gpus.pretending`.
+    """
+
+    HEAD_ID = "f" * 51 + "00000"
+
+    def __init__(self, groups, node_variables):
+        super().__init__(node_variables, jobs=False)
+        self._groups = groups
+
+    def _start_head(self, options):
+        from ray.autoscaler._private.kuberay.autoscaling_config import _generate_legacy_autoscaling_config_fields
+
+        def node_type(resources, most):
+            return {"resources": resources, "node_config": {}, "min_workers": 0, "max_workers": most}
+
+        provider = {"type": "fake_multinode", "gcs_address": self.address, "head_node_id": self.HEAD_ID}
+        provider |= dict.fromkeys(["launch_multiple", "use_node_id_as_ip", "disable_node_updaters"], True)
+        types = {name: node_type({**each, "object_store_memory": 100 << 20}, 2) for name, each in self._groups.items()}
+        config = {
+            "cluster_name": "test",
+            "provider": provider,
+            "head_node_type": "ray.head.default",
+            "available_node_types": {"ray.head.default": node_type({"CPU": 0}, 0), **types},
+            "max_workers": 2 * len(types),
+            "idle_timeout_minutes": 10,
+            **_generate_legacy_autoscaling_config_fields(),
+        }
+        file = Path(self._running.enter_context(tempfile.TemporaryDirectory()), "autoscaler.json")
+        file.write_text(json.dumps(config))
+        variables = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+        variables |= {"RAY_CLOUD_INSTANCE_ID": self.HEAD_ID, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": self.HEAD_ID}
+        variables["PRETEND_AUTOSCALER_DEFAULTS"] = str(file)
+        return self._start_node("head", [*options, "--autoscaling-config", file], variables)

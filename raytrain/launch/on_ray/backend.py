@@ -1,10 +1,89 @@
-"""The first of raytrain that a new worker loads, and so the place where it imports torch."""
+"""Joins the workers in a process group. Ray's own backend for torch would make the controller import torch, and would
+destroy the group after a failure, which can hang under NCCL."""
+
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import ray.train
+from ray.train.backend import Backend, BackendConfig
 
 from raytrain.collector import collector_paused
 
-with collector_paused():
-    import ray.train.torch
+_store: Any = None
+"""On rank 0, where the ranks meet."""
 
 
-class Backend(ray.train.torch.TorchConfig):
-    pass
+@dataclass
+class ProcessGroupConfig(BackendConfig):
+    """Stands where a `TorchConfig` would."""
+
+    backend: str
+    timeout: timedelta
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _ProcessGroupBackend
+
+
+class _ProcessGroupBackend(Backend):
+    """It does nothing at the end, since Ray ends the workers' processes."""
+
+    share_cuda_visible_devices = True  # NCCL reaches only the GPUs that it sees.
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        address, port = worker_group.execute(_prepare, backend_config)[0]
+        worker_group.execute(_join, address, port, backend_config)
+
+
+def _prepare(config: ProcessGroupConfig) -> tuple[str, int]:
+    """Rank 0 opens the store before the others call, as one that called too soon would rest before it tried again."""
+    global _store
+    with collector_paused():
+        import ray.train.torch
+        import torch._dynamo  # noqa: F401  # DDP and the optimizers would.
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+        import raytrain.engine.worker  # noqa: F401
+
+    address = ray.util.get_node_ip_address()
+    if ray.train.get_context().get_world_rank() > 0:
+        return address, 0
+    port, descriptor = 0, None
+    if address.startswith("127."):  # By itself, the store would listen on every address.
+        listener = socket.create_server((address, 0))
+        port, descriptor = listener.getsockname()[1], listener.detach()
+    _store = TCPStore(
+        address, port, is_master=True, timeout=config.timeout, wait_for_workers=False, master_listen_fd=descriptor
+    )
+    return address, _store.port
+
+
+def _join(address: str, port: int, config: ProcessGroupConfig) -> None:
+    """Sets the variables that torchrun would, as users' code may read them."""
+    import torch
+    from ray.train.torch import get_device
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    context: Any = ray.train.get_context()
+    os.environ.update(
+        MASTER_ADDR=address,
+        MASTER_PORT=str(port),
+        RANK=str(context.get_world_rank()),
+        WORLD_SIZE=str(context.get_world_size()),
+        LOCAL_RANK=str(context.get_local_rank()),
+        LOCAL_WORLD_SIZE=str(context.get_local_world_size()),
+        NODE_RANK=str(context.get_node_rank()),
+    )
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # A collective that times out ends the worker.
+    if (device := get_device()).type == "cuda":
+        torch.cuda.set_device(device)
+    torch.distributed.init_process_group(
+        config.backend,
+        store=_store or TCPStore(address, port, timeout=config.timeout),
+        rank=context.get_world_rank(),
+        world_size=context.get_world_size(),
+        timeout=config.timeout,
+    )

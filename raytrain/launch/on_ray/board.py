@@ -5,10 +5,15 @@ It carries nothing that a resume needs. It exists because it still works while s
 
 import time
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from raytrain.launch.failures import WorkerFailure
-from raytrain.runs.attempts import Ending
+
+if TYPE_CHECKING:
+    from raytrain.runs.attempts import Ending
+
+BOARD_VARIABLE = "RAYTRAIN_IS_BOARD"
+"""Set in the board's process on a private Ray, which then does not import Ray Train."""
 
 Action = Literal["train", "stop", "regroup", "abort", "end"]
 
@@ -36,7 +41,7 @@ class WorkerNote:
     activity: str = "waiting"
     place: str = ""
     """The line that it is running."""
-    ending: Ending | Literal["regrouped"] | None = None
+    ending: "Ending | Literal['regrouped'] | None" = None
     failure: WorkerFailure | None = None
 
     def __str__(self) -> str:
@@ -45,7 +50,6 @@ class WorkerNote:
 
 @dataclass(frozen=True)
 class ControllerNote:
-    actor: Any
     ended: int = 0
     """The last group whose workers are all gone."""
     dead_ranks: tuple[int, ...] = ()

@@ -1,25 +1,22 @@
 """Joins the Ray cluster that this command runs on, or starts a private one."""
 
 import contextlib
-import math
+import logging
 import os
-import shutil
 import socket
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-from raytrain.config.cluster import ClusterSettings
 from raytrain.errors import InputError
+from raytrain.launch.on_ray.private import PrivateRay, private_ray
 
-# Read by Ray Train's controller. Its defaults take seconds to notice a dead worker, and half a minute to end the rest.
+# Read by Ray Train's controller. Its defaults take seconds to notice a dead worker.
 _CONTROLLER_VARIABLES = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "10",  # For its room alone, which the driver has just seen free.
     "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": "inf",  # The driver watches for hangs, and for drain notices.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    "TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S": "1",
 }
 _DRIVER_VARIABLES = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
@@ -30,43 +27,62 @@ _DRIVER_VARIABLES = {
 _LOCAL_VARIABLES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Listen on the loopback address only.
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "0",
     "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
 }
 
 
-@contextlib.contextmanager
-def connected(cluster: ClusterSettings, waiting: Callable[[str], None]) -> Iterator[bool]:
-    """Yields whether the cluster is a private one, which cannot grow."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        with _defaults({**_CONTROLLER_VARIABLES, **_DRIVER_VARIABLES}):
-            yield False
-        return
-    address = cluster_address()
-    private = address is None
-    # A job's own runtime environment is in os.environ by now, and Ray refuses a second value for any of its keys.
-    unset = {name: value for name, value in _CONTROLLER_VARIABLES.items() if name not in os.environ}
-    waiting("Starting a local Ray instance..." if private else f"Joining the Ray cluster at {address}...")
-    with contextlib.ExitStack() as cleanup:
-        cleanup.enter_context(_defaults({**unset, **_DRIVER_VARIABLES, **(_LOCAL_VARIABLES if private else {})}))
+class Connection:
+    """The way to this command's Ray: the caller's own session, a cluster, or a private instance."""
+
+    def __init__(self, cleanup: contextlib.ExitStack) -> None:
+        self.borrowed = _is_connected()
+        """The caller has called `ray.init`, so Ray's job outlasts this command."""
+        self._address = cluster_address()
+        self._cleanup = cleanup
+        # A job's own runtime environment is in os.environ by now, and Ray refuses a second value for any of its keys.
+        self._variables = {name: value for name, value in _CONTROLLER_VARIABLES.items() if name not in os.environ}
+        cleanup.enter_context(_defaults({**self._variables, **_DRIVER_VARIABLES}))
+        self.private: PrivateRay | None = None
+        """It must be started before `connect`."""
+        if self._address is None:
+            cleanup.enter_context(_defaults(_LOCAL_VARIABLES))
+            self.private = cleanup.enter_context(private_ray())
+
+    @property
+    def activity(self) -> str:
+        return "Starting a local Ray instance..." if self.private else f"Joining the Ray cluster at {self._address}..."
+
+    def connect(self) -> None:
         import ray
 
-        if private:
-            # Ray puts sockets in this folder, and a socket's path has about 100 bytes at most.
-            short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 25 else "/tmp"
-            folder = tempfile.mkdtemp(prefix="ray-", dir=short)
-            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-            cleanup.callback(ray.shutdown)
-            cpus = math.ceil(cluster.max_workers * cluster.cpus_per_worker)
-            ray.init("local", num_cpus=cpus, include_dashboard=False, object_store_memory=100 << 20, _temp_dir=folder)
+        # Ray's handlers keep the stream that they found at its import, and the caller has redirected it since.
+        for handler in logging.getLogger("ray").handlers:
+            if isinstance(handler, logging.StreamHandler) and not isinstance(handler, logging.FileHandler):
+                self._cleanup.callback(handler.setStream, handler.stream)
+                handler.setStream(sys.stderr)
+        if self.borrowed:
+            return
+        self._cleanup.callback(ray.shutdown)
+        if self.private:
+            ray.init(self.private.address())
         else:
-            cleanup.callback(ray.shutdown)
-            _join(str(address), unset)
-        yield private
+            _join(str(self._address), self._variables)
+
+
+@contextlib.contextmanager
+def connection() -> Iterator[Connection]:
+    with contextlib.ExitStack() as cleanup:
+        yield Connection(cleanup)
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
 def cluster_address() -> str | None:
     """Of the cluster that this command would join."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if _is_connected():
         return "auto"
     address = os.environ.get("RAY_ADDRESS") or _running_cluster()
     return None if address == "local" else address

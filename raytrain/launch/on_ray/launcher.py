@@ -4,7 +4,6 @@ import contextlib
 import os
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any
@@ -12,51 +11,72 @@ from typing import TYPE_CHECKING, Any
 from raytrain.collector import collector_paused
 from raytrain.config.settings import Config
 from raytrain.engine.job import Job
-from raytrain.errors import InputError, TrainingError
+from raytrain.errors import TrainingError
 from raytrain.launch.interrupts import Interrupts
 from raytrain.launch.launcher import Launcher
-from raytrain.launch.on_ray.board import Board, Orders
-from raytrain.launch.on_ray.connection import connected
+from raytrain.launch.on_ray.board import BOARD_VARIABLE, Board, Orders
+from raytrain.launch.on_ray.connection import Connection, connection
 from raytrain.launch.on_ray.log import RayLog
+from raytrain.launch.on_ray.sizing import Sizing, on_this_machine
+from raytrain.launch.slices import Slices, Slicing
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.waiting import WaitingNotice
 from raytrain.storage.location import Location
 from raytrain.tracking.terminal import Terminal
 
 if TYPE_CHECKING:
-    from raytrain.launch.on_ray.needs import Needs
     from raytrain.launch.on_ray.room import Room
+    from raytrain.launch.on_ray.trainer import DirectedTrainer
 
 _WIND_DOWN_SECONDS = 15
 
 
 class RayLauncher(Launcher):
-    _needs: "Needs"
+    """Trains on a Ray cluster, or on a private instance."""
+
     _room: "Room"
+    _connection: Connection
 
     def __init__(self, config: Config, terminal: Terminal, interrupts: Interrupts) -> None:
         super().__init__(config, terminal, interrupts)
-        self.workers = config.cluster.max_workers
         self._log = RayLog()
-        self._afterwards = contextlib.ExitStack()
+        self._resources = contextlib.ExitStack()
         self._fitting: Future[None] = Future()
-        self._private = False
+        self._warm = False
+        self._private_sizing: Sizing | None = None
+
+    def opened(self) -> contextlib.AbstractContextManager[Any]:
+        return self._resources
+
+    def warm_up(self, slicing: Slicing) -> None:
+        if self._warm:
+            return
+        self._warm = True
+        self._connection = self._resources.enter_context(connection())
+        if private := self._connection.private:
+            sizing = self._private_sizing = on_this_machine(self.config.cluster, slicing)
+            private.start_for_training(sizing.workers, self.config.cluster.threads, sizing.total("GPU"))
 
     @contextlib.contextmanager
-    def ready(self) -> Iterator[None]:
-        cluster, folder = self.config.cluster, os.getcwd()
-        with self._log.capturing(), connected(cluster, self.terminal.waiting) as self._private, self._afterwards:
-            self.interrupts.install()  # ray.init has replaced the handler for SIGTERM.
+    def ready(self, slicing: Slicing) -> Iterator[Slices]:
+        folder = os.getcwd()
+        self.warm_up(slicing)
+        with self._log.capturing(), self._resources:
+            self.terminal.waiting(self._connection.activity)
             # Imported before any other thread starts: two threads that import at once can break each other.
             with collector_paused():
-                from raytrain.launch.on_ray import needs, room, supervisor, trainer, workers  # noqa: F401
+                from raytrain.launch.on_ray import first_room, room, supervisor, trainer, workers  # noqa: F401
 
-            self._needs = needs.Needs.of(cluster)
-            self._room = room.Room(self._needs)
-            self._afterwards.callback(self._room.release)
-            self._wait_for_room()
+            self._connection.connect()
+            self.interrupts.install()  # ray.init has replaced the handler for SIGTERM.
+            self._room = room.Room()
+            self._resources.callback(self._room.release)
+            if self._private_sizing:
+                slices = first_room.take_here(self._room, self._private_sizing, self.terminal)
+            else:
+                slices = first_room.wait_on_cluster(self._room, self.config.cluster, slicing, self.terminal)
             os.chdir(folder)  # A second node on this machine unpacks the job's folder again, in place of the first.
-            yield
+            yield slices
 
     def run(self, job: Job) -> None:
         """Ray winds down only when `ready` ends, so that the outcome is recorded and tracked first."""
@@ -67,19 +87,23 @@ class RayLauncher(Launcher):
         from raytrain.launch.on_ray.vacancies import Vacancies
 
         run, own_node = RunFolder(Location(job.run)), ray.get_runtime_context().get_node_id()
-        self._afterwards.enter_context(self._log.kept_in(run.location))
-        scratch = self._afterwards.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-"))
-        board = ray.remote(num_cpus=0, label_selector={"ray.io/node-id": own_node})(Board).remote()
-        self._afterwards.callback(self._wind_down, board)
+        needs = self._room.needs
+        self._resources.enter_context(self._log.kept_in(run.location))
+        scratch = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-"))
+        environment = {"env_vars": {BOARD_VARIABLE: "1"}} if self._connection.private else {}
+        board = ray.remote(num_cpus=0, label_selector={"ray.io/node-id": own_node}, runtime_env=environment)(
+            Board
+        ).remote()
+        trainer = self._trainer(job, board, scratch)
+        self._resources.callback(self._wind_down, trainer)
         self.interrupts.deferred = True
-        # On the main thread, fit() would take Ctrl-C for itself and abort without a save.
-        threading.Thread(target=self._fit, args=(job, board, scratch), name="raytrain-fit", daemon=True).start()
+        threading.Thread(target=self._fit, args=(trainer,), name="raytrain-fit", daemon=True).start()
 
         notice = WaitingNotice(run, job.launch)
-        checks = NodeChecks(job, self._needs.gpus, trusted={own_node} if self._private else set())
-        vacancies = Vacancies(self._room, checks, self.workers, self.terminal.warn)
+        checks = NodeChecks(job, needs.gpus, trusted={own_node} if self._connection.private else set())
+        vacancies = Vacancies(self._room, checks, needs.most, self.terminal.warn)
         supervisor = Supervisor(
-            self._needs, vacancies, board, notice, self.terminal, self.interrupts, self._require_controller
+            needs, vacancies, board, notice, self.terminal, self.interrupts, self._require_controller
         )
         try:
             with notice.kept_up():
@@ -88,45 +112,29 @@ class RayLauncher(Launcher):
             if not self.interrupts.requested():  # A signal to the whole process group ends a private Ray too.
                 raise self._ray_failed(error) from None
 
-    def _wait_for_room(self) -> None:
-        import ray
-
-        needs, cluster, started = self._needs, self.config.cluster, time.monotonic()
-        if self._private and needs.fit_in(ray.cluster_resources()) < cluster.min_workers:
-            raise InputError(
-                f"There is no room for {needs.workers(cluster.min_workers)}: this machine has {needs.supply()}. "
-                "Ask for less under cluster, or set RAY_ADDRESS to a larger cluster."
-            )
-        announced = False
-        while not self._room.places():
-            if (waited := time.monotonic() - started) > max(cluster.wait_seconds, 1):
-                raise needs.not_met()
-            if waited > 2 and not announced:
-                announced = True
-                self.terminal.waiting(needs.waiting())
-            time.sleep(0.1)
-
-    def _fit(self, job: Job, board: Any, scratch: str) -> None:
+    def _trainer(self, job: Job, board: Any, scratch: str) -> "DirectedTrainer":
         from ray.train import RunConfig, ScalingConfig
 
-        from raytrain.launch.on_ray.backend import Backend
+        from raytrain.launch.on_ray.backend import ProcessGroupConfig
         from raytrain.launch.on_ray.trainer import DirectedTrainer
         from raytrain.launch.on_ray.workers import train_on_worker
 
-        cluster, gpus = self.config.cluster, self._needs.gpus
-        timeout = cluster.collective_timeout
-        scaling = ScalingConfig(num_workers=self.workers, use_gpu=gpus > 0, resources_per_worker=self._needs.bundle)
+        needs, timeout = self._room.needs, self.config.cluster.collective_timeout
+        return DirectedTrainer(
+            train_on_worker,
+            board,
+            self._connection,
+            train_loop_config={"job": job.to_bytes().decode(), "board": board, "timeout": timeout},
+            torch_config=ProcessGroupConfig(needs.backend, timeout),
+            scaling_config=ScalingConfig(
+                num_workers=needs.most, use_gpu=needs.gpus > 0, resources_per_worker=needs.bundle
+            ),
+            # The folder is for Ray's own bookkeeping. No checkpoint goes there.
+            run_config=RunConfig(name=f"raytrain-{job.launch}", storage_path=scratch),
+        )
+
+    def _fit(self, trainer: "DirectedTrainer") -> None:
         try:
-            trainer = DirectedTrainer(
-                train_on_worker,
-                train_loop_config={"job": job.to_bytes().decode(), "board": board, "timeout": timeout},
-                # NCCL refuses two ranks on one GPU.
-                torch_config=Backend(backend="nccl" if gpus == 1 else "gloo", timeout_s=int(timeout.total_seconds())),
-                scaling_config=scaling,  # type: ignore[arg-type]  # mypy sees Ray Train 1.
-                # The folder is for Ray's own bookkeeping. No checkpoint goes there.
-                run_config=RunConfig(name=f"raytrain-{job.launch}", storage_path=scratch),  # type: ignore[arg-type]
-            )
-            trainer.board = board
             trainer.fit()
             self._fitting.set_result(None)
         except BaseException as error:
@@ -143,11 +151,11 @@ class RayLauncher(Launcher):
             f"Ray failed: {first_line}\nIts log is {self._log.location}. The same command resumes the run."
         )
 
-    def _wind_down(self, board: Any) -> None:
+    def _wind_down(self, trainer: "DirectedTrainer") -> None:
         import ray
 
         with contextlib.suppress(ray.exceptions.RayError):
-            news = ray.get(board.from_driver.remote(Orders(action="end")), timeout=5)
-            if not wait([self._fitting], _WIND_DOWN_SECONDS).done and news.controller:
-                ray.kill(news.controller.actor)
-            ray.kill(board)
+            ray.get(trainer.board.from_driver.remote(Orders(action="end")), timeout=5)
+            if not wait([self._fitting], _WIND_DOWN_SECONDS).done and trainer.controller:
+                ray.kill(trainer.controller)
+            ray.kill(trainer.board)

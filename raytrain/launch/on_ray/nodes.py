@@ -1,9 +1,14 @@
 """What Ray knows of the cluster's nodes."""
 
 import contextlib
+import re
 import socket
+from typing import Any
 
 import ray
+from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
+
+_APPLE_CHIP = re.compile(r"accelerator_type:M\d(-\w+)?")
 
 
 def node_names() -> dict[str, str]:
@@ -12,6 +17,28 @@ def node_names() -> dict[str, str]:
         node["NodeID"]: node["NodeManagerHostname" if node["NodeName"] == node["NodeManagerAddress"] else "NodeName"]
         for node in ray.nodes()
     }
+
+
+def node_resources() -> dict[str, dict[str, float]]:
+    """Of the live nodes, by id. Ray counts Apple's GPUs, which are not CUDA's, and this does not."""
+    nodes = {node["NodeID"]: dict(node["Resources"]) for node in ray.nodes() if node["Alive"]}
+    for resources in nodes.values():
+        if any(map(_APPLE_CHIP.fullmatch, resources)):
+            resources.pop("GPU", None)
+    return nodes
+
+
+def has_node_groups() -> bool:
+    """KubeRay and Ray's autoscaler put their nodes in groups, which may grow."""
+    return any("ray.io/node-group" in node["Labels"] for node in ray.nodes())
+
+
+def is_beyond_the_autoscaler(placement_group_id: str) -> bool:
+    """Whether it has found no kind of node that it could start for that group."""
+    worker: Any = ray._private.worker.global_worker
+    reply = GetClusterStatusReply.FromString(worker.gcs_client.get_cluster_status(timeout_s=10))
+    requests = reply.autoscaling_state.infeasible_gang_resource_requests
+    return any(request.details.startswith(placement_group_id) for request in requests)
 
 
 def live_nodes() -> set[str]:

@@ -8,14 +8,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import psutil
-
-from raytrain.config.cluster import ClusterSettings
 from raytrain.config.data import TokenSettings
 from raytrain.config.settings import Config
 from raytrain.data.staging import Map
 from raytrain.errors import RaytrainError, TrainingError
-from raytrain.launch.on_ray.connection import cluster_address, connected
+from raytrain.launch.machine import cores
+from raytrain.launch.on_ray.connection import cluster_address, connection
 from raytrain.launch.on_ray.log import RayLog
 from raytrain.storage.location import Location
 from raytrain.storage.retries import PATIENCE
@@ -31,13 +29,14 @@ def parallel_map(config: Config, note: Callable[[str], None], places: list[Locat
     wanted = data.workers or (
         1 if config.cluster.launcher != "ray" or (is_threaded and not cluster_address()) else None
     )
-    local_cpus = wanted or len(
-        psutil.Process().cpu_affinity() if hasattr(psutil.Process, "cpu_affinity") else range(os.cpu_count() or 1)
-    )
-    if wanted == 1 or (local_cpus == 1 and not cluster_address()):
+    if wanted == 1 or (not wanted and not cluster_address() and cores() == 1):
         yield map
         return
-    with RayLog().capturing(), connected(ClusterSettings(workers=local_cpus), note):
+    with RayLog().capturing(), connection() as link:
+        note(link.activity)
+        if link.private:
+            link.private.start_for_tasks(wanted or cores())
+        link.connect()
         nodes = _nodes_that_see([place.url for place in places])
         if not (cpus := int(sum(nodes.values()))):
             note("No node with free CPUs sees the files and data.dir, so this process prepares them alone.")

@@ -102,7 +102,7 @@ class Supervisor:
         if leaving := sorted({note.node for note in news.workers.values() if note.node_id in self._draining}):
             return self._announce("regroup", f"{', '.join(leaving)} will be taken away. Saving, to go on without it.")
         size = self._orders.size
-        if training and size < self._cluster.max_workers and (more := self._vacancies.count(running=size)):
+        if training and size < self._needs.most and (more := self._vacancies.count(running=size)):
             return self._announce("regroup", f"There is room for {size + more} workers. Saving, to go on with them.")
         return None
 

@@ -5,20 +5,19 @@ import os
 import threading
 import time
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
-import ray.train
-import ray.train.torch
 
-from raytrain.collector import collector_paused
-from raytrain.engine.group import Group
 from raytrain.engine.job import Job
 from raytrain.engine.link import Link, Request
 from raytrain.launch.failures import WorkerFailure, place_of
 from raytrain.launch.on_ray.board import Orders, WorkerNote
 from raytrain.launch.on_ray.nodes import node_names
 from raytrain.storage.retries import PATIENCE
+
+if TYPE_CHECKING:
+    from raytrain.engine.group import Group
 
 _SECONDS_BETWEEN_NOTES = 0.5  # Each note takes milliseconds from a core, which CPU workers then wait for.
 
@@ -28,15 +27,18 @@ class Regrouping(Exception):
 
 
 def train_on_worker(arguments: dict[str, Any]) -> None:
+    import torch
+    from ray.train.torch import get_device
+
+    from raytrain.engine.group import Group
+    from raytrain.engine.worker import run_attempt
+
     job = Job.model_validate_json(arguments["job"])
-    group = Group(ray.train.torch.get_device(), timeout=arguments["timeout"])
+    if (device := get_device()).type == "cuda":
+        torch.cuda.set_device(device)  # Each thread has a current device of its own.
+    group = Group(device, timeout=arguments["timeout"])
     contact = _Contact(arguments["board"], group)
     try:
-        with collector_paused():
-            import torch._dynamo  # noqa: F401  # DDP and the optimizers would.
-
-            from raytrain.engine.worker import run_attempt
-
         with contextlib.suppress(OSError):
             os.chdir(job.folder)
         link, wanted = Link(contact.request, contact.note.node, contact.orders.reason), contact.orders.action != "end"
@@ -54,7 +56,7 @@ def train_on_worker(arguments: dict[str, Any]) -> None:
 class _Contact:
     """Reports from a thread of its own, which goes on while the training thread is stuck."""
 
-    def __init__(self, board: Any, group: Group) -> None:
+    def __init__(self, board: Any, group: "Group") -> None:
         self._board, self._pulse, self._trainer = board, group.pulse, threading.get_ident()
         self._beats, self._moved_at = 0, time.monotonic()
         node_id = ray.get_runtime_context().get_node_id()

@@ -1,0 +1,10 @@
+"""What each process of a private Ray imports while it waits to become the controller or a worker."""
+
+import os
+
+from raytrain.collector import collector_paused
+from raytrain.launch.on_ray.board import BOARD_VARIABLE
+
+if BOARD_VARIABLE not in os.environ:
+    with collector_paused():
+        import raytrain.launch.on_ray.controller  # noqa: F401

@@ -1,0 +1,119 @@
+"""The Ray instance that a command starts for itself: what it counts, where it listens, and what it leaves."""
+
+import ipaddress
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+import raytrain
+from raytrain.launch import machine
+from tests.support.gpus import pretending
+from tests.support.runs import COMMAND, LSTM, cli, train
+from tests.support.servers import wait_for
+
+pytestmark = pytest.mark.usefixtures("corpus")
+
+
+@pytest.fixture(autouse=True)
+def _job(workspace):
+    """A batch of 8, in three slices."""
+    Path("job.yaml").write_text(json.dumps({**LSTM, "cluster": {"workers": "auto"}}))
+
+
+def test_a_gpu_that_only_ray_counts_leaves_the_run_on_the_cores():
+    """As on Apple Silicon."""
+    variables = {**pretending(ray_finds="1:M2"), "CUDA_VISIBLE_DEVICES": "-1"}
+    result = cli("train", "job.yaml", "train.steps=2", variables=variables)
+    assert result.returncode == 0, result.stderr
+    assert f"Training on {min(3, machine.cores())} CPU worker" in result.stderr
+    expected = ("Preparing", "Starting", "Using", "Training", "Testing", "epoch ")
+    assert [line for line in result.stderr.splitlines() if not line.startswith(expected)] == []
+
+
+def test_auto_takes_the_gpus_that_torch_has_and_changes_no_weight():
+    result = cli("train", "job.yaml", variables=pretending(usable=2))
+    assert "Using 2 workers, one for each GPU of this machine.\nStarting 2 workers with 1 GPU each" in result.stderr
+    assert raytrain.status("run").weights_sha256 == train("run.dir=unbroken").weights_sha256
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["cluster.gpus_per_worker=0.6"], "the 2 GPUs of this machine can take 2. Lower cluster.workers, or set"),
+        ([], "no room for 3 workers with 1 GPU each: this machine has 2 GPUs. "),
+    ],
+)
+def test_workers_that_cannot_fit_are_refused_and_not_waited_for(overrides, message):
+    result = cli("train", "job.yaml", "cluster.workers=3", *overrides, variables=pretending(usable=2))
+    assert (result.returncode, Path("run").exists()) == (2, False)
+    assert message in result.stderr
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_it_listens_on_loopback_alone_and_goes_with_a_driver_that_is_killed():
+    command = [*COMMAND, "train", "job.yaml", "cluster.workers=2", "train.steps=100000"]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as driver:
+        try:
+            next(line for line in driver.stderr if line.startswith("Training"))
+            family = driver.children(recursive=True)
+            sockets = [each for process in [driver, *family] for each in process.net_connections("tcp")]
+            folder = Path(driver.children()[0].cmdline()[-1])
+            assert folder.is_dir()
+        finally:
+            driver.kill()
+    addresses = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert addresses
+    assert [each for each in addresses if not ipaddress.ip_address(each).is_loopback] == []
+    wait_for(lambda: not any(map(is_alive, family)), "Ray's processes to end")
+    assert not folder.exists()
+
+
+def test_a_ray_that_cannot_start_is_explained():
+    result = cli("train", "job.yaml", variables={"RAY_OVERRIDE_RESOURCES": "not JSON"})
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+    assert "Ray did not start on this machine: json.decoder.JSONDecodeError" in result.stderr
+
+
+def test_a_script_trains_in_the_ray_that_it_started_and_keeps_it():
+    script = """
+import ray, raytrain
+apple = {"num_gpus": 1, "resources": {"accelerator_type:M2-Pro": 1}}
+ray.init("local", num_cpus=2, **apple, include_dashboard=False, _temp_dir=FOLDER)
+print(raytrain.train("job.yaml", "train.steps=2").workers, ray.is_initialized())
+"""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        command = [sys.executable, "-c", script.replace("FOLDER", repr(folder))]
+        result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout == "2 True\n", result.stderr
+
+
+def test_nvidia_gpus_that_torch_cannot_use_are_named(monkeypatch, capsys):
+    def too_old():
+        raise RuntimeError("The NVIDIA driver on your system is too old.")
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.cuda.init", too_old)
+    monkeypatch.setattr("pynvml.nvmlInit", lambda: None)
+    monkeypatch.setattr("pynvml.nvmlDeviceGetCount", lambda: 8)
+    train("cluster.gpus_per_worker=null", "train.steps=1")
+    said = capsys.readouterr().err
+    assert "This machine has 8 GPUs that torch" in said
+    assert "driver on your system is too old. Install a build" in said
+
+
+def test_one_process_on_a_machine_of_many_gpus_says_what_would_use_them(monkeypatch, capsys):
+    monkeypatch.setattr("raytrain.launch.in_process.usable_gpus", lambda: 8)
+    train("cluster.gpus_per_worker=null", "train.steps=1")
+    assert "7 of 8 GPUs stay idle. cluster.launcher=ray cluster.workers=auto would use more." in capsys.readouterr().err
