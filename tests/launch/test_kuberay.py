@@ -131,16 +131,41 @@ def test_any_text_is_text_in_both_versions_of_yaml(values):
         (["cluster.workers=4"], None, (4, 4), "1", "1"),
         (["cluster.workers=[3,16]", "cluster.cpus_per_worker=4"], 8, (1, 2), "8", "32"),
         (["cluster.workers=2"], 8, (1, 1), "2", "2"),
+        (["cluster.workers=12"], 8, (2, 2), "6", "6"),
+        ([], 8, (1, 4), "8", "8"),
+        (["train.micro_batch_size=null"], 4, (1, 1), "4", "4"),
         (["cluster.workers=6", "cluster.gpus_per_worker=0.3", "cluster.cpus_per_worker=0.5"], 1, (2, 2), "1", "2"),
     ],
 )
 def test_the_cluster_is_sized_from_the_config(overrides, per_node, pods, gpus, cpus):
-    cluster = rendered(*overrides, gpus_per_node=per_node)[1]["spec"]["rayClusterSpec"]
+    cluster = rendered("train.batch_size=320", *overrides, gpus_per_node=per_node)[1]["spec"]["rayClusterSpec"]
     (group,) = cluster["workerGroupSpecs"]
     limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
     assert (group["minReplicas"], group["maxReplicas"]) == pods
     assert (limits["nvidia.com/gpu"], group["rayStartParams"]["num-cpus"]) == (gpus, cpus)
     assert cluster.get("enableInTreeAutoscaling", False) == (pods[0] < pods[1])
+
+
+@given(st.integers(1, 40), st.integers(1, 8), st.sampled_from(["auto", 1, 5, 32, [3, 64]]))
+def test_no_job_rents_more_gpus_than_it_has_slices_or_waits_for_more_than_it_rents(slices, per_node, workers):
+    settings = {"train.batch_size": 10 * slices, "cluster.workers": workers}
+    config_map, job = rendered(settings, gpus_per_node=per_node)
+    (group,) = job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    in_each = int(pods_of(job)[1]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
+    sent = load_config(YAML(typ="safe").load(config_map["data"]["raytrain-job.yaml"])).cluster
+    assert group["maxReplicas"] * in_each == min(slices, load_config("ptb-small", [settings]).cluster.max_workers)
+    assert group["minReplicas"] * in_each >= sent.min_workers
+
+
+def test_a_job_that_gets_fewer_workers_than_it_asked_for_says_why(capsys):
+    rendered("cluster.workers=32")
+    assert "gets 2 workers, not 32, as a batch of 20 makes 2 slices of 10. train.micro" in capsys.readouterr().err
+
+
+def test_a_pod_has_a_cpu_for_each_loader():
+    config = {"data": {"kind": "absent:Samples", "loaders": 6}, "task": "classifier", "cluster": {"workers": 4}}
+    worker = pods_of(rendered(config=config, gpus_per_node=4)[1])[1]
+    assert worker["containers"][0]["resources"]["requests"]["cpu"] == str(4 + 4 * 6 + 1)
 
 
 def test_the_head_takes_no_gpu_and_no_spot_node_and_the_job_never_falls_back_to_cpus():

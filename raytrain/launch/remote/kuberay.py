@@ -8,14 +8,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from raytrain.config.cluster import ClusterSettings
+from raytrain.config.data import CustomDataSettings
 from raytrain.config.settings import Config
 from raytrain.errors import InputError
 from raytrain.launch.remote.lasting import data_folder, require_lasting
 from raytrain.launch.remote.parcel import CONFIG_FILE, STOP_WAIT_VARIABLE, command, modules, settings_text
 from raytrain.launch.remote.patching import patched
-from raytrain.launch.remote.pods import FOLDER, Site, head_group, worker_group
+from raytrain.launch.remote.pods import FOLDER, Site, head_group, worker_group, workers_in_a_full_pod
 from raytrain.launch.remote.yaml_text import yaml_text
+from raytrain.launch.slices import Slices
 from raytrain.storage.location import Location
+from raytrain.tracking.formatting import counted
 
 MAX_CONFIG_MAP_BYTES = 1_000_000
 
@@ -39,14 +43,19 @@ def manifests(
     volume = {"name": name, "items": items}
 
     job = _ray_job(name, site, head_group(site, volume), prepare, allow_change)
+    changes: dict[str, Any] = {"cluster": {"gpus_per_worker": gpus}}
     if not prepare:
-        _add_workers(job["spec"]["rayClusterSpec"], worker_group(config.cluster, gpus, site, volume))
+        cluster = _within_slices(config, gpus, site, note)
+        loaders = config.data.loaders if isinstance(config.data, CustomDataSettings) else 0
+        _add_workers(job["spec"]["rayClusterSpec"], worker_group(cluster, gpus, loaders, site, volume))
+        if config.cluster.workers != "auto":
+            changes["cluster"]["workers"] = cluster.values()["workers"]
     job = patched(job, _for_job(patch, prepare))
     pods = _pods(job)
     replace(site, name=job["metadata"].get("name", ""))  # The operator checks the name only after it is applied.
     require_lasting(config, pods, needs_run=not prepare)
 
-    changes: dict[str, Any] = {"cluster": {"gpus_per_worker": gpus}, "data": {"dir": data_folder(config, pods)}}
+    changes["data"] = {"dir": data_folder(config, pods)}
     variables = [each.get("name") for each in pods[0]["containers"][0].get("env", [])]
     if not config.tracking.uri and "MLFLOW_TRACKING_URI" not in variables and not prepare:
         note("tracking.uri is unset, so this job logs to no MLflow. `raytrain sync` can send its curves later.")
@@ -56,6 +65,25 @@ def manifests(
     files = {CONFIG_FILE: settings_text(config, **changes).encode()}
     files |= {keys[path]: content for path, content in sources.items()}
     return [_config_map(name, job["metadata"].get("namespace"), files), job]
+
+
+def _within_slices(config: Config, gpus: float, site: Site, note: Callable[[str], None]) -> ClusterSettings:
+    """Pods are rented, so none is asked for that the batch has no slice for."""
+    cluster = config.cluster
+    is_auto = cluster.workers == "auto"
+    slices = Slices.of(config, workers_in_a_full_pod(gpus, site) if is_auto else cluster.max_workers)
+    most = min(cluster.max_workers, slices.count)
+    fewest = min(cluster.min_workers, most)
+    if is_auto and not config.train.micro_batch_size:
+        note(f"The job gets one pod, for {counted(most, 'worker')}. For more, set train.micro_batch_size.")
+    elif is_auto:
+        note(f"The job gets up to {counted(most, 'worker')}, as {slices}. cluster.workers sets fewer.")
+    elif most < cluster.max_workers:
+        note(
+            f"The job gets {counted(most, 'worker')}, not {cluster.max_workers}, as {slices}. "
+            f"{slices.how_to_use(cluster.max_workers)}"
+        )
+    return cluster.model_copy(update={"workers": most if fewest == most else (fewest, most)})
 
 
 def _ray_job(name: str, site: Site, head: dict[str, Any], prepare: bool, allow_change: bool) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain.config.cluster import ClusterSettings
+from raytrain.config.cluster import ClusterSettings, sharers
 from raytrain.errors import InputError
 from raytrain.version import __version__
 
@@ -68,13 +68,16 @@ def head_group(site: Site, volume: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def worker_group(cluster: ClusterSettings, gpus: float, site: Site, volume: dict[str, Any]) -> dict[str, Any]:
+def worker_group(
+    cluster: ClusterSettings, gpus: float, loaders: int, site: Site, volume: dict[str, Any]
+) -> dict[str, Any]:
+    """Each worker has `loaders` processes that read its data."""
     if site.gpus_per_node and not gpus:
         raise InputError("--gpus-per-node is set, and cluster.gpus_per_worker is 0. Change one of them.")
-    each = min((site.gpus_per_node or 1) * _sharers(gpus), cluster.max_workers) if gpus else 1
+    each = _workers_in_each_pod(cluster.max_workers, gpus, site)
     cpus = _whole_units(each, cluster.cpus_per_worker)
-    # One more CPU than Ray hands out, for Ray's own processes, saves and reading ahead.
-    resources = {"cpu": str(cpus + 1), "memory": site.memory or f"{_GIB_FOR_EACH * each}Gi"}
+    # Beyond what Ray hands out: a CPU for each loader, and one for Ray's own processes, saves and reading ahead.
+    resources = {"cpu": str(cpus + each * loaders + 1), "memory": site.memory or f"{_GIB_FOR_EACH * each}Gi"}
     if gpus:
         resources["nvidia.com/gpu"] = str(_whole_units(each, gpus))
     template = _template("ray-worker", site, volume, resources)
@@ -97,13 +100,22 @@ def worker_group(cluster: ClusterSettings, gpus: float, site: Site, volume: dict
     }
 
 
-def _sharers(share: float) -> int:
-    return int(1 / share + 1e-9)
+def workers_in_a_full_pod(gpus: float, site: Site) -> int:
+    return (site.gpus_per_node or 1) * sharers(gpus) if gpus else 1
+
+
+def _workers_in_each_pod(most: int, gpus: float, site: Site) -> int:
+    """Pods are all alike, so they are as large as can be without a GPU to spare in the last."""
+    if not gpus:
+        return 1
+    total = _whole_units(most, gpus)
+    in_each = max(count for count in range(1, (site.gpus_per_node or 1) + 1) if total % count == 0)
+    return min(in_each * sharers(gpus), most)
 
 
 def _whole_units(workers: int, each: float) -> int:
     """Ray never splits one worker's fraction over two GPUs."""
-    return math.ceil(workers / _sharers(each) if each < 1 else workers * each)
+    return math.ceil(workers / sharers(each) if each < 1 else workers * each)
 
 
 def _template(name: str, site: Site, volume: dict[str, Any], resources: dict[str, str]) -> dict[str, Any]:
