@@ -3,8 +3,9 @@ BIN := .venv/bin
 # Ray and botocore probe cloud metadata addresses. Where this wrapper works, nothing leaves the machine.
 ISOLATE ?= $(shell ../shared/tools/loopback-only true 2>/dev/null && echo ../shared/tools/loopback-only)
 WITH_TOOLS = PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin" $(ISOLATE)
+ENGINE_TESTS := $(addprefix tests/,engine init models optim samples tasks launch/test_failures.py launch/test_private_ray.py)
 
-.PHONY: demo test test-clusters test-installs test-gpu lint docs setup
+.PHONY: demo test test-clusters test-installs test-gpu test-torch lint docs setup
 
 demo: .venv/installed
 	$(ISOLATE) $(BIN)/raytrain train demo
@@ -24,6 +25,12 @@ test-installs: .venv/installed
 # It installs nothing, and needs neither Ray nor MLflow: a GPU machine has a torch of its own.
 test-gpu:
 	$(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m pytest tests/engine/test_gpu.py $(ARGS)
+
+# The engine's tests on another release of torch, as in `make test-torch TORCH=2.10`. conda-forge has CPU builds.
+test-torch: .tools/bin/minio
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/torch-$(TORCH)" -c conda-forge pip "python>=3.11,<3.14" "pytorch-cpu=$(TORCH)"
+	.tools/torch-$(TORCH)/bin/pip install --quiet --editable '.[dev]'
+	$(WITH_TOOLS) .tools/torch-$(TORCH)/bin/python -m pytest $(ENGINE_TESTS) $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

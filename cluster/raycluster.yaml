@@ -1,5 +1,6 @@
 # A standing cluster for `raytrain submit`. It has no GPU pods until a job asks for them, and at most 8.
-# Give each job cluster.gpus_per_worker=1: an empty cluster has no GPUs for it to notice.
+# With a second kind of GPU, give each kind a group with its nodeSelector, and name the kind in its rayStartParams:
+#   resources: "'{\"accelerator_type:H100\": 1}'"
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

@@ -40,10 +40,10 @@ def cuda_problem() -> str | None:
 
 def unusable_gpus() -> str | None:
     """Says so if this machine has NVIDIA GPUs, not hidden on purpose, and torch can use none."""
-    import pynvml
-
     if usable_gpus() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
+    import pynvml
+
     try:
         pynvml.nvmlInit()
         present = pynvml.nvmlDeviceGetCount()

@@ -3,11 +3,14 @@
 import json
 import re
 import shlex
+import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.requirements import Requirement
 from ruamel.yaml import YAML
 
 import raytrain
@@ -94,6 +97,28 @@ def test_the_shipped_cluster_and_image_have_the_tested_ray():
     version = rendered()[1]["spec"]["rayClusterSpec"]["rayVersion"].rpartition(".")[0]
     assert f'rayVersion: "{version}.' in (ROOT / "cluster" / "raycluster.yaml").read_text()
     assert f"ray=={version}." in (ROOT / "constraints.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("package", "accepted", "refused"),
+    [("torch", ["2.10.0a0+b558c98", "2.10.0", "2.11.0+cu128", "2.14.1"], "2.9.1"), ("ray", ["2.61.0"], "2.62.0")],
+)
+def test_an_install_keeps_an_images_own_torch_and_takes_no_untested_ray(package, accepted, refused):
+    wanted = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    allowed = next(each.specifier for each in wanted if each.name == package)
+    assert list(allowed.filter([*accepted, refused])) == accepted
+
+
+@pytest.mark.parametrize(("cuda", "index"), [(None, "cu126"), ("13.0", "cu130")])
+def test_the_image_takes_torch_for_the_cuda_that_it_is_given_and_finds_the_driver_of_gke(cuda, index):
+    """A shell runs its variables and its first pip command."""
+    lines = (ROOT / "cluster" / "Dockerfile").read_text().replace("\\\n", "").splitlines()
+    script = ['pip() { echo "$@"; }', *(line[4:] for line in lines if line.startswith(("ARG ", "ENV ")))]
+    script += [f"CUDA={cuda}"] if cuda else []
+    script += [next(line[4:] for line in lines if line.startswith("RUN pip")), 'echo "$LD_LIBRARY_PATH"']
+    pip, libraries = subprocess.check_output(["sh", "-c", "\n".join(script)], text=True).splitlines()
+    assert ("torch" in pip.split(), pip.rpartition("/")[2]) == (True, index)
+    assert "/usr/local/nvidia/lib64" in libraries.split(":")
 
 
 def test_text_and_modules_arrive_unchanged(kubectl):
