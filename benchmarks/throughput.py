@@ -45,6 +45,8 @@ class Workload:
     warm_up: int
     every: int = 10
     overrides: tuple[str, ...] = ()
+    slice_size: int | None = None
+    """Unset: a worker's share of the batch."""
 
 
 WORKLOADS = {
@@ -74,31 +76,52 @@ class Result:
     total_mb: float
     losses: list[float]
     """The mean over each record's steps."""
+    steady: tuple[float, float]
+    """When the timed steps began and ended."""
 
 
 class Contest:
     """One workload, ready for any contender."""
 
-    def __init__(self, name: str, options: argparse.Namespace, scale: int = 1) -> None:
-        self.name, self.options, self.workload = name, options, WORKLOADS[name]
-        workload, workers = self.workload, options.workers
-        self.steps, self.warm_up = scale * workload.steps, scale * workload.warm_up
-        self.settings = [f"data.train={options.data}/{workload.file}", f"data.dir={os.getcwd()}/data", *STEPS_ALONE]
+    def __init__(self, name: str, workload: Workload, options: argparse.Namespace) -> None:
+        self.name, self.options, self.workload = name, options, workload
+        workers = options.workers
+        self.steps, self.warm_up = workload.steps, workload.warm_up
+        self.settings = [
+            f"data.train={Path(options.data, workload.file)}",
+            f"data.dir={os.getcwd()}/data",
+            *STEPS_ALONE,
+        ]
         self.settings += [*workload.overrides, f"train.steps={self.steps}", f"log.every_steps={workload.every}"]
-        self.batch_size = load_config(workload.config).train.batch_size
-        self.settings += [f"cluster.workers={workers}", f"train.micro_batch_size={self.batch_size // workers}"]
-        self.settings += ["train.precision=fp32", f"cluster.gpus_per_worker={int(options.device == 'cuda')}"]
+        self.batch_size = load_config(workload.config, workload.overrides).train.batch_size
+        slice_size = workload.slice_size or self.batch_size // workers
+        self.settings += [f"cluster.workers={workers}", f"train.micro_batch_size={slice_size}"]
+        self.settings += [
+            f"train.precision={options.precision}",
+            f"cluster.gpus_per_worker={int(options.device == 'cuda')}",
+        ]
         self.job = {"workload": name, "steps": self.steps, "every": workload.every, "workers": workers}
-        self.job |= {"device": options.device, **self._write_inputs()}
+        self.job |= {"device": options.device, "precision": options.precision, "slice_size": slice_size}
+        self.job |= self._write_inputs()
+
+    def alternate(self, contenders: list[str]) -> dict[str, list[Result]]:
+        results: dict[str, list[Result]] = {contender: [] for contender in contenders}
+        for index in range(self.options.rounds):
+            for contender in contenders[:: -1 if index % 2 else 1]:
+                result = self.run(contender)
+                results[contender].append(result)
+                figures = f"{1000 * result.step_seconds:.1f} ms, first step at {result.first_step_seconds:.1f} s"
+                print(f"{self.name}, {contender}: {figures}, loss {np.mean(result.losses):.4f}", file=sys.stderr)
+        return results
 
     def run(self, contender: str) -> Result:
         with tempfile.TemporaryDirectory(dir=os.getcwd()) as out:
             started, memory = time.time(), watched(self._command(contender, out))
-            times, losses = self._own_record(out) if contender in VARIANTS else self._peer_record(out)
+            times, losses = self._own_record(out) if Path(out, "run").exists() else self._peer_record(out)
         steady = (times[self.steps] - times[self.warm_up]) / (self.steps - self.warm_up)
-        return Result(steady, times[1] - started, *memory, losses)
+        return Result(steady, times[1] - started, *memory, losses, (times[self.warm_up], times[self.steps]))
 
-    def _write_inputs(self) -> dict[str, str]:
+    def _write_inputs(self) -> dict[str, object]:
         import safetensors.torch
 
         config = load_config(self.workload.config, self.settings)
@@ -113,7 +136,8 @@ class Contest:
             first, second = (rows["image"], rows["label"]) if "image" in rows else (rows["inputs"], rows["targets"])
             columns |= {f"{step}/0": first, f"{step}/1": second.astype(np.int64)}
         np.savez(files["batches"], **columns)
-        return files
+        self.unit, self.flops, self.units_per_step = task.unit, task.flops(), columns["0/1"].size
+        return {**files, "model": config.model.values(), "optimizer": config.optimizer.values()}
 
     def _command(self, contender: str, out: str) -> list[str]:
         python = self.options.peer_python if contender in ("lightning", "accelerate") else sys.executable
@@ -187,18 +211,6 @@ def report(results: dict[str, dict[str, list[Result]]]) -> bool:
     return agree
 
 
-def compare(options: argparse.Namespace, contenders: list[str], scale: int = 1) -> bool:
-    results: dict[str, dict[str, list[Result]]] = {}
-    for name in options.workloads:
-        contest, results[name] = Contest(name, options, scale), {contender: [] for contender in contenders}
-        for index in range(options.rounds):
-            for contender in contenders[:: -1 if index % 2 else 1]:
-                results[name][contender].append(result := contest.run(contender))
-                figures = f"{1000 * result.step_seconds:.1f} ms, first step at {result.first_step_seconds:.1f} s"
-                print(f"{name}, {contender}: {figures}, loss {np.mean(result.losses):.4f}", file=sys.stderr, flush=True)
-    return report(results)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=os.path.abspath, required=True)
@@ -206,9 +218,10 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=[*VARIANTS, *SCRIPTS], default=CONTENDERS)
     parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args(namespace=argparse.Namespace(workers=2, device="cpu"))
+    options = parser.parse_args(namespace=argparse.Namespace(workers=2, device="cpu", precision="fp32"))
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        if not compare(options, options.contenders):
+        contests = (Contest(name, WORKLOADS[name], options) for name in options.workloads)
+        if not report({contest.name: contest.alternate(options.contenders) for contest in contests}):
             sys.exit("The losses do not agree.")
 
 

@@ -39,7 +39,8 @@ class Lstm(Workload):
     def forward(self, inputs, targets):
         hidden = self.embedding(inputs)
         for index, layer in enumerate(self.layers):
-            hidden, state = layer(hidden, self.state[index])
+            with torch.autocast(hidden.device.type, enabled=False):  # raytrain keeps recurrent layers in fp32.
+                hidden, state = layer(hidden, self.state[index])
             self.state[index] = tuple(each.detach() for each in state)
         return F.cross_entropy(self.output(hidden).flatten(0, 1), targets.flatten())
 
@@ -48,12 +49,12 @@ class Lstm(Workload):
 
 
 class Block(nn.Module):
-    def __init__(self, width, heads, linear):
+    def __init__(self, width, heads, bias, linear):
         super().__init__()
         self.heads = heads
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(width, bias=False), nn.LayerNorm(width, bias=False)
-        self.attention_in, self.attention_out = linear(width, 3 * width, False), linear(width, width, False)
-        self.mlp_in, self.mlp_out = linear(width, 4 * width, False), linear(4 * width, width, False)
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width, bias=bias), nn.LayerNorm(width, bias=bias)
+        self.attention_in, self.attention_out = linear(width, 3 * width, bias), linear(width, width, bias)
+        self.mlp_in, self.mlp_out = linear(width, 4 * width, bias), linear(4 * width, width, bias)
 
     def forward(self, hidden):
         parts = self.attention_in(self.attention_norm(hidden)).chunk(3, 2)
@@ -67,9 +68,12 @@ class Gpt(Workload):
     clip = 1.0
 
     def build(self):
-        self.embedding, self.positions = nn.Embedding(65, 128), nn.Embedding(64, 128)
-        self.blocks = nn.Sequential(*(Block(128, 4, self.Linear) for _ in range(4)))
-        self.norm, self.output = nn.LayerNorm(128, bias=False), self.Linear(128, 65, False)
+        shape, width, bias = self.job["model"], self.job["model"]["hidden"], self.job["model"]["bias"]
+        with safetensors.safe_open(self.job["weights"], "pt") as weights:
+            vocabulary = weights.get_slice("embedding.weight").get_shape()[0]
+        self.embedding, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(shape["context"], width)
+        self.blocks = nn.Sequential(*(Block(width, shape["heads"], bias, self.Linear) for _ in range(shape["layers"])))
+        self.norm, self.output = nn.LayerNorm(width, bias=bias), self.Linear(width, vocabulary, False)
         self.output.weight = self.embedding.weight
 
     def forward(self, inputs, targets):
@@ -81,7 +85,8 @@ class Gpt(Workload):
             {"params": [each for each in self.parameters() if (each.ndim > 1) == decays], "weight_decay": 0.1 * decays}
             for decays in (True, False)
         ]
-        return torch.optim.AdamW(groups, 1e-3, (0.9, 0.99), **self.fused)
+        settings = self.job["optimizer"]
+        return torch.optim.AdamW(groups, settings["lr"], tuple(settings["betas"]), **self.fused)
 
 
 class Residual(nn.Module):
@@ -152,7 +157,7 @@ def load(job, rank, workers):
     """The model, and this worker's rows of each step. They are in memory, so that the peers pay nothing for data."""
     torch.set_num_threads(1)
     torch.manual_seed(rank)
-    model = {"lstm": Lstm, "gpt": Gpt, "resnet": ResNet, "pgd": Pgd}[job["workload"]](job)
+    model = {"lstm": Lstm, "gpt": Gpt, "gpt2": Gpt, "resnet": ResNet, "pgd": Pgd}[job["workload"]](job)
     model.build()
     model.load_state_dict(safetensors.torch.load_file(job["weights"]))
     stored = np.load(job["batches"])
