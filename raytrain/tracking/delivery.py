@@ -15,6 +15,7 @@ from raytrain.tracking.following import Follower
 from raytrain.tracking.mlflow_run import MlflowRun, connect
 
 _POLL_SECONDS = 5
+_POLL_SECONDS_AT_FIRST = 1
 _RETRY_SECONDS = 10
 _LAST_SECONDS = 60
 _ENTRIES_AT_ONCE = 2000
@@ -35,7 +36,7 @@ class Delivery:
         self._warned: set[str] = set()
         self._next_try = self._next_description = 0.0
         self._view: str | None = None
-        self._follower = Follower(self._catch_up, _POLL_SECONDS)
+        self._follower = Follower(self._catch_up, _POLL_SECONDS_AT_FIRST)
 
     def close(self) -> str | None:
         """Sends the rest, within a time limit. Returns how to view the run, if it all arrived."""
@@ -49,6 +50,8 @@ class Delivery:
             return
         try:
             self._deliver(last)
+            if self._session:
+                self._next_try = time.monotonic() + _POLL_SECONDS
         except StorageError:
             self._session = None  # Training reports a fault of the run folder.
         except Exception as error:  # Whatever MLflow or its database raises, training goes on.
