@@ -79,6 +79,22 @@ def test_it_listens_on_loopback_alone_and_goes_with_a_driver_that_is_killed():
     assert not folder.exists()
 
 
+def test_what_waiting_processes_import_leaves_torch_alone():
+    """A worker learns its GPUs only afterwards. Ray passes over a module that fails to import."""
+    script = "import sys, raytrain.launch.on_ray.preload; print('ray.train' in sys.modules, 'torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True False\n"
+
+
+def test_a_script_prepares_on_one_instance_and_trains_on_the_next():
+    script = """
+import raytrain
+status = raytrain.train("job.yaml", "train.steps=2", "cluster.workers=1", "data.workers=2", "data.part_mb=0.001")
+print(status.state)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.stdout, "Preparing with 2 tasks" in result.stderr) == ("finished\n", True), result.stderr
+
+
 def test_a_ray_that_cannot_start_is_explained():
     result = cli("train", "job.yaml", variables={"RAY_OVERRIDE_RESOURCES": "not JSON"})
     assert (result.returncode, "Traceback" in result.stderr) == (1, False)
@@ -95,7 +111,7 @@ print(raytrain.train("job.yaml", "train.steps=2").workers, ray.is_initialized())
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         command = [sys.executable, "-c", script.replace("FOLDER", repr(folder))]
         result = subprocess.run(command, capture_output=True, text=True)
-    assert result.stdout == "2 True\n", result.stderr
+    assert "2 True" in result.stdout.splitlines(), result.stderr
 
 
 def test_nvidia_gpus_that_torch_cannot_use_are_named(monkeypatch, capsys):

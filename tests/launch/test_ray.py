@@ -163,6 +163,7 @@ def test_a_machines_error_is_retried_until_it_recurs_at_one_step(cluster, worksp
     assert (result.returncode, raytrain.status("run").attempts) == (1, 2)
     assert "raised RuntimeError at step 4" in result.stderr
     assert result.stderr.count("RuntimeError: CUDA error") == 1
+    assert "uncorrectable ECC error" in next(Path("run/logs").iterdir()).read_text()
 
 
 def test_an_error_of_nccls_own_is_not_taken_for_a_death_while_the_other_worker_waits(cluster):

@@ -51,6 +51,8 @@ class Connection:
 
     @property
     def activity(self) -> str:
+        if self.borrowed:
+            return "Joining the Ray session that is open..."
         return "Starting a local Ray instance..." if self.private else f"Joining the Ray cluster at {self._address}..."
 
     def connect(self) -> None:
