@@ -24,7 +24,7 @@ test-installs: .venv/installed
 
 # It installs nothing, and needs neither Ray nor MLflow: a GPU machine has a torch of its own.
 test-gpu:
-	$(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m pytest tests/engine/test_gpu.py $(ARGS)
+	$(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m pytest tests/gpu $(ARGS)
 
 # The engine's tests on another release of torch, as in `make test-torch TORCH=2.10`. conda-forge has CPU builds.
 test-torch: .tools/bin/minio

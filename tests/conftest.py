@@ -26,7 +26,7 @@ def pytest_configure():
         AWS_EC2_METADATA_DISABLED="true",
         MLFLOW_DISABLE_TELEMETRY="true",
         RAY_USAGE_STATS_ENABLED="0",
-        PYTHONPATH=str(ROOT),
+        PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
     )
 
 

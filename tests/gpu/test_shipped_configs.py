@@ -1,0 +1,53 @@
+"""Each shipped config, with its own model and precision, on stand-in data."""
+
+import math
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import raytrain
+from raytrain.config.loading import load_config, shipped_configs
+from tests.support.ranks import require_same_bits
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device"),
+    pytest.mark.parametrize("name", shipped_configs()),
+]
+SHORT = {"train.steps": 6, "train.batch_size": 6, "train.micro_batch_size": 2, "eval.max_batches": 1}
+HERE = {"run.dir": "run", "cluster.launcher": "local", "tracking.uri": "none", "log.every_steps": 1}
+
+
+def stand_in_data(name):
+    if load_config(name).data.kind == "tokens":
+        Path("book.txt").write_text("\n".join(topics[topic] for topic in ("specialnames", "types", "string-methods")))
+        return {"data": {"train": "book.txt", "valid": "book.txt", "test": None, "tokenizer": "char"}}
+    shape = (28, 28) if name.startswith("mnist") else (32, 32, 3)
+    images = np.random.default_rng(0).integers(0, 256, (60, *shape), dtype=np.uint8)
+    np.savez("images.npz", images=images, labels=np.arange(60) % 10)
+    Image.fromarray(images[0]).save("one.png")
+    return {"data": {"train": "images.npz", "valid": "images.npz", "test": None}}
+
+
+def test_it_takes_the_gpu_and_its_model_can_be_used(name):
+    allocations = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+    status = raytrain.train(name, stand_in_data(name), SHORT, HERE)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] > allocations
+    assert status.state == "finished"
+    assert all(math.isfinite(value) for key, value in status.metrics.items() if key.endswith("loss"))
+    kind = load_config(name).task.kind
+    if kind == "lm":
+        assert raytrain.generate("run", "The", tokens=5)
+    if kind in ("classifier", "adversarial"):
+        assert len(raytrain.predict("run", "one.png")) == 1
+    if kind in ("lm", "classifier", "adversarial"):
+        scores = raytrain.evaluate("run", "eval.max_batches=1", checkpoint="latest")
+        assert scores["loss"] == pytest.approx(status.metrics["valid/loss"], rel=0.02)
+
+
+def test_it_ends_with_the_same_bits_after_a_kill_and_a_resize(name):
+    require_same_bits(stand_in_data(name), SHORT, HERE, "train.exact=true", config=name, kill_after=5)
