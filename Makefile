@@ -22,7 +22,7 @@ test-clusters: setup
 test-installs: .venv/installed
 	ISOLATE="$(abspath $(ISOLATE))" $(BIN)/pytest -m installs $(ARGS)
 
-# It installs nothing, and needs neither Ray nor MLflow: a GPU machine has a torch of its own.
+# It installs nothing, and runs without Ray or MLflow: a GPU machine has a torch of its own.
 test-gpu:
 	$(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m pytest tests/gpu $(ARGS)
 

@@ -31,10 +31,10 @@ GPT2_VOCABULARY = 50_257
 # Made-up words stand in for GPT-2's tokens. Its slices are as shipped, and its batch is an eighth.
 GPT2_SETTINGS = ("data.tokenizer=word", "data.valid_fraction=0", "train.batch_size=64")
 ON_GPU = {
-    "lstm": replace(WORKLOADS["lstm"], steps=2000, warm_up=200, every=50),
-    "gpt": replace(WORKLOADS["gpt"], steps=1000, warm_up=100, every=50),
-    "resnet": replace(WORKLOADS["resnet"], steps=600, warm_up=150, every=50),
-    "gpt2": Workload("gpt2-124m", "words.txt", 40, 10, 5, GPT2_SETTINGS, slice_size=16),
+    "lstm": replace(WORKLOADS["lstm"], steps=1000, warm_up=200, every=50),
+    "gpt": replace(WORKLOADS["gpt"], steps=500, warm_up=100, every=50),
+    "resnet": replace(WORKLOADS["resnet"], steps=400, warm_up=100, every=50),
+    "gpt2": Workload("gpt2-124m", "words.txt", 20, 5, 5, GPT2_SETTINGS, slice_size=16),
 }
 TINY_GPT2 = ("model={hidden: 24, layers: 1}", "task.window=4")
 
