@@ -3,13 +3,13 @@ import torch
 
 import raytrain
 from raytrain.engine.loop import Loop
+from tests.support.gpus import NEEDS_CUDA
 from tests.support.images import IMAGES
 from tests.support.ranks import KillAfter, finish_on, train_on
 from tests.support.runs import LSTM, TRANSFORMER, curve, entries, train
 
 pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device"),
+    *NEEDS_CUDA,
     pytest.mark.usefixtures("corpus", "images"),
 ]
 ON_GPU = {"cluster.gpus_per_worker": 1, "train.exact": True, "checkpoint.every_steps": 7}

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import raytrain
+from tests.support.gpus import NEEDS_CUDA
 from tests.support.runs import LSTM, cli, entries, train
 
 pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device"),
+    *NEEDS_CUDA,
     pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed"),
     pytest.mark.usefixtures("corpus"),
 ]

@@ -11,11 +11,11 @@ from PIL import Image
 
 import raytrain
 from raytrain.config.loading import load_config, shipped_configs
+from tests.support.gpus import NEEDS_CUDA
 from tests.support.ranks import require_same_bits
 
 pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device"),
+    *NEEDS_CUDA,
     pytest.mark.parametrize("name", shipped_configs()),
 ]
 SHORT = {"train.steps": 6, "train.batch_size": 6, "train.micro_batch_size": 2, "eval.max_batches": 1}

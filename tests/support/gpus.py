@@ -1,13 +1,18 @@
-"""GPUs that are only declared. Ray places workers on them as on real ones."""
+"""Real GPUs, and those that are only declared. Ray places workers on both alike."""
 
 import os
 
+import pytest
+import torch
+
 from tests.support.runs import ROOT
+
+NEEDS_CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device")]
 
 
 def pretending(usable=None, ray_finds=None):
     """The variables of a process that takes torch to have `usable` GPUs, and whose Ray detects "COUNT:TYPE"."""
-    variables = {"PYTHONPATH": f"{ROOT / 'tests/support/pretend'}{os.pathsep}{ROOT}"}
+    variables = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests/support/pretend"), os.environ["PYTHONPATH"]])}
     if usable is not None:
         variables["PRETEND_USABLE_GPUS"] = str(usable)
     if ray_finds is not None:
