@@ -105,13 +105,13 @@ def test_a_script_trains_in_the_ray_that_it_started_and_keeps_it():
     script = """
 import ray, raytrain
 apple = {"num_gpus": 1, "resources": {"accelerator_type:M2-Pro": 1}}
-ray.init("local", num_cpus=2, **apple, include_dashboard=False, _temp_dir=FOLDER)
+ray.init("local", num_cpus=2, **apple, include_dashboard=False, log_to_driver=False, _temp_dir=FOLDER)
 print(raytrain.train("job.yaml", "train.steps=2").workers, ray.is_initialized())
 """
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         command = [sys.executable, "-c", script.replace("FOLDER", repr(folder))]
         result = subprocess.run(command, capture_output=True, text=True)
-    assert "2 True" in result.stdout.splitlines(), result.stderr
+    assert result.stdout == "2 True\n", result.stderr
 
 
 def test_nvidia_gpus_that_torch_cannot_use_are_named(monkeypatch, capsys):
