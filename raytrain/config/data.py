@@ -136,6 +136,9 @@ class TokenSettings(DataSettings):
     document: Literal["file", "line"] = Field(
         "file", description="What ends with an end token in plain text. For `word` and `char` it is always a line."
     )
+    keep_blank_lines: bool = Field(
+        False, description="Every line of `word` or `char` text gets its end token, as WikiText's figures need."
+    )
     text_column: Text | None = Field(None, description="In records. Unset: found by its name or type.")
     template: Text | None = Field(None, description="Joins columns, as in `Q: {question}\\nA: {answer}`.")
     loss_on: Texts = Field([], description="The columns of `template` that the loss is limited to.")
@@ -216,6 +219,9 @@ class ImageSettings(RowSettings):
     )
     image_column: Text | None = Field(None, description="In a table or `.npz`. Unset: found by its name or type.")
     label_column: Text | None = Field(None, description="Like `image_column`.")
+    image_folder: Texts = Field(
+        [], description="Where a labels CSV's images are: a folder, or several. Unset: beside the CSV."
+    )
     encoding: Encoding = Field("utf-8", description="Of a CSV or a file of class names.")
 
 
