@@ -16,6 +16,7 @@ from raytrain.errors import InputError
 from raytrain.exports.huggingface import write_huggingface
 from raytrain.exports.tensors import write_npz, write_safetensors
 from raytrain.runs.folder import RunFolder
+from raytrain.storage.destination import Destination
 from raytrain.storage.filesystems import explained
 from raytrain.storage.location import Location
 from raytrain.tracking import mlflow_model
@@ -23,7 +24,7 @@ from raytrain.tracking.delivery import deliver_all
 from raytrain.tracking.terminal import Terminal
 
 _FILES = {"safetensors": write_safetensors, "npz": write_npz}
-_FOLDERS = {"huggingface": (write_huggingface, "config.json"), "mlflow": (mlflow_model.write_mlflow_model, "MLmodel")}
+_FOLDERS = {"huggingface": write_huggingface, "mlflow": mlflow_model.write_mlflow_model}
 
 
 def export(
@@ -43,7 +44,9 @@ def export(
     """
     folder, target, chosen = RunFolder.open(run), Location.of(out), weights_override(weights)
     format = _format(format, target, register)
-    target = _free_place(target, format, overwrite)
+    if format in _FILES and (target.info() or {}).get("type") == "directory":
+        target /= f"model.{format}"
+    destination = Destination(target, overwrite, is_folder=format in _FOLDERS)
     if overrides and not register:
         raise InputError("export takes settings only to say where --register goes, as in tracking.uri=... Remove them.")
     tracking = tracking_settings(folder, overrides) if register else None
@@ -66,10 +69,8 @@ def export(
                 _FILES[format](stored_weights(saved.files, averaged), draft)
         else:
             with rebuilt(folder.location, saved.files, [ON_CPU, *chosen], trust) as trained:
-                _FOLDERS[format][0](trained, draft)
-            target.remove()
-        for file in Location.of(draft).files():
-            Location(target.url + file.url.removeprefix(str(draft))).copy_from(file)
+                _FOLDERS[format](trained, draft)
+        destination.publish(draft)
         if register and tracking:
             run_id = deliver_all(tracking[0], folder, tracking[1])["mlflow_run_id"]
             report["registered"] = mlflow_model.register(tracking[0], run_id, draft, register, saved.name.step)
@@ -89,20 +90,3 @@ def _format(given: str | None, target: Location, register: str | None) -> str:
     if register and format != "mlflow":
         raise InputError("--register takes an MLflow model. Pass --format mlflow.")
     return format
-
-
-def _free_place(target: Location, format: str, overwrite: bool) -> Location:
-    """Only an earlier export is ever replaced."""
-    is_folder = (target.info() or {}).get("type") == "directory"
-    if is_folder and format in _FILES:
-        return _free_place(target / f"model.{format}", format, overwrite)
-    present = target.names() if is_folder else [target.name] * bool(target.info())
-    if (
-        present
-        and format in _FOLDERS
-        and (_FOLDERS[format][1] not in present or {"manifest.json", "run.json", ".git"} & set(present))
-    ):
-        raise InputError(f"{target} holds something other than such an export. Name a new folder in --out.")
-    if present and not overwrite:
-        raise InputError(f"{target} exists. Name another in --out, or pass --overwrite.")
-    return target

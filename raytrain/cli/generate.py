@@ -19,6 +19,7 @@ def generate(
     count: Annotated[int, typer.Option(help="How many images a GAN draws.")] = 100,
     label: Annotated[str | None, typer.Option(help="The class for a conditional GAN to draw.")] = None,
     out: Annotated[str | None, typer.Option(help="The file to write. For a GAN, RUN-samples.png by default.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output.")] = False,
     seed: Annotated[int, typer.Option(help="The same seed gives the same result.")] = 0,
     checkpoint: Which = "best",
     weights: Weights = None,
@@ -30,8 +31,10 @@ def generate(
     Example: raytrain generate runs/demo --prompt 'The "for" statement'
     """
     from raytrain.api import inference
+    from raytrain.storage.destination import Destination
     from raytrain.storage.location import Location
 
+    destination = Destination(Location.of(out), overwrite) if out else None
     sampling: dict[str, Any] = {
         "tokens": tokens,
         "temperature": temperature,
@@ -42,16 +45,16 @@ def generate(
     }
     result = inference.generate(run, prompt, **sampling, seed=seed, checkpoint=checkpoint, weights=weights, trust=trust)
     if isinstance(result, str):
-        if out:
-            Location.of(out).write(result.encode())
+        if destination:
+            destination.write(result.encode())
         field, shown = "text", result
     else:
-        target = Location.of(out or f"{Location.of(run).name}-samples.png")
-        if not target.name.lower().endswith(".png"):
+        destination = destination or Destination(Location.of(f"{Location.of(run).name}-samples.png"), overwrite)
+        if not destination.location.name.lower().endswith(".png"):
             raise InputError(f"--out cannot be {out}: a GAN's samples are a PNG. End the name with .png.")
         result.save(picture := io.BytesIO(), "PNG")
-        target.write(picture.getvalue())
-        field, shown = "file", str(target)
+        destination.write(picture.getvalue())
+        field, shown = "file", str(destination.location)
     if as_json:
         print_json({field: shown})
     else:

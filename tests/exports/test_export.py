@@ -38,9 +38,11 @@ def test_the_best_weights_are_written_as_safetensors_or_npz(anywhere):
 @pytest.mark.parametrize(
     ("out", "options", "message"),
     [
-        ("train.txt", {}, "exists. Name another in --out, or pass --overwrite"),
-        ("prepared", {"format": "mlflow", "overwrite": True}, "holds something other than such an export"),
-        ("run/checkpoints/step-00000001-attempt-0001", {"format": "hf", "overwrite": True}, "holds something other"),
+        ("train.txt", {"overwrite": True}, "is no earlier output"),
+        ("train.txt", {"format": "mlflow", "overwrite": True}, "exists and is a file"),
+        ("run/checkpoints/step-00000001-attempt-0001", {"overwrite": True}, "is no earlier output"),
+        ("prepared", {"format": "mlflow", "overwrite": True}, "is no earlier output"),
+        ("run/checkpoints/step-00000001-attempt-0001", {"format": "hf", "overwrite": True}, "is no earlier output"),
         ("model.pt", {}, "no pickle is written"),
         ("model", {"format": "huggingfaec"}, "Did you mean huggingface"),
         ("model", {"format": "huggingface"}, "this is lstm"),
