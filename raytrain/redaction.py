@@ -1,42 +1,230 @@
-"""Takes credentials out of text before it is stored or shown."""
+"""The one place that decides what a credential is, and takes it out of whatever is stored or shown."""
 
+import functools
 import os
 import re
+from collections.abc import Callable
 from typing import Any
+from urllib.parse import unquote
 
-_USER_INFO = re.compile(r"(?<=://)[^/\s]+@")
-MLFLOW_VIEW = "workflowType=machine_learning"
-"""The one query that is shown: that of our own links to MLflow."""
-_QUERY = re.compile(rf"(\b(?:https?|postgresql|mysql|mssql)[\w+]*://[^\s?]+)\?(?!{MLFLOW_VIEW}(?!\S))[^\s'\"]+")
-_SECRET_VARIABLES = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
-    "MLFLOW_TRACKING_PASSWORD",
-    "MLFLOW_TRACKING_TOKEN",
-    "RAY_AUTH_TOKEN",
+REFERENCE = re.compile(r"\$\{env:([A-Za-z_]\w*)\}", re.ASCII)
+"""Stands for a variable's value, and is stored in its place."""
+HIDDEN = "***hidden***"
+"""Outside a URL, three stars alone may be an honest value, such as a separator."""
+_MASK = re.compile(r"\*\*\*hidden\*\*\*|(?<=://)\*\*\*(?=@)|(?<=[=?&])\*\*\*(?![*\w])")
+
+# Names are matched in snake case.
+_SURE = (
+    r"(pass(word|wd|phrase)|secret|credential|(?<![a-z])(cred|cookie|authorization|jwt|bearer|sas)"
+    r"|(api|access|secret|private|account|auth|app|client|license|subscription|signing|encryption|session|service"
+    r"|refresh|security|hf|hub|wandb|openai|github|aws)_?(key|token))s?"
 )
+_SURE_NAME = re.compile(rf"{_SURE}(_id|_?\d+)?$")
+_LIKELY_NAME = re.compile(rf"(^|_)(key|token|auth|pass|pwd|pw|pat|sig|signature)$|{_SURE}_")
+_HARMLESS_NAME = re.compile(
+    r"_(file|filename|path|dir|env|var|variable|name|arn|column|col|field|header|type|mode|url|uri|prompt|pattern)s?$"
+    r"|(^|_)(end|start|stop|pad|padding|eos|bos|unk|unknown|oov|sep|cls|mask|special|blank|image|placeholder)_token$"
+    r"|(^|_)(sort|cache|primary|partition|group|label|target|input|image|text|data|object|s3|metric|public)_key$"
+)
+_WORD = r"(?:[A-Z]?[a-z]++\d?+|\d{1,4}+)"
+_IDENTIFIER = re.compile(rf"(?:{_WORD}[_./ ]?+){{1,8}}+")
+_NO_VALUE = re.compile(r"<.*>|\[[A-Z]*\]|.*\{\w*\}|%(\(\w+\))?s|\.\.\.|\*+|[\w./~-]+\.(json|pem|txt|ya?ml|env|key)")
+_ISSUED = re.compile(
+    r"\b(hf_[A-Za-z0-9]{30,}|sk-(?=[\w-]*\d)[\w-]{32,}|(AKIA|ASIA)[A-Z0-9]{16}\b|gh[pousr]_[A-Za-z0-9]{30,}"
+    r"|github_pat_\w{30,}|glpat-[\w-]{20,}|xox[abprs]-[\w-]{20,}|AIza[\w-]{35}|dapi[0-9a-f]{32}"
+    r"|eyJ[\w-]{8,}+\.eyJ[\w-]{8,}+\.[\w-]+)|(?<=Bearer )(?![a-z]+\b(?![-=+/~]))[\w.~+/=-]{8,}"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\n)+[\w+/=][^-]*(-----END [A-Z ]*-----)?"
+)
+
+_USER_INFO = re.compile(
+    r"(?<![\w+.-])(?P<scheme>[\w+.-]++)://"
+    # A password may hold a slash, so a host and a port are told from a user and a password by their looks.
+    r"(?P<info>(?!(?:[\w-]+\.[\w.-]+|localhost):\d{1,5}[/?#]|[\w-]+:\d{4,5}/)[^/\s:\[]*+:(?:(?!://)\S)*|[^/\s?#]+)@"
+)
+_QUERY = re.compile(r"(://(?:(?!://)[^\s?])*+\?)([^\s'\"#]+)")
+_SIGNING_PARAMETER = re.compile(r"^x_(amz|goog|oss)_|^(key_pair_id|google_access_id|policy|expires|hmac)$|(key|token)$")
+_AZURE_PARAMETER = re.compile(r"s([vestpri]|rt|pr|ip|dd|k(oid|tid|[tesv]))")
+_NAMING_PARAMETER = re.compile(r"(^|_)(id|gid|file|filename|path|name|split|format|version|revision|rev|ref|commit)$")
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])(?=(?P<name>[\w.-]++)(?P<sign>=|['"]: ?| ++)(?P<value>"[^"\n]*"|'[^'\n]*'|[^\s;&'"]{1,4096}))"""
+)
+# The mappings whose keys are the user's own words. A Dataset's splits may hold arguments.
+_OWN_KEYS = ("args", "tags", "train", "valid", "test")
 # Shorter values, such as "test", are also ordinary words in paths and messages.
 _SHORTEST_SECRET = 8
 
+Found = Callable[[str], object]
+
+_watched: dict[str, str] = {}
+"""The credentials of this process's configs, with what is shown in place of each."""
+
 
 def redact(text: str) -> str:
-    """Hides the passwords and signed queries of URLs, and the values of the usual credential variables."""
-    text = _redact_urls(text)
-    for name in _SECRET_VARIABLES:
-        if len(secret := os.environ.get(name, "")) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "***")
+    """Hides the credentials that show by their form or name, and those of the environment and the loaded configs."""
+    known = {**dict.fromkeys(_secret_variables(), HIDDEN), **_watched}
+    text = _mask_text(text, _ignore)
+    for secret in sorted(known, key=len, reverse=True):
+        text = text.replace(secret, known[secret])
     return text
 
 
-def redact_settings(value: Any) -> Any:
-    """Hides the credentials of every URL in a tree of settings."""
+def redact_settings(value: Any, key: str = "") -> Any:
+    """Hides the credentials in a tree of settings, or in the part of it that stands under a dotted `key`."""
+    return _mask_settings(value, key.split("."), _ignore)
+
+
+def watch_for(settings: dict[str, Any]) -> None:
+    """From now on `redact` knows these settings' credentials wherever they turn up, as in the text of an error."""
+
+    def watch(secret: str, shown: str = HIDDEN) -> None:
+        if len(secret) >= (_SHORTEST_SECRET + 3 if secret.isalpha() or secret.isdigit() else _SHORTEST_SECRET - 1):
+            _watched[secret] = shown
+
+    _mask_settings(settings, [], watch)
+    for reference in REFERENCE.finditer(str(settings)):
+        watch(os.environ.get(reference[1], ""), reference[0])
+
+
+def is_masked(text: str) -> bool:
+    return bool(_MASK.search(text))
+
+
+def is_same_setting(key: str, old: Any, new: Any) -> bool:
+    """Whether two values of a dotted key differ in nothing but their credentials. Either may be masked already."""
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(functools.partial(is_same_setting, key), old, new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() == new.keys() and all(is_same_setting(f"{key}.{name}", old[name], new[name]) for name in old)
+    if old == new or old is None or new is None:
+        return bool(old == new)
+    one, other = _without_signature(key, old), _without_signature(key, new)
+    return isinstance(one, str) and isinstance(other, str) and (_fits(one, other) or _fits(other, one))
+
+
+def holds_credential(text: str, name: str = "") -> bool:
+    """Whether this is surely a credential, or has one in it. `name` is what it was assigned to."""
+    found: list[str] = []
+    _mask_text(text, found.append)
+    return bool(found) or is_secret(name, text) or text in _secret_variables()
+
+
+def issued_key_in(text: str) -> re.Match[str] | None:
+    """A key in a form that a well-known service hands out, which needs no name to be known by."""
+    return _ISSUED.search(text)
+
+
+@functools.lru_cache(4096)
+def is_secret(name: str, value: str) -> bool:
+    """`api_key` holds a secret, `end_token` does not, and `key` does unless its value reads as a plain name."""
+    name = _snake_case(name)
+    if _HARMLESS_NAME.search(name) or _is_no_value(value):
+        return False
+    if _SURE_NAME.search(name):
+        return True
+    if not _LIKELY_NAME.search(name) or len(value) < _SHORTEST_SECRET - 1:
+        return False
+    if name.endswith("pwd"):
+        return not value.startswith("/")
+    return name.endswith(("token", "pw")) or not _IDENTIFIER.fullmatch(value)
+
+
+def _is_no_value(value: str) -> bool:
+    """It is empty or masked, or it says where the value is."""
+    return not value or bool(REFERENCE.search(value) or is_masked(value) or _NO_VALUE.fullmatch(value))
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"[\W_]+|(?<=[a-z0-9])(?=[A-Z])", "_", name).strip("_").lower()
+
+
+def _ignore(_: str) -> None:
+    pass
+
+
+def _secret_variables() -> list[str]:
+    return [value for name, value in os.environ.items() if len(value) >= _SHORTEST_SECRET and is_secret(name, value)]
+
+
+def _mask_settings(value: Any, path: list[str], found: Found) -> Any:
     if isinstance(value, dict):
-        return {key: redact_settings(item) for key, item in value.items()}
+        return {key: _mask_settings(item, [*path, str(key)], found) for key, item in value.items()}
     if isinstance(value, list):
-        return [redact_settings(item) for item in value]
-    return _redact_urls(value) if isinstance(value, str) else value
+        return [_mask_settings(item, path, found) for item in value]
+    own = next((path[index + 1 :] for index, part in enumerate(path) if part in _OWN_KEYS), [])
+    if type(value) is int and own and re.search("pass(word|wd)$", own[-1], re.IGNORECASE):
+        return HIDDEN
+    if not isinstance(value, str):
+        return value
+    if own and (any(is_secret(name, value) for name in own) or value in _secret_variables()):
+        found(value)
+        return HIDDEN
+    return _mask_text(value, found) if own or "://" in value else value
 
 
-def _redact_urls(text: str) -> str:
-    return _QUERY.sub(r"\1?***", _USER_INFO.sub("***@", text))
+def _mask_text(text: str, found: Found) -> str:
+    """`found` is told of each sure credential. A query's parameter that only might be one is hidden all the same."""
+
+    def issued(match: re.Match[str]) -> str:
+        found(match[0])
+        return HIDDEN
+
+    text = _USER_INFO.sub(lambda match: _mask_user_info(match, found), text)
+    text = _QUERY.sub(lambda match: match[1] + _mask_query(match[2], found), text)
+    return _ISSUED.sub(issued, _mask_assignments(text, found))
+
+
+def _mask_user_info(match: re.Match[str], found: Found) -> str:
+    user, colon, password = REFERENCE.sub("{}", match["info"]).partition(":")
+    # Alone, a name is a token on the web. Elsewhere it is a login, or Azure's container.
+    secret = password if colon else user if "http" in match["scheme"] else ""
+    if _is_no_value(secret):
+        return match[0]
+    found(secret)
+    return f"{match['scheme']}://***@"
+
+
+def _mask_query(query: str, found: Found) -> str:
+    """What says which data is meant stays, such as `id=3&split=train`."""
+    is_azure = "&sig=" in f"&{query}"
+    parameters = []
+    for parameter in query.split("&"):
+        name, sign, value = parameter.partition("=") if "=" in parameter else ("", "", parameter)
+        word, plain = _snake_case(name), unquote(value)
+        is_sure = is_secret(name, value) or (plain != value and holds_credential(plain))
+        signs = _SIGNING_PARAMETER.search(word) or _LIKELY_NAME.search(word)
+        signs_too = is_azure and _AZURE_PARAMETER.fullmatch(word)
+        is_opaque = len(value) >= 12 and not _IDENTIFIER.fullmatch(re.sub(r"[^\w.]+", "_", plain).strip("_."))
+        may_be = (signs and not _HARMLESS_NAME.search(word)) or (is_opaque and not _NAMING_PARAMETER.search(word))
+        if is_sure:
+            found(value)
+        is_hidden = is_sure or ((may_be or signs_too) and not _is_no_value(value))
+        parameters.append(f"{name}{sign}***" if is_hidden else parameter)
+    return "&".join(parameters)
+
+
+def _mask_assignments(text: str, found: Found) -> str:
+    """As in `password=X`, `--api-key X` and `"token": "X"`."""
+    parts, done = [], 0
+    for match in _ASSIGNMENT.finditer(text):
+        name, value = match["name"], match["value"].strip("'\"")
+        is_prose = match["sign"].isspace() and (not name.startswith("--") or value.startswith("-"))
+        if match.start() >= done and not is_prose and is_secret(name.rpartition(".")[2], value):
+            found(value)
+            parts += [text[done : match.start("value")], match["value"].replace(value, HIDDEN)]
+            done = match.end("value")
+    return "".join([*parts, text[done:]])
+
+
+def _without_signature(key: str, value: Any) -> Any:
+    """A fresh signature may have other parameters than the last, so those that are masked are dropped."""
+    if isinstance(value, str):
+        value = REFERENCE.sub(lambda match: os.environ.get(match[1], match[0]), value)
+    value = redact_settings(value, key)
+    return re.sub(r"&[^&=]+=\*\*\*(?=[&#]|$)", "", value.replace("?", "&")) if isinstance(value, str) else value
+
+
+def _fits(masked: str, other: str) -> bool:
+    """The first release stored a whole query as one mask."""
+    stem = masked.removesuffix("&***")
+    pattern = ".*".join(map(re.escape, _MASK.split(stem))) + "([&#].*)?" * (stem != masked)
+    return bool(re.fullmatch(pattern, other, re.DOTALL))

@@ -32,6 +32,7 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
         name, values = "run", _extended(parse_overrides([source], own), own, Path(), origins, ())
     else:
         path = _find(os.fspath(source), Path())
+        origins.file = path.stem if path == shipped_configs().get(path.stem) else os.path.abspath(path)
         name, values = path.stem, _read(path, origins, ())
     values = merge(Config, {"run": {"dir": f"runs/{name}"}}, values)
     config = check(merge(Config, values, parse_overrides(overrides, origins)), origins)

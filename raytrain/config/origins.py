@@ -12,6 +12,8 @@ class Origins:
     places: dict[Key, str] = field(default_factory=dict)
     spellings: dict[Key, str] = field(default_factory=dict)
     """Scalars as they were typed, so that a name such as 1.10 or 007 is not read back as a number."""
+    file: str | None = None
+    """The config's absolute path, or a shipped config's name."""
     folders: list[str] = field(default_factory=list)
     lifter: Lifter = field(default_factory=Lifter)
     """Names the classes and functions that were passed as values."""

@@ -174,6 +174,16 @@ class Config(Section):
         return InputError(self._origins.describe(tuple(key.split(".")), problem))
 
     @property
+    def file(self) -> str | None:
+        """What it was loaded from: an absolute path, a shipped config's name, or None for a mapping."""
+        return self._origins.file
+
+    @property
+    def has_default_run_dir(self) -> bool:
+        """Whether neither a file nor an override has set `run.dir`."""
+        return ("run", "dir") not in self._origins.places
+
+    @property
     def folders(self) -> list[str]:
         """Where its modules may lie: beside its files, beside the classes that it was given, or where it runs."""
         return list(dict.fromkeys([*self._origins.lifter.folders, *self._origins.folders, os.getcwd()]))

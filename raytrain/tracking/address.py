@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raytrain.config.settings import Config
-from raytrain.redaction import MLFLOW_VIEW, redact
+from raytrain.redaction import redact
 
 _SQLITE = "sqlite:///"
 _KNOWN = re.compile(r"(https?|postgresql|mysql|mssql)(\+\w+)?://.+|databricks(://.*)?|arn:.+")
@@ -41,7 +41,7 @@ class TrackingAddress:
     def how_to_view(self, experiment_id: str, run_id: str) -> str:
         if self.uri.startswith("http"):
             # Without the last part, a new browser shows the run among MLflow's tools for chat models.
-            return f"{self}/#/experiments/{experiment_id}/runs/{run_id}?{MLFLOW_VIEW}"
+            return f"{self}/#/experiments/{experiment_id}/runs/{run_id}?workflowType=machine_learning"
         beside = Path(sys.executable).with_name("mlflow")
         program = str(beside) if beside.exists() and not shutil.which("mlflow") else "mlflow"
         return shlex.join([program, "ui", "--backend-store-uri", str(self)])

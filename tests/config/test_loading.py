@@ -150,6 +150,15 @@ def test_the_run_folder_is_named_after_the_config_or_its_settings():
     assert load(BASE, "run.dir=runs/lr-{optimizer.lr}", "optimizer.lr=3e-4").run.dir == "runs/lr-0.0003"
 
 
+def test_a_config_knows_its_file_and_whether_it_chose_its_run_folder():
+    Path("demo.yaml").write_text("extends: demo\n")
+    Path("placed.yaml").write_text("extends: demo\nrun: {dir: runs/placed}\n")
+    configs = [load_config(each) for each in ("demo.yaml", "mnist", {"extends": "placed.yaml"})]
+    assert [each.file for each in configs] == [str(Path("demo.yaml").absolute()), "mnist", None]
+    assert [each.has_default_run_dir for each in configs] == [True, True, False]
+    assert not load_config("mnist", ["run.dir=runs/mnist"]).has_default_run_dir
+
+
 def test_a_config_may_extend_the_shipped_one_of_the_same_name():
     Path("demo.yaml").write_text("extends: demo\nmodel: {hidden: 7}\n")
     config = load_config("demo.yaml")
