@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from raytrain.storage.filesystems import explained
 from raytrain.storage.location import Location
 
 _POLL_SECONDS = 0.005
+_OWN_NAME = re.compile(r"[0-9a-f]{64}\.(arrow|partial)")
 
 
 def cache_folder() -> Path:
@@ -55,8 +57,10 @@ class ShardCache:
         """The longest unused go first. What a killed worker left half written counts, and goes the same way."""
         held = []
         for entry in os.scandir(self._folder):
-            with contextlib.suppress(FileNotFoundError):
-                held += [(entry.stat().st_mtime_ns, entry.stat().st_size, entry.path)] if entry.is_file() else []
+            # RAYTRAIN_CACHE_DIR may name a folder whose `shards` holds a user's files too.
+            if _OWN_NAME.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                with contextlib.suppress(FileNotFoundError):
+                    held.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
         excess = sum(size for _, size, _ in held) - self.limit
         for _, size, path in sorted(held):
             if excess <= 0:

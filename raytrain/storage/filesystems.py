@@ -9,12 +9,9 @@ from typing import Any
 
 from raytrain.errors import InputError, OutageError, RaytrainError, StorageError
 
-_OPTIONS: dict[str, dict[str, Any]] = {
-    # botocore's second try saves a long upload from one failed part. The rest is left to `retries`.
-    "s3": {"config_kwargs": {"connect_timeout": 5, "read_timeout": 60, "retries": {"total_max_attempts": 2}}},
-    "http": {"client_kwargs": {"trust_env": True}},
-    "https": {"client_kwargs": {"trust_env": True}},
-}
+SILENT_SECONDS = 30.0
+"""A request that moves no byte for this long has failed. One that moves may take any time."""
+_CONNECT_SECONDS = 5
 _KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY on this machine, and what they may access."
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _PASSING_CODES = ("RequestTimeout", "ConditionalRequestConflict", "IncompleteBody")
@@ -43,13 +40,34 @@ def _filesystem(protocol: str, *_identity: object) -> Any:
 
     try:
         # Cached listings would hide what other processes write.
-        options = _OPTIONS.get(protocol, {})
-        made = fsspec.filesystem(protocol, skip_instance_cache=True, use_listings_cache=False, **options)
+        made = fsspec.filesystem(protocol, skip_instance_cache=True, use_listings_cache=False, **_options(protocol))
     except (ValueError, ImportError, TypeError) as error:
         raise InputError(f"Cannot use {protocol}:// addresses: {error}. Use a path or an s3:// URL.") from None
     if protocol == "s3":
         made.retries = 1
     return made
+
+
+def _options(protocol: str) -> dict[str, Any]:
+    if protocol == "s3":
+        from raytrain.storage.uploads import WatchedSession, shallow_socket
+
+        client = {
+            "connect_timeout": _CONNECT_SECONDS,
+            "read_timeout": SILENT_SECONDS,
+            # botocore's second try saves a long upload from one failed part. The rest is left to `retries`.
+            "retries": {"total_max_attempts": 2},
+            "http_session_cls": WatchedSession,
+            "connector_args": {"socket_factory": shallow_socket},
+        }
+        return {"config_kwargs": client}
+    if protocol in ("http", "https"):
+        from aiohttp import ClientTimeout
+
+        # aiohttp's default would cut any download after five minutes.
+        timeout = ClientTimeout(sock_connect=SILENT_SECONDS, sock_read=SILENT_SECONDS)
+        return {"client_kwargs": {"trust_env": True, "timeout": timeout}}
+    return {}
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from raytrain.errors import StorageError
 from raytrain.redaction import redact
 from raytrain.storage.disk import files_below, linked, replacing
 from raytrain.storage.filesystems import explained, filesystem, s3_code
+from raytrain.storage.markers import HADOOP_SUFFIX, Listing, folders_in, without_markers
 from raytrain.storage.retries import PATIENCE
 
 
@@ -37,6 +38,10 @@ class Location:
     @property
     def is_local(self) -> bool:
         return "://" not in self.url
+
+    @property
+    def is_link(self) -> bool:
+        return self.is_local and os.path.islink(self.url)
 
     @property
     def name(self) -> str:
@@ -68,16 +73,22 @@ class Location:
     @PATIENCE.retrying
     def info(self) -> dict[str, Any] | None:
         with suppress(FileNotFoundError), explained("read", self.url), suppress(NotADirectoryError):
-            return dict(self._fs.info(self.url))
+            details = dict(self._fs.info(self.url))
+            may_be_marker = details.get("size") == 0 and not self.is_local and not self.url.startswith("http")
+            return {**details, "type": "directory"} if may_be_marker and self.names() else details
         return None
 
     @PATIENCE.retrying
     def names(self) -> list[str]:
         """What the folder holds, sorted. A folder that does not exist holds nothing."""
-        with suppress(FileNotFoundError), explained("list", self.url):
+        with suppress(FileNotFoundError), explained("list", self.url), suppress(NotADirectoryError):
+            if self.is_local:
+                return sorted(name for name in os.listdir(self.url) if not name.endswith(HADOOP_SUFFIX))
             own = self._fs._strip_protocol(self.url)
-            paths = [path.rstrip("/") for path in self._fs.ls(self.url, detail=False)]
-            return sorted(path.rpartition("/")[2] for path in paths if path != own)
+            # Where a folder and its marker have one name, the folder stands.
+            entries = sorted(self._fs.ls(self.url, detail=True), key=lambda entry: entry["type"] == "directory")
+            found = self._located({entry["name"]: entry for entry in entries if entry["name"].rstrip("/") != own})
+            return sorted(each.name for each in found)
         return []
 
     @PATIENCE.retrying
@@ -85,17 +96,23 @@ class Location:
         """Every file at or below this location, sorted."""
         with explained("list", self.url):
             if self.is_local and os.path.isdir(self.url):
-                return self._located(list(files_below(self.url)))
-            return self._located(self._fs.find(self.url))
+                return self._located({path: {} for path in files_below(self.url)})
+            return self._located(self._objects())
 
     @PATIENCE.retrying
     def matches(self) -> list["Location"]:
         """What this location matches when it is read as a glob, sorted."""
         with explained("list", self.url):
-            return self._located(self._fs.glob(self.url))
+            return self._located(self._fs.glob(self.url, detail=True))
 
-    def _located(self, paths: list[str]) -> list["Location"]:
-        return [Location(path if self.is_local else self._fs.unstrip_protocol(path)) for path in sorted(paths)]
+    def _objects(self) -> Listing:
+        """All that is stored at or below this location, folder markers included."""
+        return dict(self._fs.find(self.url, detail=True))
+
+    def _located(self, listing: Listing) -> list["Location"]:
+        if self.is_local:  # Hadoop's markers are the only ones that a copy of a bucket can hold.
+            return [Location(path) for path in sorted(listing) if not path.endswith(HADOOP_SUFFIX)]
+        return [Location(self._fs.unstrip_protocol(path.rstrip("/"))) for path in sorted(without_markers(listing))]
 
     @PATIENCE.retrying
     def write(self, content: bytes | bytearray) -> None:
@@ -176,21 +193,26 @@ class Location:
 
     @PATIENCE.retrying
     def remove(self) -> None:
-        """Deletes the file, or the folder with all that it holds."""
+        """Deletes the file, or the folder with all that it holds. Of a link, only the link goes."""
         with suppress(FileNotFoundError), explained("delete", self.url):
-            if self.is_local and os.path.isdir(self.url):
-                shutil.rmtree(self.url)
-            else:
+            if not self.is_local:
                 # fsspec's recursive rm would read [ and * in a name as a pattern.
-                for file in self.files():
-                    self._fs.rm_file(file.url)
+                for path in self._objects():
+                    self._fs.rm_file(path)
+            elif os.path.isdir(self.url) and not self.is_link:
+                shutil.rmtree(self.url)
+            elif os.path.lexists(self.url):
+                os.unlink(self.url)
 
+    @PATIENCE.retrying
     def move(self, target: "Location") -> None:
         with explained("move", self.url):
             if self.is_local:
                 os.makedirs(target.parent.url, exist_ok=True)
                 os.rename(self.url, target.url)
                 return
-            for file in self.files():
-                self._fs.cp_file(file.url, target.url + file.url.removeprefix(self.url))
+            own = self._fs._strip_protocol(self.url)
+            objects = self._objects()
+            for path in sorted(objects.keys() - folders_in(objects)):
+                self._fs.cp_file(path, target.url + path.removeprefix(own))
         self.remove()

@@ -15,6 +15,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _FEWEST_TRIES = 4
+_SLOW_TRIES_SECONDS = 45  # Tries that each wait out a silence count for more than those that fail at once.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 4.0
 _JITTER = random.Random()  # The global generator may be a user's.
 
@@ -58,7 +59,7 @@ class Patience:
         return run
 
     def _pause(self, tries: int, waited: float, error: OutageError) -> None:
-        if tries >= _FEWEST_TRIES and waited >= self._seconds:
+        if (tries >= _FEWEST_TRIES or waited >= _SLOW_TRIES_SECONDS) and waited >= self._seconds:
             waited_for = f" It was tried for {waited:.0f} s; cluster.outage_seconds sets how long."
             raise StorageError(f"{error}{waited_for if self._seconds else ''}") from error.__cause__
         time.sleep(min(_FIRST_PAUSE * 2 ** min(tries - 1, 10), _LONGEST_PAUSE) * _JITTER.uniform(0.5, 1))
