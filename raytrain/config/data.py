@@ -132,7 +132,7 @@ class TokenSettings(DataSettings):
     format: Annotated[Text, AfterValidator(_known_format)] | None = Field(
         None, description=f"`{'`, `'.join(TEXT_FORMATS)}`. Unset: by each file's name."
     )
-    encoding: Encoding = Field("utf-8", description="The files' encoding. A byte-order mark overrides it.")
+    encoding: Encoding = Field("utf-8", description="The files' encoding, such as `cp1252` or `utf-16`.")
     document: Literal["file", "line"] = Field(
         "file", description="What ends with an end token in plain text. For `word` and `char` it is always a line."
     )
@@ -243,7 +243,7 @@ class TableSettings(RowSettings):
     weight_column: Text | None = Field(None, description="The one that `sampling: weighted` follows.")
     categories: Texts = Field([], description="Columns whose values are names, even where they look like numbers.")
     missing: Literal["refuse", "nan"] = Field("refuse", description="What to do with an empty cell among numbers.")
-    encoding: Encoding = Field("utf-8", description="Of CSV and JSON Lines. A byte-order mark overrides it.")
+    encoding: Encoding = Field("utf-8", description="Of CSV and JSON Lines.")
 
 
 SplitArguments = Annotated[Text | Arguments, one_message("should be a path, or a mapping of arguments.")]

@@ -19,6 +19,7 @@ from raytrain.engine.weights import Tensors
 from raytrain.errors import InputError
 
 _TOKENS_COUNTED = 1 << 22
+_ADVICE = "Set init.encoding if they are, such as to utf-16, or end a compressed file's name in .gz, .zst, .bz2 or .xz."
 
 
 def embedded(name: str, encoding: str, model: nn.Module, dataset: Dataset, note: Callable[[str], None]) -> Tensors:
@@ -104,9 +105,11 @@ def _lines(file: Source, encoding: str, note: Callable[[str], None]) -> Iterator
                 else:
                     yield number, line
         except InputError as error:
-            cause, is_binary, _ = str(error).partition(" If it is UTF-16")
+            cause, is_binary, _ = str(error).partition(" Set data.encoding")
             raise (
-                InputError(f"{cause} Vectors must be text, not word2vec's binary form.") if is_binary else error
+                InputError(f"{cause} Vectors must be text, not word2vec's binary form. {_ADVICE}")
+                if is_binary
+                else error
             ) from None
     if unreadable:
         where = f"from {file}:{unreadable[0]} on"

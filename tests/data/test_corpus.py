@@ -85,11 +85,11 @@ SAVED = {
     + pa.compress(LINES[30:].encode(), "zstd", asbytes=True),
     "a.ndjson.bz2": bz2.compress(LINES.encode()),
     "A b é.JSONL.XZ": lzma.compress(LINES.encode()),
-    "unpacked.jsonl.gz": LINES,
+    "Perl::Doc [1].jsonl": LINES,
     "windows.jsonl": ("\n \n" + LINES.replace("\n", "\n\n").replace("\\n", "\\r\\n"))
     .replace("\n", "\r\n")
     .rstrip()
-    .encode("utf-16"),
+    .encode("utf-8-sig"),
     "array.json": json.dumps([{"Text": text} for text in DOCUMENTS], indent=1),
     "a.csv": as_csv(",").encode("utf-8-sig"),
     "excel.csv": "sep=;\n" + as_csv(";", ("ID", " TEXT ")),
@@ -251,7 +251,7 @@ def test_bad_records_are_counted_when_skipped():
 
 
 def test_a_record_past_the_limit_is_refused_before_it_is_read_whole():
-    endless = iter(lambda: "x" * text_module.PIECE_BYTES, None)
+    endless = iter(lambda: "x" * text_module.PIECE_CHARACTERS, None)
     with pytest.raises(raytrain.InputError, match="line 1: a record is over 67,108,864 characters"):
         next(text_module.lines_of(endless, "line {}".format))
 
@@ -261,9 +261,7 @@ def test_the_odd_files_get_the_setting_that_mends_them():
     with pytest.raises(raytrain.InputError, match=r'data.template="\{question\}\\n\{answer\}"'):
         prepare(questions)
     assert prepare(questions, template="{question}\\n{answer}")["splits"]["train"]["documents"] == 1319
-    with pytest.raises(
-        raytrain.InputError, match=r"cp1251.txt:\d+: the byte .* at offset \d+ is not utf-8. Set data.encoding"
-    ):
+    with pytest.raises(raytrain.InputError, match=r"cp1251.txt:\d+: the byte .* is not utf-8 text. Set data.encoding"):
         prepare(verse)
     assert "Руслан" in decoded(prepare(verse, encoding="cp1251"))
 

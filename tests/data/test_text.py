@@ -57,8 +57,8 @@ def test_characters_read_back_whole_across_shards():
         (TEXT.replace("\n", "\r"), {}),
         (TEXT.rstrip(), {}),
         (TEXT.encode("utf-8-sig"), {}),
-        (TEXT.encode("utf-16"), {}),
-        (TEXT.encode("utf-32"), {}),
+        (TEXT.encode("utf-16"), {"encoding": "utf-16"}),
+        (TEXT.encode("utf-32"), {"encoding": "utf-32"}),
         (TEXT.encode("utf-16-be"), {"encoding": "utf-16-be"}),
         (TEXT.encode("gb18030"), {"encoding": "gb18030"}),
         (TEXT, {"shard_mb": 1e-5, "dir": "elsewhere"}),
@@ -113,16 +113,17 @@ def test_a_large_vocabulary_does_not_wrap_around():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"fine\ncaf\xe9\n", r"text.txt:2: the byte 0xe9 at offset 8 is not utf-8. Set data.encoding"),
-        (b"a\n" * 600_000 + b"\xff", r"text.txt:600001: the byte 0xff at offset 1200000 "),
-        ("plain".encode("utf-16-le"), "data.encoding=utf-16-le"),
-        (gzip.compress(b"text")[:-4], "Cannot unpack text.txt"),
+        (b"fine\ncaf\xe9\n", r"text.txt:2: the byte 0xe9 is not utf-8 text. Set data.encoding"),
+        (b"a\n" * 600_000 + b"\xff", r"text.txt:600001: the byte 0xff "),
+        ("plain".encode("utf-16-le"), "text.txt:1: the byte 0x00 .*data.encoding .* utf-16"),
+        ("plain".encode("utf-16"), "text.txt:1: the byte 0xff .*data.encoding .* utf-16"),
+        (gzip.compress(b"text"), "If the file is compressed, end its name in .gz"),
         (b"", "data.train has no text"),
         (b" \n\r\n", "data.train has no text"),
         (b"x" * 3_000_000, "text.txt: A word is over"),
         (None, "data.train finds no file at text.txt"),
     ],
-    ids=["latin", "late", "utf-16", "gzip", "empty", "blank", "word", "absent"],
+    ids=["latin", "late", "utf-16", "mark", "gzip", "empty", "blank", "word", "absent"],
 )
 def test_a_bad_file_is_explained_and_nothing_is_written(content, message):
     with pytest.raises(raytrain.InputError, match=message):
@@ -131,9 +132,9 @@ def test_a_bad_file_is_explained_and_nothing_is_written(content, message):
 
 
 @given(st.text("ab é\t\r\n🙂", max_size=40), st.integers(1, 7), st.sampled_from(["utf-8", "utf-16"]))
-def test_reading_in_pieces_agrees_with_reading_whole(text, piece_bytes, encoding):
+def test_reading_in_pieces_agrees_with_reading_whole(text, size, encoding):
     Path("text.txt").write_bytes(text.encode(encoding))
-    pieces = read_text(Path("text.txt"), "text.txt", "utf-8", piece_bytes)
+    pieces = read_text(Path("text.txt"), "text.txt", encoding, size)
     expected = [word for line in text.splitlines() if line.split() for word in [*line.split(), "<eos>"]]
     assert [token for tokens in WordTokenizer.split(pieces) for token in tokens] == expected
 

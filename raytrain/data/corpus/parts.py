@@ -14,8 +14,7 @@ from raytrain.data.records.columnar import explaining_damage
 from raytrain.data.records.formats import format_of
 from raytrain.data.records.segment import Segment
 from raytrain.data.sources import Source
-from raytrain.data.streams import unpacker
-from raytrain.data.text import MARKS
+from raytrain.data.streams import packed_suffix
 from raytrain.data.tokenizers.base import Tokenizer
 from raytrain.data.tokenizers.subword import CONTEXT
 
@@ -65,11 +64,7 @@ def _stretches(file: Stretch, settings: TokenSettings, tokenizer: Tokenizer | No
         ranges = [(start, min(groups, start + step)) for start in range(0, groups, step)]
         return [Stretch(replace(segment, start=start, stop=stop), limit) for start, stop in ranges] or [file]
     head = source.location.read_range(0, 64)
-    is_plain = (
-        settings.encoding == "utf-8"
-        and not unpacker(head)
-        and not any(head.startswith(mark) for mark in MARKS if len(mark) != 3)
-    )
+    is_plain = settings.encoding == "utf-8" and not packed_suffix(source.relative)
     if (
         segment.format not in ("text", "jsonl")
         or not is_plain

@@ -8,7 +8,7 @@ from raytrain.config.importing import resolve
 from raytrain.data.records.segment import Choose, Record, Reject, Segment
 from raytrain.data.sources import Source
 from raytrain.data.split_names import own_names
-from raytrain.data.streams import PACKED_SUFFIXES
+from raytrain.data.streams import packed_suffix
 
 Reader = Callable[[Segment, Choose, Reject], Iterator[Record]]
 
@@ -18,8 +18,7 @@ _ABOUT_THE_DATA = re.compile(
 
 
 def format_of(file: Source) -> str:
-    name = file.relative.lower()
-    name = name.rpartition(".")[0] if name.endswith(PACKED_SUFFIXES) else name
+    name = file.relative.lower().removesuffix(packed_suffix(file.relative))
     return next((kind for kind, each in FORMATS.items() if name.endswith(each.suffixes)), "text")
 
 

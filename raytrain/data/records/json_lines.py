@@ -11,19 +11,25 @@ from raytrain.errors import InputError
 
 
 def read_json(segment: Segment, choose: Choose, reject: Reject) -> Iterator[Record]:
-    chosen = False
-    for number, value in _values(segment, reject):
-        value = {"text": value} if isinstance(value, str) else value
-        if not isinstance(value, dict):
+    """The columns are the keys of all the records, so the file is read twice."""
+    with segment.opened() as text:
+        has_text: dict[str, bool] = {}
+        for _, values in read_objects(text(), segment, lambda *_: None):
+            has_text |= {key: isinstance(value, str) for key, value in values.items() if not has_text.get(key)}
+        if has_text:
+            choose(list(has_text), [key for key in has_text if has_text[key]])
+        yield from read_objects(text(), segment, reject)
+
+
+def read_objects(pieces: Iterator[str], segment: Segment, reject: Reject) -> Iterator[Record]:
+    for number, value in _values(pieces, segment, reject):
+        if isinstance(value, str | dict):
+            yield number, {"text": value} if isinstance(value, str) else value
+        else:
             reject(number, "this is not a JSON object")
-            continue
-        if not chosen:
-            chosen = bool(choose(list(value), [key for key, item in value.items() if isinstance(item, str)]))
-        yield number, value
 
 
-def _values(segment: Segment, reject: Reject) -> Iterator[tuple[int, Any]]:
-    pieces = segment.text()
+def _values(pieces: Iterator[str], segment: Segment, reject: Reject) -> Iterator[tuple[int, Any]]:
     first = next(pieces, "")
     everything = itertools.chain([first], pieces)
     if segment.stop is None and first.lstrip().startswith("["):

@@ -9,8 +9,8 @@ from typing import Any
 
 from raytrain.config.formats import FORMATS
 from raytrain.data.sources import Source
-from raytrain.data.streams import byte_range, unpacked
-from raytrain.data.text import PIECE_BYTES, decode
+from raytrain.data.streams import byte_range
+from raytrain.data.text import PIECE_CHARACTERS, decode, read_text
 
 Record = tuple[int, dict[str, Any]]
 """Its line or row within the segment, and its values."""
@@ -39,16 +39,20 @@ class Segment:
         with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
             yield self.file.fetch(Path(scratch))
 
-    def text(self) -> Iterator[str]:
-        if self.stop is not None:
-            yield from decode(
-                byte_range(self.file.location, self.start, self.stop), self.where, self.encoding, self.start
-            )
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Callable[[], Iterator[str]]]:
+        """Gives a function that reads the text from its start. A remote file is fetched once."""
+        if (stop := self.stop) is not None:
+            yield lambda: decode(byte_range(self.file.location, self.start, stop), self.where, self.encoding)
             return
-        with self.path() as path, unpacked(path, str(self.file)) as stream:
-            yield from decode(stream, self.where, self.encoding)
+        with self.path() as path:
+            yield lambda: read_text(path, str(self.file), self.encoding)
+
+    def text(self) -> Iterator[str]:
+        with self.opened() as text:
+            yield from text()
 
     def _lines_before(self) -> int:
         """Counted only for a message."""
         stream = byte_range(self.file.location, 0, self.start)
-        return sum(piece.count(b"\n") for piece in iter(lambda: stream.read(PIECE_BYTES), b""))
+        return sum(piece.count(b"\n") for piece in iter(lambda: stream.read(PIECE_CHARACTERS), b""))
