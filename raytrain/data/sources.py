@@ -6,9 +6,10 @@ import json
 import os
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,14 @@ _LITTER = re.compile(
     r"\..*|__MACOSX|__pycache__|thumbs\.db|desktop\.ini|_SUCCESS|_(started|committed)_\d+|_(common_)?metadata|.*:Zone\.Identifier|Icon\r|#.*#|.*~|~\$.*",
     re.IGNORECASE,
 )
-_WEB = ("http://", "https://")
-_VERSION_KEYS = ("size", "mtime", "ino", "ETag", "Last-Modified", "LastModified")
+WEB = ("http://", "https://")
+_VERSION_KEYS = ("size", "mtime", "ino", "ETag", "etag", "Digest", "Content-MD5", "Last-Modified", "LastModified")
 
 
 @dataclass(frozen=True)
 class Source:
+    """One file of a split, and how it was found."""
+
     location: Location
     relative: str
     """Its path below the folder or pattern that found it."""
@@ -42,6 +45,19 @@ class Source:
     @property
     def size(self) -> int:
         return int(self._info.get("size") or 0) if self.location.url != PYTHON_DOCS else 0
+
+    @property
+    def identity(self) -> Hashable:
+        """The same for every name and link of one file."""
+        return self._info.get("inode", self.location.url) if self.location.is_local else self.location.url
+
+    @property
+    def modified(self) -> float | None:
+        """When it was last written, if its store says."""
+        if self._is_on_web:
+            return None
+        time = self._info.get("mtime") or self._info.get("LastModified")
+        return time.timestamp() if isinstance(time, datetime) else time
 
     @property
     def can_seek(self) -> bool:
@@ -78,17 +94,29 @@ class Source:
 
     @property
     def _is_on_web(self) -> bool:
-        return self.location.url.startswith(_WEB)
+        return self.location.url.startswith(WEB)
 
     @functools.cached_property
     def _info(self) -> dict[str, Any]:
         if not self.location.is_local:
             return {} if self._is_on_web and self.sha256 else self.location.info() or {}
-        stat = os.stat(self.location.url) if os.path.exists(self.location.url) else None
-        return {"size": stat.st_size, "times": [stat.st_mtime_ns, stat.st_ctime_ns]} if stat else {}
+        if not os.path.exists(self.location.url):
+            return {}
+        stat = os.stat(self.location.url)
+        return {
+            "size": stat.st_size,
+            "mtime": stat.st_mtime,
+            "times": [stat.st_mtime_ns, stat.st_ctime_ns],
+            # Some network file systems have no inode numbers.
+            "inode": (stat.st_dev, stat.st_ino or os.path.realpath(self.location.url)),
+        }
 
 
-def find_sources(names: dict[str, list[str]]) -> dict[str, list[Source]]:
+Files = dict[str, list[Source]]
+"""By split."""
+
+
+def find_sources(names: dict[str, list[str]]) -> Files:
     """Each split's files, in a stable order."""
     return {
         split: [replace(source, entry=entry) for entry, name in enumerate(listed) for source in _pinned(split, name)]
@@ -96,7 +124,7 @@ def find_sources(names: dict[str, list[str]]) -> dict[str, list[Source]]:
     }
 
 
-def stamp(sources: dict[str, list[Source]], settings: dict[str, Any]) -> str | None:
+def stamp(sources: Files, settings: dict[str, Any]) -> str | None:
     """A cheap digest of the sources and how they are read. While it stays the same, so does the prepared data."""
     with ThreadPoolExecutor(32) as pool:
         list(
@@ -105,7 +133,9 @@ def stamp(sources: dict[str, list[Source]], settings: dict[str, Any]) -> str | N
             )
         )
     files = [
-        (split, file.entry, file.location.url, file.version()) for split, listed in sources.items() for file in listed
+        (split, file.entry, file.relative, file.named, file.location.url, file.version())
+        for split, listed in sources.items()
+        for file in listed
     ]
     if any(version is None for *_, version in files):
         return None
@@ -124,7 +154,7 @@ def _expand(split: str, name: str) -> list[Source]:
     if name == PYTHON_DOCS:
         return [Source(Location(name), name)]
     root = Location.of(name)
-    if name.startswith(_WEB):
+    if name.startswith(WEB):
         return [Source(root, root.name.partition("?")[0])]
     files = root.files()
     if files == [root]:

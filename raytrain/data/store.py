@@ -10,22 +10,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from raytrain.config.data import SPLITS
 from raytrain.config.importing import resolve
 from raytrain.config.section import Custom, SettingError
 from raytrain.config.settings import Config
 from raytrain.data.dataset import Dataset
+from raytrain.data.overlaps import without_overlaps
 from raytrain.data.schema import Schema
-from raytrain.data.sources import Source, find_sources, stamp
+from raytrain.data.sources import Files, Source, find_sources, stamp
 from raytrain.data.staging import Map, Staging, commit
-from raytrain.errors import StorageError
+from raytrain.errors import InputError, StorageError
 from raytrain.storage.location import Location
 
 # Part of every stamp. Raise it when the same files would be read into different rows.
-READER_VERSION = 2
+READER_VERSION = 3
 
 Parallel = Callable[[list[Location]], contextlib.AbstractContextManager[Map]]
 """Gives a map whose processes see these files."""
-Files = dict[str, list[Source]]
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Prepared:
 class DataStore:
     def __init__(self, config: Config, note: Callable[[str], None], parallel: Parallel | None = None) -> None:
         self._config, self._settings, self._note, self._parallel = config, config.data, note, parallel
+        self._left_out: list[str] = []
         run = Location.of(config.run.dir)
         default = Location.of("prepared") if run.is_local else run.parent / "prepared"
         self.location = Location.of(config.data.dir) if config.data.dir else default
@@ -47,6 +49,17 @@ class DataStore:
 
     def stamp(self) -> str | None:
         return self._stamp(self._files)
+
+    def present(self, split: str) -> list[Source]:
+        """Those of a split's files that can still be found."""
+        found = []
+        for name in self._settings.sources().get(split, []):
+            with contextlib.suppress(InputError, SettingError):
+                found += find_sources({split: [name]})[split]
+        return found
+
+    def was_written_since(self, time: float, splits: Iterable[str] = SPLITS) -> bool:
+        return any((file.modified or 0) > time for split in splits for file in self.present(split))
 
     def is_large(self) -> bool:
         """Whether the work is worth sharing out, and keeping through an interruption."""
@@ -63,6 +76,8 @@ class DataStore:
             yield Prepared(dataset, current)
             return
         self._note("Preparing the data...")
+        for remark in self._left_out:
+            self._note(remark)
         sources = {split: self._files[split] for split in self._settings.sources()}
         if self.is_large():
             yield self.publish(Prepared(self._prepare_in_store(sources, current), current))
@@ -73,7 +88,7 @@ class DataStore:
     def read(self, split: str, schema: Schema) -> contextlib.AbstractContextManager[Dataset]:
         """Prepares one split for a trained model, in a scratch folder that lasts as long as the block."""
         with self._explained():
-            return self._in_scratch(find_sources({split: self._settings.sources()[split]}), schema)
+            return self._in_scratch(find_sources({split: self._settings.sources().get(split, [])}), schema)
 
     def publish(self, prepared: Prepared) -> Prepared:
         """Copies the data into the store, unless it is there."""
@@ -90,7 +105,7 @@ class DataStore:
     def _files(self) -> Files:
         settings = self._settings
         with self._explained():
-            found = find_sources(settings.sources())
+            found = without_overlaps(find_sources(settings.sources()), self._left_out.append)
             files = [file for listed in found.values() for file in listed]
             return {**found, "companions": resolve(settings.companions)(settings, files) if settings.companions else []}
 
