@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import safetensors.torch
 
+from raytrain.config.comparing import scoring_changes
 from raytrain.config.settings import Config
 from raytrain.data.batches import LaneSizes
 from raytrain.data.dataset import Dataset
@@ -13,7 +14,7 @@ from raytrain.engine.building import best_metric, build_batches, build_task
 from raytrain.engine.evaluation import Trial
 from raytrain.engine.feed import Feed
 from raytrain.engine.group import Group
-from raytrain.engine.progress import ARCHITECTURE_FILE, STATE_FILE, Progress
+from raytrain.engine.progress import ARCHITECTURE_FILE, CONFIG_FILE, STATE_FILE, Progress
 from raytrain.engine.recomputing import recompute_blocks
 from raytrain.engine.runtime import Runtime
 from raytrain.engine.state import TrainingState
@@ -64,12 +65,27 @@ def assemble(
     state = TrainingState(config, dataset.schema, plan.code, task.model, updaters, progress, group)
     if STATE_FILE in files:
         state.restore(files, warn)
-        best = state.progress.closing_best or state.progress.best
-        if best and (best.metric, best.mode) != best_metric(config, task):
-            warn("eval.metric or eval.mode has changed, so the search for the best starts again.")
-            state.progress.forget_best()
+        _keep_scores_comparable(state, Config.model_validate_json(files[CONFIG_FILE]), best_metric(config, task), warn)
     else:
         if MODEL_FILE in files:
             task.model.load_state_dict(safetensors.torch.load(files[MODEL_FILE]), strict=False)
         group.copy_from(0, task.model.state_dict().values())
     return Training(task, state, Feed(batches, loaders["train"], plan.slice_size, per_step, group), trials, runtime)
+
+
+def _keep_scores_comparable(
+    state: TrainingState, before: Config, metric: tuple[str, str] | None, warn: Callable[[str], None]
+) -> None:
+    """A validation is never weighed against one that was made under other settings."""
+    best = state.progress.closing_best or state.progress.best
+    changed = list(scoring_changes(before, state.config))
+    if best and (best.metric, best.mode) != metric:
+        changed.append("eval.metric or eval.mode")
+    if not changed:
+        return
+    if best:
+        warn(f"{changed[0]} has changed, so the search for the best starts again. Step {best.step} is kept for good.")
+    state.progress.retire_best()
+    for updater in state.updaters:
+        if updater.average:
+            updater.average.forget_scores()

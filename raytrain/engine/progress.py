@@ -35,6 +35,8 @@ class Progress(Record):
     best: Best | None = None
     closing_best: Best | None = None
     """Set when the unscheduled validation at the end of a run beat `best`. The next step forgets it."""
+    earlier_bests: list[str] = []
+    """The folders that were best under other settings of the evaluation."""
     since_best: int = 0
     """Scheduled validations."""
     updates: dict[str, int] = {}
@@ -60,8 +62,13 @@ class Progress(Record):
     def at_multiple(self, steps: int | None) -> bool:
         return steps is not None and self.step % steps == 0
 
-    def forget_best(self) -> None:
-        self.best, self.closing_best, self.since_best = None, None, 0
+    def retire_best(self) -> None:
+        """Starts the search for the best again. The checkpoint that was best stays."""
+        if best := self.closing_best or self.best:
+            self.earlier_bests = [*self.earlier_bests, best.folder]
+        self.best = None
+        self.closing_best = None
+        self.since_best = 0
 
     def has_stalled(self, settings: EvalSettings) -> bool:
         return settings.patience is not None and self.since_best >= settings.patience

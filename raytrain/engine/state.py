@@ -106,6 +106,7 @@ class TrainingState:
             weights_sha256=weights_sha256(self._files[MODEL_FILE].tensors),
             best=best.folder if best else None,
             scheduled_best=progress.best.folder if progress.best else None,
+            earlier_bests=progress.earlier_bests,
         )
         files: dict[str, bytes | bytearray] = {
             **{name: file.content for name, file in self._files.items()},

@@ -53,11 +53,13 @@ def _forked(config: Config, model: nn.Module, dataset: Dataset, note: Note) -> d
         )
     matched(source, weights, model, dataset.schema, lambda _: None)
     progress, record = Progress.model_validate_json(files[STATE_FILE]), run.record()
-    progress.forget_best()
+    progress.retire_best()
+    progress.earlier_bests = []  # They are the other run's.
     progress.metrics, progress.evaluation = {}, "owed" if config.eval.at_start else "none"
     is_same_data = record is not None and record.fingerprint == dataset.fingerprint
     if not is_same_data:
         progress.epoch = progress.batch = 0
+        progress.averages = {phase: {**state, "scores": []} for phase, state in progress.averages.items()}
     if not is_same_data or checkpoint.json(CONFIG_FILE)["train"]["batch_size"] != config.train.batch_size:
         files[CARRY_FILE] = safetensors.torch.save({})
     note(f"Forked {name}, with its optimizer state.{' The data is new, so epochs count from 0.' * (not is_same_data)}")

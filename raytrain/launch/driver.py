@@ -62,7 +62,10 @@ class _Driver:
         with contextlib.ExitStack() as stack:
             with planned(self.config, self.terminal, fresh, allow_change, meanwhile=self.launcher.warm_up) as plan:
                 if plan.finished:
-                    self.terminal.note(f"{self.run} has finished. To train on, raise train.epochs or train.steps.")
+                    step = read_status(self.run).step
+                    self.terminal.note(
+                        f"{self.run} has finished at step {step}. To train on, raise train.epochs or train.steps."
+                    )
                     stack.enter_context(self._tracked())
                     return
                 slices = stack.enter_context(self.launcher.ready(plan.slicing))

@@ -1,5 +1,6 @@
 """What a run folder holds already, as a new command finds it."""
 
+import ast
 import contextlib
 import os
 from dataclasses import dataclass
@@ -15,7 +16,6 @@ from raytrain.runs.folder import RunFolder, RunRecord
 from raytrain.runs.waiting import Waiting
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError
-from raytrain.tracking.terminal import Terminal
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,41 @@ class History:
     config: Config
     """The latest that it was trained with."""
     live: bool
+    has_ended: bool
+    """Whether its last attempt reached the limit that it had then."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The small files of the newest checkpoint."""
+
+    progress: Progress
+    code: CodeRecord | None
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "Saved | None":
+        checkpoint = run.checkpoints.load_latest(lambda _: None, (STATE_FILE, CODE_FILE).__contains__)
+        if checkpoint is None:
+            return None
+        code = CodeRecord.model_validate_json(checkpoint.files[CODE_FILE]) if CODE_FILE in checkpoint.files else None
+        progress = Progress.model_validate_json(checkpoint.files[STATE_FILE])
+        return cls(progress, code)
+
+    def edited_modules(self, run: RunFolder, code: Code) -> list[str]:
+        """Comments and layout are no edit."""
+        if self.code is None or not code.sources or self.code.digest == code.digest:
+            return []
+        with contextlib.suppress(DamagedError):
+            old = self.code.load(run.location)
+            return [path for path in code.changed_since(old) if _syntax(old, path) != _syntax(code, path)]
+        return ["The code"]
+
+
+def _syntax(code: Code, path: str) -> str:
+    text = code.sources.get(path, "")
+    with contextlib.suppress(SyntaxError, ValueError):
+        return ast.dump(ast.parse(text))
+    return text
 
 
 def read_history(config: Config, run: RunFolder, fresh: bool) -> History | None:
@@ -38,13 +73,14 @@ def read_history(config: Config, run: RunFolder, fresh: bool) -> History | None:
             f"is {run}, which has {parts[0]} in it and no run.json. Choose another folder, or restore that file.",
         )
     newest = run.attempts.newest()
-    live = (newest is not None and newest[0].state() == "running") or Waiting.of(run) is not None
+    state = newest[0].state() if newest else None
+    live = state == "running" or Waiting.of(run) is not None
     if fresh and live:
         raise InputError(f"{run} is being trained. End that with `raytrain stop {run}` before you pass --fresh.")
     if fresh or (record := run.record()) is None:
         return None
     last = newest[1] if newest else None
-    return History(record, last, check_stored((last or record).config, run), live)
+    return History(record, last, check_stored((last or record).config, run), live, state == "finished")
 
 
 def _require_writable(config: Config, location: Location) -> None:
@@ -54,20 +90,6 @@ def _require_writable(config: Config, location: Location) -> None:
         location = location.parent
     if not os.path.isdir(location.url) or not os.access(location.url, os.W_OK):
         raise config.mistake("run.dir", f"needs {location} to be a folder that you may write in. Choose another.")
-
-
-def warn_of_changed_code(run: RunFolder, code: Code, terminal: Terminal) -> None:
-    checkpoint = run.checkpoints.load_latest(lambda _: None, CODE_FILE.__eq__) if code.sources else None
-    if checkpoint and CODE_FILE in checkpoint.files:
-        record = CodeRecord.model_validate_json(checkpoint.files[CODE_FILE])
-        if record.digest != code.digest:
-            changed = ["the code"]
-            with contextlib.suppress(DamagedError):
-                changed = code.changed_since(record.load(run.location))
-            terminal.warn(
-                f"{', '.join(changed)} changed since step {checkpoint.name.step}, and the run goes on with the new "
-                f"code. The old is in {run.location / 'code' / record.digest}."
-            )
 
 
 def is_finished(config: Config, run: RunFolder, batches_per_step: int) -> bool:

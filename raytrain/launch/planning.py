@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from raytrain.config.importing import code_of
 from raytrain.config.section import Custom
 from raytrain.config.settings import Config
-from raytrain.data.store import DataStore, Prepared
+from raytrain.data.store import READER_VERSION, DataStore, Prepared
 from raytrain.engine.job import Job
 from raytrain.launch.changes import describe, require_resumable, training_changes
-from raytrain.launch.history import History, is_finished, read_history, warn_of_changed_code
+from raytrain.launch.dataset_files import dataset_files, require_same_dataset
+from raytrain.launch.history import History, Saved, is_finished, read_history
 from raytrain.launch.job_folder import as_workers_see, job_folder
 from raytrain.launch.on_ray.preparing import parallel_map
+from raytrain.launch.ownership import config_file, require_own_run, require_same_code, require_same_result
 from raytrain.launch.rehearsal import Rehearsal, rehearse
 from raytrain.launch.run_data import run_data
 from raytrain.launch.slices import Slices, Slicing
@@ -24,7 +26,7 @@ from raytrain.modules.code import Code
 from raytrain.modules.importer import importable
 from raytrain.runs.attempts import DataOrigin
 from raytrain.runs.code import keep_code
-from raytrain.runs.folder import RunFolder, RunRecord
+from raytrain.runs.folder import DatasetFiles, RunFolder, RunRecord
 from raytrain.runs.initial import write_initial
 from raytrain.runs.processes import Process
 from raytrain.storage.location import Location
@@ -33,12 +35,16 @@ from raytrain.tracking.terminal import Terminal
 
 @dataclass(frozen=True)
 class Plan:
+    """A run that has passed its checks."""
+
     config: Config
     run: RunFolder
     history: History | None
     """None for a run that starts anew."""
     store: DataStore
     data: Prepared
+    dataset_files: DatasetFiles | None
+    """None if those that the run has recorded still stand."""
     code: Code
     rehearsal: Rehearsal
     slicing: Slicing
@@ -46,10 +52,7 @@ class Plan:
 
     def begin(self, launch: str, slices: Slices, terminal: Terminal) -> Job:
         data = self.store.publish(self.data)
-        record = self.history.record if self.history else self._create_run(terminal)
-        if not record.schedule_steps and self.rehearsal.steps:  # It was first launched only to be evaluated.
-            record.schedule_steps = self.rehearsal.steps
-            (self.run.location / "run.json").write(record.to_bytes())
+        record = self._update_run(self.history.record) if self.history else self._create_run(terminal)
         keep_code(self.run.location, self.code)
         stored = self.config.stored_values()
         unneeded = ["init", "tracking", *["data"] * (not isinstance(self.config.data, Custom))]
@@ -69,6 +72,15 @@ class Plan:
             initial=write_initial(self.run.location, self.rehearsal.initial),
         )
 
+    def _update_run(self, old: RunRecord) -> RunRecord:
+        record = old.model_copy()
+        record.schedule_steps = old.schedule_steps or self.rehearsal.steps  # 0 if it was only evaluated so far.
+        if self.dataset_files is not None:
+            record.dataset_files = self.dataset_files
+        if record != old:
+            (self.run.location / "run.json").write(record.to_bytes())
+        return record
+
     def _create_run(self, terminal: Terminal) -> RunRecord:
         if "run.json" in self.run.parts() or "attempts" in self.run.parts():
             terminal.note(f"Moved the earlier run to {self.run.set_aside()}.")
@@ -78,6 +90,10 @@ class Plan:
             config=self.config.stored_values(),
             fingerprint=self.data.dataset.fingerprint,
             schedule_steps=self.rehearsal.steps,
+            folder=os.getcwd(),
+            config_file=config_file(self.config),
+            reader_version=READER_VERSION,
+            dataset_files=self.dataset_files or {},
         )
         self.run.create(record)
         return record
@@ -96,53 +112,74 @@ def planned(
 
     `meanwhile` is called after the quick checks and before the slow ones, if the run is likely to train.
     """
-    run, code = RunFolder(Location.of(config.run.dir)), code_of(config)
+    began = time.time()
+    run = RunFolder(Location.of(config.run.dir))
+    code = code_of(config)
     history = read_history(config, run, fresh)
     # A folder that never reached a checkpoint has nothing to protect.
-    saved = history is not None and run.checkpoints.ever_saved()
-    committed = history is not None and (history.live or saved)
-    if history and committed and trial:
-        if changes := training_changes(history.config, config):
+    resumed = history if history and (history.live or run.checkpoints.ever_saved()) else None
+    if resumed and trial:
+        if changes := training_changes(resumed.config, config):
             terminal.warn(
                 f"{describe(run, changes)} So `raytrain train` would not simply resume it. Use a new run.dir."
             )
-        history, saved, committed = None, False, False
-    if history and committed:
-        require_resumable(run, history.config, config, allow_change)
-        if run.location.is_local and not history.live:
-            run.checkpoints.load_latest(lambda _: None)  # Rank 0 would also find that none is sound, but later.
-        warn_of_changed_code(run, code, terminal)
-    if not history or (committed and not _has_ended(run)):
+        history = resumed = None
+    saved = Saved.of(run) if resumed else None
+    edited = saved.edited_modules(run, code) if saved else []
+    if resumed:
+        _require_resumable(config, run, resumed, edited, allow_change)
+    if not history or (resumed and not resumed.has_ended):
         meanwhile(_slicing(config, history))
     store = DataStore(config, terminal.note, functools.partial(parallel_map, config, terminal.note))
-    with (
-        importable(code, config.folders),
-        run_data(config, run, history if committed else None, store, terminal) as data,
-    ):
+    with importable(code, config.folders), run_data(config, run, resumed, store, terminal) as data:
         rehearsal = rehearse(config, data.dataset, run.checkpoints if saved else None, terminal)
-        if history and not committed:
-            is_same = (history.record.fingerprint, history.record.schedule_steps) == (
-                data.dataset.fingerprint,
-                rehearsal.steps,
-            )
-            history = history if is_same and not training_changes(history.config, config) else None
+        if history and not resumed and not _is_same_start(config, history, data, rehearsal):
+            history = None
         finished = history is not None and is_finished(config, run, rehearsal.batches_per_step)
-        yield Plan(
-            config,
-            run,
-            history,
-            store,
-            data,
-            code,
-            rehearsal,
-            _slicing(config, history),
-            finished,
-        )
+        if resumed and finished:
+            require_same_result(config, run, resumed.config, edited)
+        elif saved and saved.code and edited:
+            terminal.warn(
+                f"{', '.join(edited)} changed since step {saved.progress.step}, and the run goes on with the new code. "
+                f"The old is in {run.location / 'code' / saved.code.digest}."
+            )
+        _require_learning(config, history, saved, rehearsal)
+        has_other_files = not resumed or allow_change or not resumed.record.dataset_files
+        files = dataset_files(config, began) if has_other_files and not finished and not trial else None
+        yield Plan(config, run, history, store, data, files, code, rehearsal, _slicing(config, history), finished)
 
 
-def _has_ended(run: RunFolder) -> bool:
-    newest = run.attempts.newest()
-    return newest is not None and newest[0].state() == "finished"
+def _require_resumable(config: Config, run: RunFolder, history: History, edited: list[str], allow_change: bool) -> None:
+    require_own_run(config, run, history, edited)
+    require_resumable(run, history.config, config, allow_change)
+    if not allow_change:
+        require_same_dataset(config, run, history)
+    if history.has_ended and not allow_change:
+        require_same_code(run, edited)
+    if run.location.is_local and not history.live:
+        run.checkpoints.load_latest(lambda _: None)  # Rank 0 would also find that none is sound, but later.
+
+
+def _is_same_start(config: Config, history: History, data: Prepared, rehearsal: Rehearsal) -> bool:
+    record = history.record
+    is_same = record.fingerprint == data.dataset.fingerprint and record.schedule_steps == rehearsal.steps
+    return is_same and record.config_file == config_file(config) and not training_changes(history.config, config)
+
+
+def _require_learning(config: Config, history: History | None, saved: Saved | None, rehearsal: Rehearsal) -> None:
+    from raytrain.launch.rates import require_learning
+    from raytrain.optim.schedules import Span
+
+    per_step = rehearsal.batches_per_step
+    added = range(rehearsal.first_step, rehearsal.steps)
+    if history and saved:
+        progress = saved.progress.model_copy()
+        progress.fit_epoch(rehearsal.batches_per_epoch)
+        is_changed = bool(training_changes(history.config, config))
+        asked = progress.step if is_changed else progress.last_step(history.config, per_step)
+        added = range(asked, progress.last_step(config, per_step))
+    length = (history.record.schedule_steps if history else 0) or rehearsal.steps
+    require_learning(config, rehearsal.phases, Span(length, rehearsal.batches_per_epoch / per_step), added)
 
 
 def _slicing(config: Config, history: History | None) -> Slicing:

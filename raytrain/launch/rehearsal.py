@@ -13,7 +13,13 @@ from raytrain.tracking.terminal import Terminal
 
 @dataclass(frozen=True)
 class Rehearsal:
+    """What building the task has shown."""
+
+    phases: list[str]
+    batches_per_epoch: int
     batches_per_step: int
+    first_step: int
+    """0, unless it is a fork."""
     steps: int
     """The last step, for a run that starts now."""
     initial: dict[str, bytes]
@@ -50,7 +56,7 @@ def rehearse(config: Config, dataset: Dataset, saved: Checkpoints | None, termin
             build_optimizer(
                 config, phase.name, task.model, dict(phase.module.named_parameters()), Span(steps, per_epoch / per_step)
             )
-    return Rehearsal(per_step, steps, initial)
+    return Rehearsal([phase.name for phase in task.phases()], per_epoch, per_step, progress.step, steps, initial)
 
 
 def _architecture(config: Config, saved: Checkpoints | None) -> dict[str, object] | None:

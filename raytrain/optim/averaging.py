@@ -32,6 +32,9 @@ class Average(Generic[Settings]):
         """Called after each scheduled validation; lower is better. Returns news for the user."""
         return None
 
+    def forget_scores(self) -> None:
+        self.state = {key: value for key, value in self.state.items() if key != "scores"}
+
     @torch.no_grad()
     def update(self, step: int) -> None:
         if not self.has_begun(step):

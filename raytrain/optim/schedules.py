@@ -19,6 +19,8 @@ Settings = TypeVar("Settings", bound=ScheduleSettings)
 
 # The defaults of torch's OneCycleLR.
 _CYCLE_START, _CYCLE_END = 1 / 25, 1 / 25e4
+SPENT = _CYCLE_END
+"""A factor this small is as good as 0."""
 
 
 class Span(NamedTuple):

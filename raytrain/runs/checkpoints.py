@@ -38,6 +38,8 @@ class Manifest(SealedRecord):
     """The folder of the best checkpoint so far."""
     scheduled_best: str | None
     """The best if the run goes on. It differs when a run's last, unscheduled validation was its best."""
+    earlier_bests: list[str] = []
+    """The folders that were best under other settings of the evaluation. They are never pruned."""
     kept: bool = False
     """Never pruned, whatever later settings say."""
     files: dict[str, StoredFile] = {}

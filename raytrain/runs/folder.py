@@ -27,8 +27,13 @@ _PARTS = (
 )
 _EARLIER = "earlier"
 
+DatasetFiles = dict[str, dict[str, str]]
+"""For each setting that gives a Dataset a path, the digests of files there."""
+
 
 class RunRecord(Record):
+    """A run's identity, and the inputs that it began on."""
+
     format: int = 1
     id: str
     created: float
@@ -36,6 +41,13 @@ class RunRecord(Record):
     fingerprint: str
     schedule_steps: int
     """The run's length at its first launch. Schedules keep it when the limit changes."""
+    folder: str | None = None
+    """Where it was first launched, which is where its relative paths start."""
+    config_file: str | None = None
+    """A path from that folder, or a shipped config's name."""
+    reader_version: int = 2
+    """Of the readers that made its rows. Another version may make other rows of the same files."""
+    dataset_files: DatasetFiles = {}
 
 
 @dataclass(frozen=True)

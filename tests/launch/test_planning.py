@@ -9,17 +9,9 @@ import raytrain
 from raytrain.runs import attempts
 from raytrain.runs.folder import RunFolder
 from tests.support.ranks import KillAfter, finish_on, train_on
-from tests.support.runs import curve, snapshot, train, warnings
+from tests.support.runs import curve, refusal, snapshot, train, warnings
 
 pytestmark = pytest.mark.usefixtures("corpus")
-
-
-def refusal(*overrides, **options):
-    before = snapshot()
-    with pytest.raises(raytrain.InputError) as caught:
-        train(*overrides, **options)
-    assert snapshot() == before
-    return str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -118,19 +110,6 @@ def test_a_resume_needs_no_sources_and_follows_a_move(monkeypatch):
         shutil.move(name, f"elsewhere/{name}")
     monkeypatch.chdir("elsewhere")
     assert train().weights_sha256 == expected
-
-
-def test_changed_sources_are_reported_and_not_used(capsys):
-    expected = train("run.dir=unbroken").weights_sha256
-    train("train.steps=7")
-    Path("train.txt").touch()
-    train("train.steps=8")
-    assert "have changed" not in capsys.readouterr().err
-    Path("train.txt").write_text("other words\n" * 100)
-    assert train().weights_sha256 == expected
-    assert "The data files have changed" in capsys.readouterr().err
-    shutil.rmtree("prepared")
-    assert "The data is not the same" in refusal("train.steps=40")
 
 
 def test_the_same_text_under_another_name_resumes():

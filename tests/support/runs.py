@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import safetensors.torch
 
 import raytrain
@@ -43,6 +44,14 @@ def write_corpus(folder):
 
 def train(*overrides, config=LSTM, **options):
     return raytrain.train(config, *overrides, **options)
+
+
+def refusal(*overrides, **options):
+    before = snapshot()
+    with pytest.raises(raytrain.InputError) as caught:
+        train(*overrides, **options)
+    assert snapshot() == before
+    return str(caught.value)
 
 
 def cli(*arguments, variables=None):
