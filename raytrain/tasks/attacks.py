@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from raytrain.config.attacks import AttackSettings, PgdSettings
+from raytrain.config.attacks import AttackSettings
 from raytrain.tasks.modes import evaluation_mode
 
 # The divergence from the clean prediction has no gradient at the clean image, so TRADES starts just off it.
@@ -28,12 +28,8 @@ class Attack:
 
     @classmethod
     def of(cls, settings: AttackSettings) -> "Attack":
-        epsilon, iterative = settings.epsilon or 0.0, isinstance(settings, PgdSettings)
-        steps = settings.steps if isinstance(settings, PgdSettings) else 1
-        random_start = iterative if settings.random_start is None else settings.random_start
-        reach = 2.5 if iterative else 1.25 if random_start else 1
-        step_size = settings.step_size or reach * epsilon / steps
-        return cls(epsilon, settings.norm == "l2", steps, step_size, random_start, settings.restarts)
+        run = settings.resolved()
+        return cls(run["epsilon"], settings.is_l2, run["steps"], run["step_size"], run["random_start"], run["restarts"])
 
     def scaled(self, factor: float) -> "Attack":
         return replace(self, epsilon=self.epsilon * factor, step_size=self.step_size * factor)
