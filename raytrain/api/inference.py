@@ -62,6 +62,7 @@ def generate(
     temperature: float = 0.8,
     top_k: int | None = None,
     top_p: float | None = None,
+    stop: bool = True,
     count: int = 100,
     label: str | int | None = None,
     seed: int = 0,
@@ -69,7 +70,10 @@ def generate(
     weights: str | None = None,
     trust: bool = False,
 ) -> str | Image:
-    """From a language model, the prompt and `tokens` more. From a GAN, a grid of `count` images of class `label`."""
+    """From a language model, the prompt and at most `tokens` more. From a GAN, a grid of `count` images of `label`.
+
+    Text ends where the model ends its document, unless `stop` is false.
+    """
     for name, value, least in (("tokens", tokens, 1), ("temperature", temperature, 0), ("top-k", top_k, 1)):
         if value is not None and not least <= value < math.inf:
             raise InputError(f"--{name} cannot be {value}. Use {least} or more.")
@@ -84,7 +88,7 @@ def generate(
             if label is not None:
                 raise InputError(f"{run} is a language model, which has no classes. Use --prompt, not --label.")
             warn_of_unknown_words(task.reader, prompt)
-            return task.reader.generate(prompt, tokens, temperature, top_k, top_p)
+            return task.reader.generate(prompt, tokens, temperature, top_k, top_p, stop)
         if isinstance(task, Gan):
             if prompt:
                 raise InputError(f"{run} is a GAN, which takes no prompt. A conditional one takes --label.")

@@ -49,12 +49,11 @@ def score(
     with opened(run, checkpoint, weights, trust) as trained, trained.runtime.applied(), trained.runtime.autocast():
         reader = _reader(trained, run)
         warn_of_unknown_words(reader, " ".join([context, *own, *texts]))
-        by_line = reader.tokenizer.ends_lines or getattr(trained.config.data, "document", None) == "line"
-        ending = ([reader.tokenizer.end] if by_line else reader.encode("\n")) if end else []
-        shared, scored = reader.read(context), []
+        line_scores = reader.line_scorer(context, end)
+        scored = []
         for number, (text, before) in enumerate(zip(texts, own, strict=True), 1):
             try:
-                scores = reader.token_scores([*reader.encode(text), *ending], reader.read(before, shared))
+                scores = line_scores(text, before)
             except InputError as error:
                 raise InputError(f"Line {number}: {error}") from None
             each = {"tokens": [{"token": token, "log_probability": value} for token, value in scores]} if tokens else {}

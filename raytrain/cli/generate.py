@@ -12,10 +12,11 @@ from raytrain.tracking.formatting import printable
 def generate(
     run: RunName,
     prompt: Annotated[str, typer.Option(help="Text to go on from.")] = "",
-    tokens: Annotated[int, typer.Option(help="How many tokens to write.")] = 300,
+    tokens: Annotated[int, typer.Option(help="The most tokens to write.")] = 300,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
     top_k: Annotated[int | None, typer.Option(help="Draw only from this many likeliest tokens.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Draw only from the likeliest that add up to this.")] = None,
+    stop: Annotated[bool, typer.Option(help="Stop where the model ends its document.")] = True,
     count: Annotated[int, typer.Option(help="How many images a GAN draws.")] = 100,
     label: Annotated[str | None, typer.Option(help="The class for a conditional GAN to draw.")] = None,
     out: Annotated[str | None, typer.Option(help="The file to write. For a GAN, RUN-samples.png by default.")] = None,
@@ -40,6 +41,7 @@ def generate(
         "temperature": temperature,
         "top_k": top_k,
         "top_p": top_p,
+        "stop": stop,
         "count": count,
         "label": label,
     }

@@ -28,6 +28,7 @@ from raytrain.models.kernels import likeliest
 from raytrain.tasks.flops import token_flops
 from raytrain.tasks.reading import LanguageModel, logits_of
 from raytrain.tasks.task import Loss, Mode, Review, Sample, Slice, Task
+from raytrain.tasks.typed_text import TypedText
 
 
 class LanguageModelling(Task):
@@ -42,7 +43,7 @@ class LanguageModelling(Task):
         super().__init__(model)
         self.settings, self._weights = settings, data.weights if data else None
         self.recurrent = getattr(model, "recurrent", False)
-        self.reader = LanguageModel(model, schema, settings.window, settings.reverse)
+        self.reader = LanguageModel(model, TypedText.of(schema, data), settings.window, settings.reverse)
         self._penalized = bool(settings.activation_penalty or settings.temporal_penalty)
         if settings.variable_window and not self.recurrent:
             raise SettingError("variable_window", "is for recurrent models. Remove it.")
@@ -77,8 +78,9 @@ class LanguageModelling(Task):
         return {**means, "perplexity": math.inf if entropy > 700 else math.exp(entropy)}
 
     def samples(self, review: Review) -> dict[str, Sample]:
+        """As many documents as fit, so that samples are of one length and show how the model ends."""
         length = self.settings.sample_tokens
-        return {"sample": self.reader.generate("", length)} if length else {}
+        return {"sample": self.reader.generate("", length, stop=False)} if length else {}
 
     def flops(self) -> float:
         return 3 * token_flops(self.model, self.settings.window)

@@ -49,3 +49,14 @@ def write_image_model(folder="tiny-resnet", classes=3):
     preprocessor = {"size": 16, "image_mean": [0.1, 0.2, 0.3], "image_std": [0.5, 0.6, 0.7]}
     Path(folder, "preprocessor_config.json").write_text(json.dumps(preprocessor))
     return model.eval()
+
+
+def write_chat_model(folder="tiny-chat"):
+    """Its turns end with a token of their own. As with GPT-2, no file names its start token: its class does."""
+    write_language_model(folder)
+    described = {"tokenizer_class": "GPT2Tokenizer", "pad_token": "~", "padding_side": "left"}
+    Path(folder, "tokenizer_config.json").write_text(json.dumps(described))
+    Path(folder, "chat_template.jinja").write_text("{% for m in messages %}{{ bos_token }}{{ m.content }}|{% endfor %}")
+    turn_end = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json").token_to_id("|")
+    generation = {"eos_token_id": [turn_end, 0], "do_sample": True, "temperature": 0.6, "repetition_penalty": 1.1}
+    Path(folder, "generation_config.json").write_text(json.dumps(generation))

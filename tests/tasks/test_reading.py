@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import raytrain
+from raytrain.data.tokenizers.base import Document
 from raytrain.tasks.reading import draw
-from tests.support.pretrained import write_language_model
+from tests.support.pretrained import write_language_model, write_tokenizer
 from tests.support.runs import ROTARY, TRANSFORMER, cli, train
 
 pytestmark = pytest.mark.usefixtures("corpus")
@@ -109,3 +110,55 @@ def test_training_backwards_is_training_on_the_reversed_file():
         raytrain.score("run", ["the cat"])[0]["log_probability"]
         == raytrain.score("plain", ["cat the"])[0]["log_probability"]
     )
+
+
+def summed(reader, ids, given=0):
+    """The log-probability of all but the first `given` tokens of a document."""
+    rows = plain_log_probabilities(reader.model, [reader.tokenizer.end, *ids[:-1]])
+    return rows[range(len(ids)), ids][given:].sum().item()
+
+
+@pytest.mark.parametrize("spaces", ["byte_level", "metaspace"])
+def test_a_line_and_its_contexts_are_tokenized_in_one_piece(spaces):
+    inner = write_tokenizer("words", Path("train.txt").read_text().replace("\n", " "), spaces)
+    train("data.tokenizer=words", "train.steps=3")
+    reader = raytrain.load_language_model("run")
+    context = "the owl hid away\n" * 6 + "the"
+    ids = inner.encode(f"{context} cat sat here\n").ids
+    given = len(inner.encode(f"{context} cat").ids)
+    for own, line in ((" cat", " sat here"), (" cat ", "sat here"), (" cat s", "at here")):
+        (scored,) = raytrain.score("run", [line], context=context, contexts=[own])
+        assert scored["count"] == len(ids) - given
+        assert scored["log_probability"] == pytest.approx(summed(reader, ids, given), abs=1e-4)
+    in_two = reader.read("\nthe", reader.read("the cat"))
+    torch.testing.assert_close(in_two.log_probabilities, reader.read("the cat\nthe").log_probabilities)
+
+
+def train_on_answers(*overrides):
+    Path("answers.csv").write_text("q,a\n" + "sky,blue\n" * 160)
+    data = {"data.train": "answers.csv", "data.template": "Q: {q}\nA: {a}"}
+    train(data, "model.dropout=0", "model.layers=1", "train.steps=60", "task.window=12", *overrides)
+
+
+@pytest.mark.parametrize("tokenizer", ["word", "char", "bpe"])
+def test_a_record_is_scored_with_its_end_token_and_written_up_to_it(tokenizer):
+    train_on_answers({"data.tokenizer": tokenizer, "model.hidden": 24, "train.micro_batch_size": 8})
+    reader = raytrain.load_language_model("run")
+    ids = reader.tokenizer.encode_documents([Document("Q: sky\nA: blue")])["tokens"].tolist()
+    assert raytrain.score("run", ["Q: sky\nA: blue"])[0]["log_probability"] == pytest.approx(summed(reader, ids), 1e-4)
+    for prompt in ("Q: sky\nA:", "Q: sky\nA: "):
+        assert raytrain.generate("run", prompt, temperature=0).split() == ["Q:", "sky", "A:", "blue"]
+    assert raytrain.generate("run", "Q: sky\nA:", temperature=0, tokens=40, stop=False).count("Q:") > 1
+
+
+@pytest.mark.parametrize("tokenizer", ["word", "byte"])
+def test_a_line_break_is_the_end_token_where_lines_are_documents(tokenizer):
+    train({"data.tokenizer": tokenizer, "data.document": "line", "train.steps": 3})
+    reader = raytrain.load_language_model("run")
+    assert reader.encode("the\n\nowl") == [*reader.encode("the"), reader.tokenizer.end, *reader.encode("owl")]
+    assert reader.end_tokens == {reader.tokenizer.end}
+
+
+def test_running_text_goes_on_past_the_ends_of_its_lines():
+    train()
+    assert raytrain.generate("run", tokens=30).count("\n") > 1

@@ -32,7 +32,7 @@ class Tokenizer(Schema, ABC):
     end: int
     """The id that ends a document."""
     ends_lines = False
-    """Whether a line break becomes that id."""
+    """Whether a line break in plain text becomes that id."""
 
     @abstractmethod
     def encode_stream(self, pieces: Iterable[str], before: str = "") -> Iterator[Sequence[int] | Array]:
@@ -43,6 +43,10 @@ class Tokenizer(Schema, ABC):
 
     def encode(self, text: str) -> list[int]:
         return [int(index) for ids in self.encode_stream([text.replace("\r\n", "\n")]) for index in ids]
+
+    def encode_document(self, text: str) -> list[int]:
+        """As the text of one record is read, where a line break ends nothing. The end token is not added."""
+        return [int(index) for index in self.encode_documents([Document(text)])["tokens"][:-1]]
 
     def encode_documents(self, documents: list[Document]) -> Columns:
         """Each is followed by the end token, which is always trained on."""
