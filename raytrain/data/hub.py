@@ -1,8 +1,11 @@
 """The files of a Hugging Face model, by its name on the hub or its folder."""
 
+import json
 import os
 from pathlib import Path
+from typing import Any
 
+from raytrain.config.section import SettingError
 from raytrain.errors import InputError
 from raytrain.storage.location import Location
 
@@ -15,7 +18,7 @@ def name_and_revision(model: str) -> tuple[str, str | None]:
 
 
 def model_file(model: str, file: str) -> bytes | None:
-    """None if the model has no such file."""
+    """None only if the model is known to have no such file. A hub that cannot say is an error."""
     name, revision = name_and_revision(model)
     if os.path.isdir(name) or "://" in name:
         return (Location.of(name) / file).read()
@@ -27,23 +30,38 @@ def model_file(model: str, file: str) -> bytes | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:  # The hub's errors, its HTTP client's and the disk's share no base class.
-        if isinstance(error, errors.LocalEntryNotFoundError) and _is_cached(name, revision):
+        if isinstance(error, errors.LocalEntryNotFoundError) and _is_known_absent(name, revision, file):
             return None
-        raise unreachable(model, error) from None
+        raise unreachable(model, error, f"its {file}") from None
 
 
-def unreachable(model: str, error: Exception) -> InputError:
+def json_file(model: str, file: str) -> dict[str, Any]:
+    """Empty if the model has no such file. A fault is laid at the key `name`."""
+    try:
+        return dict(json.loads(model_file(model, file) or "{}"))
+    except InputError as error:
+        raise SettingError("name", f"cannot be loaded. {error}") from None
+    except (ValueError, TypeError):
+        raise SettingError("name", f"is {model}, whose {file} is damaged. Download or save it again.") from None
+
+
+def unreachable(model: str, error: Exception, what: str = "it") -> InputError:
     reason = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+    if os.path.isdir(os.path.expanduser(model)):
+        return InputError(f"{model} cannot be read: {reason}. Download or save it again.")
     return InputError(
-        f"{model} is not a folder here, and the Hugging Face hub does not give it: {reason}. "
+        f"{model} is not a folder here, and the Hugging Face hub does not give {what}: {reason}. "
         "Check the name, the network and HF_TOKEN."
     )
 
 
-def _is_cached(name: str, revision: str | None) -> bool:
-    from huggingface_hub import try_to_load_from_cache
+def _is_known_absent(name: str, revision: str | None, file: str) -> bool:
+    """The cache notes each file that the hub said it lacks, and a whole model comes with the list of its files."""
+    from huggingface_hub import _CACHED_NO_EXIST, errors, get_cached_repo_tree, try_to_load_from_cache
 
-    return any(
-        isinstance(try_to_load_from_cache(name, file, revision=revision), str)
-        for file in ("config.json", "tokenizer.json")
-    )
+    if try_to_load_from_cache(name, file, revision=revision) is _CACHED_NO_EXIST:
+        return True
+    try:
+        return all(each.path != file for each in get_cached_repo_tree(name, revision=revision))
+    except errors.CachedRepoTreeNotFoundError:
+        return False
