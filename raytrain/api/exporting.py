@@ -52,10 +52,10 @@ def export(
     tracking = tracking_settings(folder, overrides) if register else None
     saved = folder.checkpoints.choose(checkpoint, Terminal().warn, MODEL_FILES.__contains__)
     require_average(saved.files, weights)
-    averaged = (
-        AVERAGE_FILE in saved.files
-        and (weights or json.loads(saved.files[CONFIG_FILE])["eval"].get("weights", "averaged")) == "averaged"
-    )
+    stored = json.loads(saved.files[CONFIG_FILE])
+    if stored["model"]["kind"] == "huggingface":
+        _require_other_than_base(target, Location.of(stored["model"]["name"]))
+    averaged = AVERAGE_FILE in saved.files and (weights or stored["eval"].get("weights", "averaged")) == "averaged"
     report = {
         "path": str(target),
         "format": format,
@@ -75,6 +75,12 @@ def export(
             run_id = deliver_all(tracking[0], folder, tracking[1])["mlflow_run_id"]
             report["registered"] = mlflow_model.register(tracking[0], run_id, draft, register, saved.name.step)
     return report
+
+
+def _require_other_than_base(target: Location, base: Location) -> None:
+    """It may be an earlier export, and is still what the run's settings name."""
+    if os.path.realpath(target.url) == os.path.realpath(base.url):
+        raise InputError(f"{target} is the model that this run started from. Name another folder in --out.")
 
 
 def _format(given: str | None, target: Location, register: str | None) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,11 +10,13 @@ from torch.nn import functional as F
 
 from raytrain.config.models import HuggingFaceSettings
 from raytrain.config.section import SettingError, suggestion
-from raytrain.data.hub import model_file, name_and_revision, unreachable
+from raytrain.data.hub import json_file, name_and_revision, unreachable
 from raytrain.data.images.schema import ImageSchema
 from raytrain.data.schema import Schema
 from raytrain.data.tokenizers.base import Tokenizer
 from raytrain.errors import InputError
+from raytrain.models.text_conventions import end_tokens, text_conventions
+from raytrain.models.transformers_import import quiet_transformers
 
 Architecture = dict[str, Any]
 """What rebuilds a model without the hub. Each checkpoint has it."""
@@ -33,6 +34,9 @@ def huggingface_model(settings: HuggingFaceSettings, schema: Schema, architectur
         network, new = _network(settings, schema, architecture, pretrained, transformers)
     model: Any = ImageClassifier(network, architecture["preprocessor"]) if isinstance(schema, ImageSchema) else network
     model.architecture = architecture
+    model.pretrained = settings.pretrained
+    if isinstance(schema, Tokenizer):
+        model.end_tokens = end_tokens(architecture.get("generation") or architecture["config"])
     if pretrained:
         prefix = "network." * (model is not network)
         model.origin = (
@@ -65,28 +69,8 @@ class ImageClassifier(nn.Module):
         return logits
 
 
-@contextlib.contextmanager
-def quiet_transformers() -> Iterator[Any]:
-    try:
-        import transformers
-    except ImportError:
-        raise InputError(
-            "Hugging Face's models need the transformers package. Run: pip install 'transformers>=5'"
-        ) from None
-    logs = transformers.logging
-    level, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
-    logs.set_verbosity_error()
-    logs.disable_progress_bar()
-    try:
-        yield transformers
-    finally:
-        logs.set_verbosity(level)
-        if had_bars:
-            logs.enable_progress_bar()
-
-
 def _architecture(settings: HuggingFaceSettings, schema: Tokenizer | ImageSchema, transformers: Any) -> Architecture:
-    values = _json_file(settings.name, "config.json")
+    values = json_file(settings.name, "config.json")
     if values.get("model_type") not in transformers.CONFIG_MAPPING:
         problem = "is not a model that transformers has the code for" if values else "has no config.json"
         raise SettingError(
@@ -100,7 +84,11 @@ def _architecture(settings: HuggingFaceSettings, schema: Tokenizer | ImageSchema
     if isinstance(schema, Tokenizer):
         if not settings.pretrained:
             config.vocab_size, config.bos_token_id, config.eos_token_id = len(schema.vocabulary), schema.end, schema.end
-        return {"config": json.loads(config.to_json_string(use_diff=False))}
+        architecture = {"config": json.loads(config.to_json_string(use_diff=False))}
+        # Training needs none of it. If the hub cannot give it now, an export asks again.
+        with contextlib.suppress(InputError, SettingError):
+            architecture |= text_conventions(settings, schema)
+        return architecture
     same_classes = [config.id2label[index] for index in range(config.num_labels)] == schema.classes
     config.id2label, config.label2id = (
         dict(enumerate(schema.classes)),
@@ -111,7 +99,7 @@ def _architecture(settings: HuggingFaceSettings, schema: Tokenizer | ImageSchema
 
 
 def _preprocessor(settings: HuggingFaceSettings, schema: ImageSchema, config: Any) -> dict[str, Any]:
-    own = _json_file(settings.name, "preprocessor_config.json")
+    own = json_file(settings.name, "preprocessor_config.json")
     size = (
         (own.get("crop_size") if own.get("do_center_crop") else None)
         or own.get("size")
@@ -186,12 +174,3 @@ def _without_code(config: dict[str, Any]) -> dict[str, Any]:
     """A config can name classes and kernels on the hub."""
     kept = {key: value for key, value in config.items() if key != "auto_map" and "implementation" not in key}
     return {key: _without_code(value) if isinstance(value, dict) else value for key, value in kept.items()}
-
-
-def _json_file(model: str, file: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(model_file(model, file) or "{}"))
-    except InputError as error:
-        raise SettingError("name", f"cannot be loaded. {error}") from None
-    except (ValueError, TypeError):
-        raise SettingError("name", f"is {model}, whose {file} is damaged. Download or save it again.") from None

@@ -66,17 +66,18 @@ def register(address: TrackingAddress, run_id: str, folder: Path, name: str, ste
     try:
         client = connect(address)
         client.log_artifacts(run_id, str(folder), place := f"models/step-{step:08d}")
+        registry = quiet_mlflow().MlflowClient(address.uri)  # MLflow's own settings say where, or else it is there.
         try:
-            client.create_registered_model(name)
+            registry.create_registered_model(name)
         except Exception as error:
             if getattr(error, "error_code", None) != "RESOURCE_ALREADY_EXISTS":
                 raise
-        version = client.create_model_version(name, f"{client.get_run(run_id).info.artifact_uri}/{place}", run_id)
+        version = registry.create_model_version(name, f"{client.get_run(run_id).info.artifact_uri}/{place}", run_id)
     except Exception as error:  # Whatever MLflow, its database or its artifact store raises.
         reason = " ".join(str(error).split())[:300].rstrip(".")
         raise RaytrainError(
-            f"The model is written, and cannot be registered at {address}: {reason}. "
-            "Check the server and the name, and run this again with --overwrite."
+            f"The model is written, and cannot be registered from {address}: {reason}. "
+            "Check the server, MLFLOW_REGISTRY_URI and the name, and run this again with --overwrite."
         ) from None
     return f"models:/{name}/{version.version}"
 

@@ -156,3 +156,20 @@ def test_a_users_task_is_served_from_tensors_or_from_a_tables_raw_columns():
     train("train.steps=2", config={**own(), "data": table}, fresh=True)
     answer = served(trust=True, overwrite=True).predict({"size": [2.0], "town": ["York"]})
     np.testing.assert_allclose(answer, raytrain.load_model("run", trust=True)(torch.tensor([[2.0, 1]])).detach())
+
+
+def test_a_model_is_registered_where_mlflows_settings_say(mlflow_server, workspace, monkeypatch):
+    from mlflow import MlflowClient
+
+    train("train.steps=1")
+    monkeypatch.setenv("MLFLOW_REGISTRY_URI", registry := f"sqlite:///{workspace}/registry.db")
+    raytrain.export("run", "model", f"tracking.uri={mlflow_server}", register=workspace.name)
+    for uri, count in ((registry, 1), (mlflow_server, 0)):
+        assert len(MlflowClient(mlflow_server, uri).search_model_versions(f"name='{workspace.name}'")) == count
+
+
+def test_generate_replaces_only_its_own_output():
+    train("train.steps=1")
+    before = snapshot()
+    assert "is no earlier output" in cli("generate", "run", "--out", "train.txt", "--overwrite").stderr
+    assert snapshot() == before
