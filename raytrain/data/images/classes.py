@@ -1,12 +1,13 @@
 """One map from labels to classes, for all splits."""
 
-import unicodedata
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from raytrain.config.data import ImageSettings
 from raytrain.config.section import SettingError, suggestion
 from raytrain.data.images.examples import Example, Label
+from raytrain.data.labels import NO_LABEL, as_name, minus_one_is_a_class, require_single_labels
 from raytrain.data.sources import Source, find_sources
 from raytrain.data.text import read_text
 from raytrain.errors import InputError
@@ -32,35 +33,41 @@ def given_names(settings: ImageSettings, scratch: Path) -> list[str] | None:
 class ClassMap:
     """Learns the classes from the training split, unless they are `fixed` by a trained model."""
 
-    def __init__(self, given: Sequence[str] | None, fixed: Sequence[str] | None) -> None:
-        self._given = given
+    def __init__(self, given: Sequence[str] | None, fixed: Sequence[str] | None, are_folders: bool) -> None:
+        self._given, self._are_folders = given, are_folders
         self._numbered: Sequence[str] | None = given
         """Names for the labels 0, 1, 2..., from the config or from the first file that has some."""
         self.names = list(fixed or ())
-        self._indices = {name: index for index, name in enumerate(self.names)}
 
     def label(self, example: Example) -> Label:
         """A name where the example's own file gives one: two files may number the same classes differently."""
-        if isinstance(example.label, str):
-            # macOS stores an accented folder name in another form than it is typed.
-            return unicodedata.normalize("NFC", example.label)
-        if self._given or not example.classes:
+        if isinstance(example.label, str) or self._given or not example.classes:
             return example.label
         self._numbered = self._numbered or example.classes
-        return _numbered(example.classes, example.label, example.name)
+        return _numbered(example.classes, example.label, example.name) if example.label != -1 else -1
 
-    def fit(self, labels: Sequence[Label]) -> None:
-        seen = sorted(set(labels), key=lambda label: (isinstance(label, str), label))
+    def fit(self, places: Mapping[Label, str]) -> None:
+        """From each label, with the first place that has it."""
+        if not self._numbered and not self._are_folders:
+            require_single_labels({str(label): place for label, place in places.items()}, "them all in data.classes")
+        seen = sorted(places, key=lambda label: (isinstance(label, str), label))
+        if -1 in seen and not self._numbered and not minus_one_is_a_class(list(map(str, seen)), "data.train"):
+            seen.remove(-1)
         self.names = list(dict.fromkeys(self._numbered or map(str, seen)))
-        self._indices = {name: index for index, name in enumerate(self.names)}
+
+    @functools.cached_property
+    def _indices(self) -> dict[str, int]:
+        return {as_name(name): index for index, name in enumerate(self.names)}
 
     def index(self, label: Label, where: str) -> int:
-        name = str(label)
+        """-1 for an image without a label."""
+        if (name := as_name(label)) == NO_LABEL:
+            return self._indices.get(name, -1)
         if isinstance(label, int) and self._numbered and (self._given or name not in self._indices):
-            name = _numbered(self._numbered, label, where)
+            name = as_name(_numbered(self._numbered, label, where))
         if name not in self._indices:
             advice = suggestion(name, self.names)
-            if isinstance(label, int) and not self.names[0].isdigit():
+            if isinstance(label, int) and not self.names[-1].isdigit():
                 advice = "Set data.classes to the names of the labels 0, 1, 2..."
             raise InputError(f"{where} has the class {name!r}, which training lacks. {advice}")
         return self._indices[name]

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from raytrain.data.images.examples import Example
-from raytrain.data.images.pixels import Picture, native_shape, to_pixels
-from raytrain.data.images.schema import Shape
+from raytrain.data.images.levels import Depth
+from raytrain.data.images.pixels import Picture, depth_of, native_shape, to_pixels
+from raytrain.data.images.schema import Levels, Shape
 from raytrain.data.sources import Source
 from raytrain.data.staging import Staging
 from raytrain.storage.location import Location
@@ -27,32 +28,41 @@ _MOST_IMAGES, _MOST_BYTES = 1024, 1 << 24
 class _Batch:
     examples: list[Example]
     shape: Shape | None
+    levels: Levels | None
     scratch: Path | None
     """The caller's, if this runs in its process. Remote files that are kept there serve both passes."""
     kept_in: Location | None
     """Where the pixels outlast an interruption."""
 
 
-def native_shapes(examples: Iterable[Example], staging: Staging) -> Iterator[Shape]:
-    for _, shapes in _mapped(_measure, examples, None, staging):
-        yield from shapes
+def measured(examples: Iterable[Example], staging: Staging) -> Iterator[tuple[Shape, Depth | None]]:
+    for _, measures in _mapped(_measure, examples, None, None, staging):
+        yield from measures
 
 
-def decoded(examples: Iterable[Example], shape: Shape, staging: Staging) -> Iterator[tuple[Example, bytes]]:
+def decoded(
+    examples: Iterable[Example], shape: Shape, levels: Levels | None, staging: Staging
+) -> Iterator[tuple[Example, bytes]]:
     size = math.prod(shape)
-    for batch, pixels in _mapped(_decode, examples, shape, staging):
+    for batch, pixels in _mapped(_decode, examples, shape, levels, staging):
         yield from ((example, pixels[index * size : (index + 1) * size]) for index, example in enumerate(batch))
 
 
 def _mapped(
-    function: Callable[[_Batch], Any], examples: Iterable[Example], shape: Shape | None, staging: Staging
+    function: Callable[[_Batch], Any],
+    examples: Iterable[Example],
+    shape: Shape | None,
+    levels: Levels | None,
+    staging: Staging,
 ) -> Iterator[tuple[list[Example], Any]]:
     # Pixels that are arrays already are quicker to use than to send.
     for are_arrays, some in itertools.groupby(examples, lambda example: isinstance(example.picture, np.ndarray)):
         is_shared = staging.is_lasting and not are_arrays
         under_way: collections.deque[list[Example]] = collections.deque()
         places = (None, staging.work / "pixels") if is_shared else (staging.scratch, None)
-        batches = (_Batch(batch, shape, *places) for batch in _batched(some, math.prod(shape or (0,)), under_way))
+        batches = (
+            _Batch(batch, shape, levels, *places) for batch in _batched(some, math.prod(shape or (0,)), under_way)
+        )
         for result in staging.map(function, batches, "Reading images") if is_shared else map(function, batches):
             yield under_way.popleft(), result
 
@@ -64,7 +74,9 @@ def _batched(
     size = 0
     for example in examples:
         batch.append(example)
-        size += image_bytes + (len(example.picture) if isinstance(example.picture, bytes) else 0)
+        size += image_bytes + (
+            memoryview(example.picture).nbytes if isinstance(example.picture, bytes | np.ndarray) else 0
+        )
         if len(batch) == _MOST_IMAGES or size > _MOST_BYTES:
             log.append(batch)
             yield batch
@@ -74,8 +86,8 @@ def _batched(
         yield batch
 
 
-def _measure(batch: _Batch) -> list[Shape]:
-    return [native_shape(picture, name) for picture, name in _pictures(batch)]
+def _measure(batch: _Batch) -> list[tuple[Shape, Depth | None]]:
+    return [(native_shape(picture, name), depth_of(picture, name, white)) for picture, name, white in _pictures(batch)]
 
 
 def _decode(batch: _Batch) -> bytes:
@@ -84,21 +96,25 @@ def _decode(batch: _Batch) -> bytes:
     file = batch.kept_in / key if batch.kept_in and key else None
     if file and (pixels := file.read()) and len(pixels) == len(batch.examples) * math.prod(batch.shape):
         return pixels
-    pixels = b"".join(to_pixels(picture, name, batch.shape).tobytes() for picture, name in _pictures(batch))
+    pixels = b"".join(
+        to_pixels(picture, name, batch.shape, batch.levels, white).tobytes()
+        for picture, name, white in _pictures(batch)
+    )
     if file:
         file.write(pixels)
     return pixels
 
 
-def _pictures(batch: _Batch) -> Iterator[tuple[Picture, str]]:
+def _pictures(batch: _Batch) -> Iterator[tuple[Picture, str, float]]:
     with tempfile.TemporaryDirectory(prefix="raytrain-") as own:
         for example in batch.examples:
             picture = example.picture
-            yield picture.fetch(batch.scratch or Path(own)) if isinstance(picture, Source) else picture, example.name
+            fetched = picture.fetch(batch.scratch or Path(own)) if isinstance(picture, Source) else picture
+            yield fetched, example.name, example.white
 
 
 def _key(batch: _Batch) -> str | None:
-    digest = hashlib.sha256(json.dumps(batch.shape).encode())
+    digest = hashlib.sha256(json.dumps([batch.shape, batch.levels]).encode())
     for picture in (example.picture for example in batch.examples):
         if isinstance(picture, Source) and picture.version():
             digest.update(json.dumps([picture.location.url, picture.version()]).encode())

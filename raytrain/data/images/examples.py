@@ -1,5 +1,6 @@
 """What every reader of images yields, and the choices that they share."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from raytrain.config.data import ImageSettings
 from raytrain.data.images.pixels import Picture
+from raytrain.data.labels import as_name
 from raytrain.data.sources import Source
 from raytrain.data.split_names import own_names
 from raytrain.errors import InputError
@@ -20,11 +22,18 @@ LABEL_COLUMNS = ("label", "finelabel", "class", "classname", "category", "target
 @dataclass(frozen=True)
 class Example:
     name: str
-    """For messages."""
+    """For messages. Within a file of many images, it tells them apart."""
     picture: Picture | Source
     label: Label
     classes: Sequence[str] | None = None
     """The names that its file gives to the labels 0, 1, 2..."""
+    white: float = 255
+    """The value of white, if the picture is an array."""
+
+    @property
+    def origin(self) -> str:
+        """The same for one stored image, by whatever path it is reached."""
+        return os.path.realpath(self.name)
 
 
 @dataclass(frozen=True)
@@ -61,8 +70,6 @@ def choose_column(columns: Sequence[str], candidates: Sequence[str], key: str, g
 
 def as_label(value: object, where: str) -> Label:
     """A whole number, also as a spreadsheet writes it, or else a name."""
-    text = "" if value is None else " ".join((value.decode() if isinstance(value, bytes) else str(value)).split())
-    if not text or text == "nan" or isinstance(value, list | dict):
+    if isinstance(value, list | dict) or (name := as_name(value)) in ("", "nan"):
         raise InputError(f"{where} does not have one label. Give it one, or remove it.")
-    number = re.fullmatch(r"(0|-?[1-9]\d{0,17})([.,]0+)?", text)
-    return int(number[1]) if number else text
+    return int(name) if re.fullmatch(r"0|-?[1-9]\d{0,17}", name) else name

@@ -1,5 +1,7 @@
 """A folder for each class."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator
 
 from raytrain.data.images.examples import Example, Reading, as_label
@@ -13,12 +15,31 @@ def read_folders(files: list[Source], reading: Reading) -> Iterator[Example]:
     nested = [file for file in files if "/" in file.relative]
     if nested and (loose := [file for file in files if "/" not in file.relative and not file.named]):
         raise InputError(f"{loose[0]} is beside the class folders, so it has no class. Move it into one, or remove it.")
-    tops = sorted({file.relative.partition("/")[0] for file in nested})
-    if nested and all(map(split_of, tops)) and all(file.relative.count("/") > 1 for file in nested):
-        root = nested[0].location.url.removesuffix(nested[0].relative)
+    paths = [file.relative.split("/")[:-1] or [file.location.parent.name] for file in files]
+    if splits := _split_folders(set(map(tuple, paths))):
+        root = files[0].location.url.removesuffix(files[0].relative)
         raise InputError(
-            f"{root} holds the splits {' and '.join(tops)}, not classes. Name one of them in data.{reading.split}."
+            f"{root} holds the splits {' and '.join(splits)}, not classes. Name one of them in data.{reading.split}, "
+            "as in photos/train or photos/*/train. If such a folder is a class, rename it."
         )
-    for file in files:
-        folder = file.relative.partition("/")[0] if "/" in file.relative else file.location.parent.name
-        yield Example(str(file), file, as_label(folder, str(file)))
+    for file, path in zip(files, paths, strict=True):
+        yield Example(str(file), file, as_label(path[0], str(file)))
+
+
+def _split_folders(paths: set[tuple[str, ...]]) -> list[str]:
+    """A name alone does not tell: there are classes called train, test_tube, and valid beside invalid."""
+    tops = sorted({path[0] for path in paths})
+    if len(tops) > 1 and all(map(split_of, tops)):
+        return tops
+    below = Counter(top for top, _ in {path[:2] for path in paths if len(path) > 1})
+    if any(_split(top) or (split_of(top) and count > 1) for top, count in below.items()):
+        return list(filter(split_of, tops))
+    if len(tops) > 1 and {"valid", "test"} & set(map(_split, tops)) and "invalid" not in map(str.lower, tops):
+        return list(filter(_split, tops))
+    inner = {name for path in paths for name in path[1:] if _split(name)}
+    return sorted(inner) if len(set(map(_split, inner))) > 1 else []
+
+
+def _split(folder: str) -> str | None:
+    """The split that a name such as `test`, `val2017` or `training_set` stands for, if it says nothing else."""
+    return split_of(re.sub(r"images?|imgs?|data|set|[\d\W_]", "", folder.lower()))

@@ -20,7 +20,7 @@ def read_idx(file: Source, reading: Reading) -> Iterator[Example]:
     with _open(labels_file.fetch(reading.scratch)) as labels, _open(file.fetch(reading.scratch)) as images:
         magic, count, height, width = struct.unpack(">4I", images.read(16))
         if magic != 0x803 or not 0 < height * width <= MAX_PIXELS:
-            raise ValueError("it does not hold 8-bit images")
+            raise ValueError(f"it does not hold 8-bit images of up to {MAX_PIXELS:,} pixels")
         if struct.unpack(">2I", labels.read(8)) != (0x801, count):
             raise InputError(f"{labels_file} does not hold labels for the {count:,} images of {file}. Replace it.")
         for number in range(1, count + 1):

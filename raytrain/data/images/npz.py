@@ -13,32 +13,37 @@ from raytrain.data.images.examples import (
     choose_column,
     known_columns,
 )
+from raytrain.data.images.pixels import MAX_PIXELS
+from raytrain.data.npz_arrays import read_array
 from raytrain.data.shards import Array
 from raytrain.data.sources import Source
+from raytrain.data.split_names import split_of
 from raytrain.errors import InputError
 
 
 def read_npz(file: Source, reading: Reading) -> Iterator[Example]:
     settings, where = reading.settings, str(file)
     with file.fetch(reading.scratch).open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
-        own = (
-            archive.files
-            if settings.image_column and settings.label_column
-            else reading.own_names(archive.files, where)
-        )
-        unnamed = own == ["arr_0", "arr_1"]
-        candidates = own[:1] if unnamed else known_columns(own, IMAGE_COLUMNS)
-        image_key = choose_column(archive.files, candidates, "image_column", settings.image_column, where)
+        given = settings.image_column, settings.label_column
+        # Keys such as x_train are meant for training, where the archive has other splits.
+        if reading.split != "train" and split_of(given[0] or "") == "train":
+            given = None, None
+        own = archive.files if all(given) else reading.own_names(archive.files, where)
+        candidates = own[:1] if own == ["arr_0", "arr_1"] else known_columns(own, IMAGE_COLUMNS)
+        image_key = choose_column(archive.files, candidates, "image_column", given[0], where)
         others = [key for key in own if key != image_key]
         candidates = known_columns(others, LABEL_COLUMNS) or others
-        label_key = choose_column(archive.files, candidates, "label_column", settings.label_column, where)
-        images, labels = _channels_last(archive[image_key], where), _flat(archive[label_key], where)
+        label_key = choose_column(archive.files, candidates, "label_column", given[1], where)
+        images = _channels_last(read_array(archive, image_key, where), where)
+        labels = _flat(read_array(archive, label_key, where), where)
     if len(images) != len(labels):
         raise InputError(f"{where} has {len(images):,} images and {len(labels):,} labels. Save one label for each.")
-    scale = _scale(images, where)
+    if images.shape[1] * images.shape[2] > MAX_PIXELS:
+        raise InputError(f"{where} has images of over {MAX_PIXELS:,} pixels. Scale them down.")
+    white = _white(images, where) if images.size and images.dtype != np.uint8 else 255
     for number, (image, label) in enumerate(zip(images, labels.tolist(), strict=True), 1):
-        name = f"{where}, image {number}"
-        yield Example(name, image if scale is None else np.rint(image * scale).astype(np.uint8), as_label(label, name))
+        name = f"{where}, image {number} of {image_key}"
+        yield Example(name, image, as_label(label, name), white=white)
 
 
 def _channels_last(images: Array, where: str) -> Array:
@@ -62,15 +67,10 @@ def _flat(labels: Array, where: str) -> Array:
     raise InputError(f"{where} has labels of the shape {labels.shape}. Save one class for each image.")
 
 
-def _scale(images: Array, where: str) -> float | None:
-    """What brings the values to 0 to 255."""
-    if images.dtype == np.uint8 or not images.size:
-        return None
+def _white(images: Array, where: str) -> float:
     low, high = (float(images.min()), float(images.max())) if images.dtype.kind in "biuf" else (-1, -1)
-    if images.dtype == np.uint16 and high > 255:
-        return 1 / 257
-    if low >= 0 and high <= 1:
-        return 255.0
-    if low >= 0 and high <= 255:
-        return 1.0
-    raise InputError(f"{where} has pixels from {low:g} to {high:g}. Save them from 0 to 1 or to 255, not normalised.")
+    if low < 0 and images.dtype.kind != "i":
+        raise InputError(
+            f"{where} has pixels from {low:g} to {high:g}. Save them from 0 to 1 or to 255, not normalised."
+        )
+    return 1 if high <= 1 else 255 if high <= 255 else 65535

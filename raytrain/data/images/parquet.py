@@ -1,6 +1,5 @@
 """Parquet as Hugging Face publishes it: a column of encoded images, and one of labels."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytrain.data.images.examples import LABEL_COLUMNS, Example, Reading, as_label, choose_column, known_columns
+from raytrain.data.labels import declared_classes
 from raytrain.data.sources import Source
 from raytrain.errors import InputError
 
@@ -21,7 +21,7 @@ def read_parquet(file: Source, reading: Reading) -> Iterator[Example]:
         others = [name for name in schema.names if name != image]
         candidates = known_columns(others, LABEL_COLUMNS) or others
         label = choose_column(schema.names, candidates, "label_column", settings.label_column, str(file))
-        classes = _class_names(schema, label)
+        classes = declared_classes(schema, label)
         rows = (row for batch in table.iter_batches(256, columns=[image, label]) for row in batch.to_pylist())
         for number, row in enumerate(rows, 1):
             name = f"{file}, row {number}"
@@ -37,10 +37,3 @@ def _holds_bytes(kind: Any) -> bool:
     if pa.types.is_struct(kind):
         return bool(kind.get_field_index("bytes") >= 0)
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
-
-
-def _class_names(schema: Any, column: str) -> list[str] | None:
-    try:
-        return list(map(str, json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]["names"]))
-    except (TypeError, KeyError, ValueError):
-        return None

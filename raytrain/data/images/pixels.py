@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import re
+import struct
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from raytrain.data.images.schema import Shape
+from raytrain.data.images.levels import SIXTEEN_BITS, Depth
+from raytrain.data.images.schema import Levels, Shape
 from raytrain.data.shards import Array
 from raytrain.errors import InputError
 
@@ -18,9 +21,20 @@ MAX_PIXELS = 150_000_000
 SUFFIXES = tuple(f".{name}" for name in "png jpg jpeg jpe jfif gif bmp webp avif tif tiff ppm pgm heic heif".split())  # noqa: SIM905
 # Named, because some of Pillow's other readers run outside programs.
 _FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP", "AVIF", "TIFF", "PPM")
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, OverflowError, struct.error)
+_WHITE = {"F": 1, "I": 65535}
+_TURNS: dict[object, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 Picture = Path | bytes | Array
-"""A file, its bytes, or 8-bit pixels (height, width, channels)."""
+"""A file, its bytes, or pixels (height, width, channels)."""
 
 
 def native_shape(picture: Picture, name: str) -> Shape:
@@ -29,18 +43,45 @@ def native_shape(picture: Picture, name: str) -> Shape:
         return Shape(picture.shape[0], picture.shape[1], 3 if picture.shape[2] > 2 else 1)
     with _opened(picture, name) as image:
         width, height = image.size
-        # Pillow turns a TIFF itself.
-        if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+        if _orientation(image) in (5, 6, 7, 8):
             width, height = height, width
         return Shape(height, width, 1 if _is_grey(image) else 3)
 
 
-def to_pixels(picture: Picture, name: str, shape: Shape) -> Array:
-    """Scales the image to cover the shape, and cuts off what sticks out on both sides."""
-    if isinstance(picture, np.ndarray) and picture.shape == shape:
+def depth_of(picture: Picture, name: str, white: float = 255) -> Depth | None:
+    """None for an 8-bit image. `white` is that of an array."""
+    if isinstance(picture, np.ndarray):
+        return None if picture.dtype == np.uint8 else Depth.of(picture, white, name)
+    with _opened(picture, name) as image:
+        if image.mode[0] in _WHITE:
+            return Depth.of(np.asarray(image), _WHITE[image.mode[0]], name)
+        if not any(re.search(r";16[BLN]|, 65535\)", str(tile.args)) for tile in image.tile):
+            return None
+        # Of 16-bit colour, Pillow keeps only the upper 8 bits.
+        upper = Depth.of(np.asarray(image.convert("RGB")) * 256.0, 65535, name)
+        return upper._replace(
+            high=upper.high + 255, contrast=upper.contrast + 255, fits_8_bits=False, can_stretch=False
+        )
+
+
+def to_pixels(picture: Picture, name: str, shape: Shape, levels: Levels | None = None, white: float = 255) -> Array:
+    """Scales the image to cover the shape, and cuts off what sticks out on both sides. `levels` are the schema's."""
+    if isinstance(picture, np.ndarray) and picture.dtype != np.uint8:
+        return to_pixels(_eight_bit(picture, levels, white, name), name, shape)
+    if isinstance(picture, np.ndarray) and picture.shape == shape and not levels:
         return picture
-    with _opened(picture, name) as original:
-        image = _opaque(_eight_bit(ImageOps.exif_transpose(original))).convert("L" if shape.channels == 1 else "RGB")
+    with _opened(picture, name) as image:
+        image.load()
+        if (turn := _TURNS.get(_orientation(image))) is not None:
+            image = image.transpose(turn)
+        if image.mode[0] in _WHITE:
+            image = Image.fromarray(_eight_bit(np.asarray(image), levels, _WHITE[image.mode[0]], name))
+        elif levels and levels != SIXTEEN_BITS:
+            raise InputError(
+                f"{name} is read with 8 bits, and the training images have values from {levels[0]:g} to {levels[1]:g}. "
+                "Save it as they are."
+            )
+        image = _opaque(image).convert("L" if shape.channels == 1 else "RGB")
         if image.size != (shape.width, shape.height):
             image = ImageOps.fit(image, (shape.width, shape.height), Image.Resampling.BICUBIC)
         return np.asarray(image).reshape(shape)
@@ -64,7 +105,9 @@ def _opened(picture: Picture, name: str) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError:
         raise too_large from None
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:
+    except MemoryError:
+        raise InputError(f"{name} is too large for this machine's memory. Scale it down.") from None
+    except _DAMAGE as error:
         reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(f"Cannot read the image {name}: {reason}. Save it as PNG or JPEG, or remove it.") from None
 
@@ -76,14 +119,20 @@ def _is_grey(image: Image.Image) -> bool:
     return Image.getmodebase(image.mode) == "L"
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
+def _orientation(image: Image.Image) -> object:
+    """Pillow's `exif_transpose` writes every tag back, and fails on odd ones. It turns a TIFF as it reads it."""
+    with contextlib.suppress(*_DAMAGE):
+        return None if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation)
+    return None
+
+
+def _eight_bit(values: Array, levels: Levels | None, white: float, name: str) -> Array:
     """Pillow's own conversion would turn every 16-bit value above 255 white."""
-    if image.mode != "F" and not image.mode.startswith("I"):
-        return image
-    values = np.asarray(image, np.float64) / (1 if image.mode == "F" else 65535)
-    if not ((values >= 0) & (values <= 1)).all():
-        raise ValueError("its values are neither 16-bit nor between 0 and 1")
-    return Image.fromarray(np.rint(values * 255).astype(np.uint8))
+    if not (np.isfinite(values) if levels else (values >= 0) & (values <= white)).all():
+        raise InputError(f"{name} has values that are not between 0 and {white:g}. Save it as the training images are.")
+    black, white = levels or (0, white)
+    greys: Array = np.rint((values.astype(np.float64) - black) * 255 / (white - black))
+    return greys.clip(0, 255).astype(np.uint8)
 
 
 def _opaque(image: Image.Image) -> Image.Image:

@@ -4,20 +4,22 @@ import functools
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from raytrain.config.data import ImageSettings
 from raytrain.config.section import SettingError
 from raytrain.data.dataset import Dataset
+from raytrain.data.holding_out import hold_out
 from raytrain.data.images.classes import ClassMap, given_names
-from raytrain.data.images.decoding import decoded, native_shapes
+from raytrain.data.images.decoding import decoded, measured
 from raytrain.data.images.examples import Example, Label, Reading
-from raytrain.data.images.readers import read_examples
+from raytrain.data.images.levels import choose_levels
+from raytrain.data.images.readers import is_image, read_examples
 from raytrain.data.images.schema import ImageSchema, Shape
-from raytrain.data.look_alikes import note_look_alikes
+from raytrain.data.labels import note_look_alikes
 from raytrain.data.schema import Schema
 from raytrain.data.shards import Array
 from raytrain.data.sources import Source
@@ -32,6 +34,7 @@ class _Rows:
     pixels: Array
     """A map of a scratch file: (count, height, width, channels)."""
     labels: Array
+    digests: Array
     order: Array
     """The rows of this split, as they are to be stored."""
 
@@ -45,14 +48,40 @@ def prepare_images(
     known = schema if isinstance(schema, ImageSchema) else None
     note = functools.cache(staging.note)  # The training split may be read twice.
 
-    def examples(split: str) -> Iterable[Example]:
+    def examples(split: str) -> Iterator[Example]:
         return read_examples(sources[split], Reading(settings, split, staging.scratch, note))
 
-    shape = known.shape if known else _choose_shape(settings, native_shapes(examples("train"), staging), note)
-    classes = ClassMap(given_names(settings, staging.scratch), known.classes if known else None)
-    splits = {split: _decode(split, examples(split), shape, classes, staging) for split in sources}
-    if known is None and settings.valid is None:
-        splits |= _hold_out(settings, splits["train"], note)
+    held_out: set[str] = set()
+    whites: dict[float, str] = {}
+    for example in (each for split in sources if split != "train" and not known for each in examples(split)):
+        held_out.add(example.origin)
+        if isinstance(example.picture, np.ndarray) and example.picture.dtype != np.uint8:
+            whites[example.white] = example.name
+
+    def own(split: str) -> Iterator[Example]:
+        return _without(examples(split), held_out, note) if split == "train" and held_out else examples(split)
+
+    if known:
+        shape, levels = known.shape, known.levels
+    else:
+        measures = list(measured(own("train"), staging))
+        shape = _choose_shape(settings, Counter(shape for shape, _ in measures), note)
+        levels = choose_levels([depth for _, depth in measures if depth], len(measures), whites)
+        if levels:
+            note(f"The images' values from {levels[0]:g} to {levels[1]:g} become black to white, here and in predict.")
+    are_folders = any(map(is_image, sources.get("train", ())))
+    classes = ClassMap(given_names(settings, staging.scratch), known.classes if known else None, are_folders)
+    splits = {
+        split: _store(split, decoded(own(split), shape, levels, staging), shape, classes, staging) for split in sources
+    }
+    if known is None:
+        train = splits["train"]
+        count = settings.held_out(len(train.order))
+        if (held := hold_out(train.digests[train.order], train.labels[train.order], count, note)).any():
+            splits |= {
+                "train": replace(train, order=train.order[~held]),
+                "valid": replace(train, order=train.order[held]),
+            }
 
     histogram = np.zeros((shape.channels, 256), np.int64)
     for split, rows in splits.items():
@@ -65,14 +94,24 @@ def prepare_images(
         train = splits["train"]
         counts = np.bincount(train.labels[train.order], minlength=len(classes.names)).tolist()
         mean, deviation = map(list, zip(*map(_moments, histogram.tolist()), strict=True))
-        known = ImageSchema(shape, classes.names, counts, mean, deviation)
+        known = ImageSchema(shape, classes.names, counts, mean, deviation, levels)
     return staging.finish(known, {split: {"examples": len(rows.order)} for split, rows in splits.items()})
 
 
-def _choose_shape(settings: ImageSettings, native: Iterable[Shape], note: Callable[[str], None]) -> Shape:
-    if settings.size and settings.channels:
-        return Shape(*settings.size, settings.channels)
-    shapes = Counter(native)
+def _without(examples: Iterable[Example], held_out: set[str], note: Callable[[str], None]) -> Iterator[Example]:
+    """Two lists may name one image, and two keys one archive that has no splits."""
+    is_held: Counter[bool] = Counter()
+    for example in examples:
+        is_held[held := example.origin in held_out] += 1
+        if not held:
+            yield example
+    if is_held[True] and not is_held[False]:
+        raise SettingError("train", "has only images that data.valid or data.test names too. Give each its own.")
+    if is_held[True]:
+        note(f"Left {is_held[True]:,} images out of data.train, because data.valid or data.test has them.")
+
+
+def _choose_shape(settings: ImageSettings, shapes: Counter[Shape], note: Callable[[str], None]) -> Shape:
     sizes: Counter[tuple[int, int]] = Counter()
     for shape, count in shapes.items():
         sizes[shape.height, shape.width] += count
@@ -86,46 +125,30 @@ def _choose_shape(settings: ImageSettings, native: Iterable[Shape], note: Callab
     return Shape(*size, settings.channels or max((shape.channels for shape in shapes), default=1))
 
 
-def _decode(split: str, examples: Iterable[Example], shape: Shape, classes: ClassMap, staging: Staging) -> _Rows:
+def _store(
+    split: str, images: Iterable[tuple[Example, bytes]], shape: Shape, classes: ClassMap, staging: Staging
+) -> _Rows:
     """Rows are ordered by a hash of their pixels. That mixes sorted input, whatever its names or its format."""
     labels: list[Label] = []
     first_seen: dict[Label, str] = {}
     hashes = bytearray()
     with (path := staging.scratch / f"{split}.pixels").open("wb") as file:
-        for example, pixels in decoded(examples, shape, staging):
+        for example, pixels in images:
             file.write(pixels)
             hashes += hashlib.sha256(pixels).digest()[:8]
             labels.append(classes.label(example))
             first_seen.setdefault(labels[-1], example.name)
-    if not labels:
-        raise SettingError(split, "has no images. Name a file or folder with some.")
     if not classes.names:
-        classes.fit(labels)
+        classes.fit(first_seen)
         note_look_alikes(f"data.{split}", classes.names, staging.note)
     indices = {label: classes.index(label, where) for label, where in first_seen.items()}
-    numbers = np.array([indices[label] for label in labels], "<i4")
-    order = np.lexsort((numbers, np.frombuffer(hashes, ">u8")))
-    return _Rows(np.memmap(path, np.uint8, "r", shape=(len(labels), *shape)), numbers, order)
-
-
-def _hold_out(settings: ImageSettings, train: _Rows, note: Callable[[str], None]) -> dict[str, _Rows]:
-    """The same share of each class, as nearly as may be. Every class keeps an example to train on."""
-    labels, total = train.labels[train.order], len(train.order)
-    counts = np.bincount(labels)
-    exact = counts * settings.held_out(total) / total
-    quotas = exact.astype(np.int64)
-    # Classes with none yet come first, and then the largest remainders.
-    for label in np.lexsort((quotas - exact, quotas > 0)):
-        if quotas.sum() < settings.held_out(total) and quotas[label] < min(exact[label], counts[label] - 1):
-            quotas[label] += 1
-    held = np.zeros(total, bool)
-    for label, quota in enumerate(quotas):
-        held[np.flatnonzero(labels == label)[:quota]] = True
-    if not held.any():
-        return {}
-    note(f"data.valid is unset, so {held.sum():,} of {total:,} images are held out to validate, evenly by class.")
-    parts = {"train": train.order[~held], "valid": train.order[held]}
-    return {split: _Rows(train.pixels, train.labels, order) for split, order in parts.items()}
+    numbers, digests = np.array([indices[label] for label in labels], "<i4"), np.frombuffer(hashes, ">u8")
+    order = np.lexsort((numbers, digests))
+    if not (order := order[numbers[order] >= 0]).size:
+        raise SettingError(split, "has no images with a label. Name a file or folder with some.")
+    if len(order) < len(labels):
+        staging.note(f"Left {len(labels) - len(order):,} images out of data.{split}: -1 marks them as without a label.")
+    return _Rows(np.memmap(path, np.uint8, "r", shape=(len(labels), *shape)), numbers, digests, order)
 
 
 def _moments(histogram: list[int]) -> tuple[float, float]:

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 from raytrain.data.schema import Schema
 
+Levels = tuple[float, float]
+"""The values of a 16-bit or float image that become black and white."""
+
 
 class Shape(NamedTuple):
     height: int
@@ -21,6 +24,7 @@ class ImageSchema(Schema):
     """In the training split, like the two below."""
     mean: list[float]
     deviation: list[float]
+    levels: Levels | None = None
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -37,10 +41,9 @@ class ImageSchema(Schema):
         return "label", self.classes
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": self.kind, **asdict(self)}
+        return {"kind": self.kind, **{key: value for key, value in asdict(self).items() if value is not None}}
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "ImageSchema":
-        return cls(
-            Shape(*values["shape"]), values["classes"], values["class_counts"], values["mean"], values["deviation"]
-        )
+        statistics = values["class_counts"], values["mean"], values["deviation"]
+        return cls(Shape(*values["shape"]), values["classes"], *statistics, tuple(values.get("levels", ())) or None)

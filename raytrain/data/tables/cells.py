@@ -1,72 +1,67 @@
-"""What a cell means, whether a file gave it a type or holds it as text."""
+"""What kind of value a cell holds, and its number. Cells are taken as text, so that every format reads alike."""
 
 import json
-import math
-import re
-import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-_WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,17})")
-_DECIMAL = re.compile(r"[-+]?((0|[1-9]\d*)\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|[1-9]\d*,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?")
-_WRITTEN_NUMBER = re.compile(r"[-+(]?[$€£]?\s?\d{1,3}([,.'\s]\d{3})*([.,]\d+)?\s?[%€)-]?")
-_POINT_AND_THREE_DIGITS = re.compile(r"[-+−]?[1-9]\d{0,2}\.\d{3}")
-_WORDS = {"true": True, "false": False, "inf": math.inf, "-inf": -math.inf}
-_MISSING = {"", "nan", "na", "n/a", "#n/a", "null"}
+from raytrain.data.shards import Array
 
-
-def parse_cell(value: Any) -> Any:
-    """A number, an array of numbers, None if it is missing, or else its text."""
-    if isinstance(value, str):
-        text = value.strip().replace("−", "-")
-        if _WHOLE.fullmatch(text):
-            return int(text)
-        if _DECIMAL.fullmatch(text) and not re.match(r"[-+]?0\d", text):
-            return float(text)
-        if _DECIMAL_COMMA.fullmatch(text):
-            return float(text.replace(",", "."))
-        if not text.startswith("["):
-            return None if text.lower() in _MISSING else _WORDS.get(text.lower(), _tidy(value))
-        try:
-            value = json.loads(text)
-        except (ValueError, RecursionError):
-            return text
-    if isinstance(value, list | np.ndarray):
-        try:
-            array = np.asarray(value)
-        except ValueError:
-            return str(value)
-        return array if array.dtype.kind in "biuf" and array.size else str(value)
-    if value is None or isinstance(value, int | float):
-        return None if value != value else value
-    return parse_cell(str(value))
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_ZONE = r"(Z|[-+]\d\d(:?\d\d)?)"
+# The first that fits. As names, the last two would train without a complaint.
+_KINDS = {
+    "whole": r"[-+]?(0|[1-9]\d*)",
+    "decimal": r"[-+]?(((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf(inity)?)",
+    "missing": r"|nan|nat|na|n/a|#n/a|null",
+    "bool": r"true|false",
+    "comma": r"[-+]?((0|[1-9]\d{3,}),\d+|[1-9]\d*,(\d\d?|\d{4,}))(e[-+]?\d+)?",
+    "time": rf"\d{{4}}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?{_ZONE}?)?",
+    "list": r"(?s)\[\s*([-\d\[\]'\"]|true|false|nan).*",
+    "name": r"\d+",
+    "unclear date": r"(\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/.]\d\d?[-/.]\d\d|\d\d?:\d\d|-?\d+ days?,? \d).*|\d{4}[-/]\d\d"
+    rf"|([a-z]+,? )?(\d\d?[a-z]{{0,2}}[-/. ]+{_MONTH}|{_MONTH} \d\d?[a-z]{{0,2}})[-/, ]+\d\d.*|{_MONTH}[- ]\d{{4}}",
+    "unclear number": r"[-+(]?[$€£]?\pZ?-?\d+([,.'\pZ]\d{3})*([.,]\d+)?\pZ?[%€)-]?",
+}
 
 
-def as_name(value: Any) -> str:
-    """The same for 3, 3.0 and "3"."""
-    cell = parse_cell(value)
-    if cell is None:
-        return value.strip() if isinstance(value, str) else ""
-    if isinstance(cell, float) and cell.is_integer():
-        return str(int(cell))
-    return str(cell).lower() if isinstance(cell, bool) else str(cell)
+def classified(values: Sequence[Any]) -> tuple[Any, Array]:
+    """The cells as Arrow's text, and the kind of each."""
+    cells = ("" if each is None else "[]" if isinstance(each, list | np.ndarray) else str(each) for each in values)
+    text = pc.replace_substring(pc.utf8_trim_whitespace(pa.array(cells, pa.large_string())), "−", "-")
+    kinds = np.full(len(text), "name", object)
+    left = np.arange(len(text))
+    for kind, pattern in _KINDS.items():
+        if left.size:
+            fits = np.asarray(pc.match_substring_regex(text.take(left), f"^({pattern})$", ignore_case=True))
+            kinds[left[fits]] = kind
+            left = left[~fits]
+    return text, kinds
 
 
-def looks_like_a_number(text: str) -> bool:
-    """As 1,234 or 15% does. Taken for names, such values would train without a complaint."""
-    return bool(_WRITTEN_NUMBER.fullmatch(text)) and not text.isdigit()
+def as_numbers(text: Any, kinds: Array) -> Array:
+    """A time gives its seconds since 1970, in UTC unless it has a zone. Raises ValueError if a cell has no number."""
+    present = set(kinds)
+    text = pc.if_else(kinds == "missing", None, pc.utf8_ltrim(text, "+"))
+    if "time" in present:
+        text = pc.replace_substring_regex(pc.utf8_upper(text), r"^(.{10})$", r"\1T00:00")
+        text = pc.replace_substring_regex(text, r"^(.{10}[T ][\d:.]+)$", r"\1Z")
+        microseconds = text.cast(pa.timestamp("us", "UTC")).cast("int64").to_numpy(False)
+        return np.asarray(microseconds / 1e6 if (microseconds % 10**6).any() else microseconds // 10**6)
+    if present == {"bool"}:
+        return np.asarray(text.cast("bool"))
+    if "bool" in present:
+        text = pc.replace_substring(pc.replace_substring(pc.utf8_lower(text), "true", "1"), "false", "0")
+    return np.asarray(pc.replace_substring(text, ",", ".").cast("int64" if present <= {"whole", "bool"} else "float64"))
 
 
-def has_decimal_comma(text: str) -> bool:
-    return "," in text and isinstance(parse_cell(text), float)
-
-
-def may_have_thousands_point(text: str) -> bool:
-    return bool(_POINT_AND_THREE_DIGITS.fullmatch(text.strip()))
-
-
-def _tidy(name: str) -> str:
-    """Forms that look the same are the same name."""
-    return unicodedata.normalize("NFC", name.strip()).replace("\xa0", " ")
+def as_array(value: Any) -> Array | None:
+    """None unless it is a list of numbers, or of such lists of one length."""
+    try:
+        array = np.asarray(json.loads(value) if isinstance(value, str) else value)
+    except (ValueError, RecursionError):
+        return None
+    return array if array.dtype.kind in "biuf" and array.size else None

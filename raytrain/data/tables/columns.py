@@ -5,99 +5,161 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
+from raytrain.data.labels import NO_LABEL, as_name
 from raytrain.data.shards import Array
-from raytrain.data.tables.cells import as_name, looks_like_a_number, parse_cell
+from raytrain.data.tables.cells import as_array, as_numbers, classified
+from raytrain.data.tables.precision import at_risk, needs_float64
 from raytrain.errors import InputError
 
 MAX_CATEGORIES = 1_000_000
+_KINDS = {"names": {"name"}, "times": {"time"}, "lists": {"list"}, "numbers": {"whole", "decimal", "comma", "bool"}}
+_HOLDERS = {kind: holds for holds, kinds in _KINDS.items() for kind in kinds}
+_OR_ELSE = "list the column in data.categories; or leave it out of data.columns."
 
 Where = Callable[[int], str]
 """From an index in a block of values to its place in a message."""
 
 
 class Column:
-    def __init__(
-        self, name: str, is_named: bool | None, allows_missing: bool, fixed: Sequence[str] | None = None
-    ) -> None:
-        """`is_named` is None where the values are to show it. `fixed` are a trained model's categories."""
-        self.name, self.is_named, self._allows_missing, self._is_fixed = (
-            name,
-            is_named,
-            allows_missing,
-            fixed is not None,
-        )
-        self._is_guessed = is_named is None
-        self.codes = {category: index for index, category in enumerate(fixed or ())}
+    """`holds` is None where the values are to show it. `fixed` are a trained model's categories."""
+
+    def __init__(self, name: str, holds: str | None, allows_missing: bool, fixed: Sequence[str] | None = None) -> None:
+        self.name = name
+        self.holds = holds
+        self.is_label = False
         self.shape: tuple[int, ...] | None = None
-        self._kinds: set[str] = set()
+        self.codes = {as_name(category): index for index, category in enumerate(fixed or ())}
+        self.places: dict[str, str] = {}
+        """Where each of a label column's names first occurs."""
+        self.marks: dict[str, tuple[str, str]] = {}
+        """The first cell with a decimal comma, and the first whose point may mark thousands, with their places."""
+        self._allows_missing = allows_missing
+        self._is_fixed = fixed is not None
+        self._is_guessed = holds is None
+        self._types: set[str] = set()
+        self._at_risk = [np.zeros(0)]
+        self._too_long: str | None = None
+
+    def guess(self, values: Sequence[Any]) -> None:
+        """By the majority, so that a message points at the odd cell even when that comes first."""
+        kinds = classified(values)[1]
+        if votes := [_HOLDERS.get(kind, "numbers") for kind in kinds if kind != "missing"]:
+            self.holds = statistics.mode(votes)
+        if self.holds == "lists":
+            self.shape = getattr(as_array(values[list(kinds).index("list")]), "shape", None)
 
     @property
-    def dtype(self) -> str:
-        if self.is_named:
-            return "int64"
-        return "float32" if "f" in self._kinds else "bool" if self._kinds == {"b"} else "int64"
+    def has_floats(self) -> bool:
+        return "f" in self._types
+
+    def dtype(self, joins_floats: bool) -> str:
+        """Whole numbers that are joined with decimals must survive as floats too."""
+        values = np.concatenate(self._at_risk)
+        are_ids = bool((values % 1 == 0).all() and (abs(values) < 2**63).all())
+        if self.has_floats or joins_floats:
+            if self._too_long:
+                raise InputError(f"{self._too_long} is too long to go with decimals or gaps. Shorten it; or {_OR_ELSE}")
+            if needs_float64(values, not joins_floats and (are_ids or self.holds == "times")):
+                return "float64"
+        return "float32" if self.has_floats else "bool" if self._types == {"b"} else "int64"
 
     def categories(self) -> list[str]:
         """In an order that does not depend on the order of the rows."""
         if self._is_fixed:
             return list(self.codes)
-        are_numbers = all(isinstance(parse_cell(name), int | float) for name in self.codes)
-        return sorted(self.codes, key=parse_cell if are_numbers else str)
+        names = sorted(self.codes)
+        text, kinds = classified(names)
+        if set(kinds) <= _KINDS["numbers"]:
+            return [names[index] for index in np.argsort(as_numbers(text, kinds), kind="stable")]
+        return names
 
     def read(self, values: Sequence[Any], where: Where) -> Array:
         """Numbers; or for names, codes in the order that they were first seen."""
-        cells = [parse_cell(value) for value in values]
-        if self.is_named is None:
-            # By the majority, so that a message points at the odd cell even when that comes first.
-            votes = [isinstance(cell, str) and not looks_like_a_number(cell) for cell in cells if cell is not None]
-            self.is_named = statistics.mode(votes or [False])
-        for index, cell in enumerate(cells):
-            is_text = isinstance(cell, str)
-            if (
-                cell is not None
-                and (is_text != self.is_named or (is_text and looks_like_a_number(cell)))
-                and (self._is_guessed or not self.is_named)
-            ):
-                raise self._not_uniform(values[index], where(index))
-        return self._coded(values, where) if self.is_named else self._numbers(cells, where)
+        text, kinds = classified(values)
 
-    def _not_uniform(self, value: Any, place: str) -> InputError:
-        problem = (
-            "a number among names" if self.is_named and not isinstance(parse_cell(value), str) else "not a plain number"
-        )
-        return InputError(
-            f"{place}: {str(value)[:40]!r} in the column {self.name} is {problem}. Write numbers as 1234.5; "
-            "or list the column in data.categories; or leave it out of data.columns."
-        )
+        def cell(index: int) -> str:
+            return f"{where(index)}: {str(values[index])[:40]!r} in the column {self.name}"
+
+        allowed = {"missing", *_KINDS[self.holds or "numbers"]}
+        if self.holds == "times" and not self._is_guessed and "time" not in kinds:
+            allowed |= _KINDS["numbers"]  # A served model is sent the seconds.
+        if (odd := set(kinds) - allowed) and (self._is_guessed or self.holds != "names"):
+            index = min(map(list(kinds).index, odd))
+            raise InputError(f"{cell(index)} is {self._problem(kinds[index])}; or {_OR_ELSE}")
+        if self.holds == "names":
+            return self._coded(
+                [str(each).lower() if kind == "bool" else each for each, kind in zip(values, kinds, strict=True)], where
+            )
+        numbers = self._lists(values, kinds, cell) if self.holds == "lists" else self._numbers(text, kinds, cell)
+        if not self._allows_missing and (gaps := np.argwhere(np.isnan(numbers))).size:
+            raise InputError(f"{where(gaps[0, 0])}: {self.name} has no value. Fill it in, or set data.missing=nan.")
+        points = np.asarray(pc.match_substring_regex(text, r"^[-+]?[1-9]\d{0,2}\.\d{3}$"))
+        for mark, found in (("comma", kinds == "comma"), ("point", points)):
+            if mark not in self.marks and found.any() and isinstance(value := values[found.argmax()], str):
+                self.marks[mark] = where(int(found.argmax())), value
+        self._types.add(numbers.dtype.kind)
+        self._at_risk.append(at_risk(numbers))
+        return numbers
+
+    def _problem(self, kind: str) -> str:
+        if kind == "unclear date" or self.holds == "times":
+            return "not a plain date. Write dates as 2024-01-31 or 2024-01-31 09:30:00"
+        if self.holds == "numbers" or kind == "unclear number":
+            return "not a plain number. Write numbers as 1234.5"
+        return f"a {_HOLDERS[kind][:-1]} among {self.holds}. Correct it"
 
     def _coded(self, values: Sequence[Any], where: Where) -> Array:
         names = [as_name(value) for value in values]
         for index, name in enumerate(names):
-            if name not in self.codes:
-                if self._is_fixed:
-                    raise InputError(
-                        f"{where(index)}: the model has never seen {name!r} in {self.name}. Remove the row."
-                    )
+            if self.is_label and not name:
+                raise InputError(f"{where(index)}: {self.name} has no class. Fill it in, or remove the row.")
+            if name not in self.codes and not self._is_fixed:
                 self.codes[name] = len(self.codes)
+                if self.is_label:
+                    self.places[name] = where(index)
+            elif name not in self.codes and not (self.is_label and name == NO_LABEL):
+                raise InputError(f"{where(index)}: the model has never seen {name!r} in {self.name}. Remove the row.")
         if len(self.codes) > MAX_CATEGORIES:
             raise InputError(f"{self.name} has over {MAX_CATEGORIES:,} different names. Leave it out of data.columns.")
-        self.shape = ()
-        return np.array([self.codes[name] for name in names], np.int64)
+        return np.array([self.codes.get(name, -1) for name in names], np.int64)
 
-    def _numbers(self, cells: list[Any], where: Where) -> Array:
-        for index, cell in enumerate(cells):
-            if not self._allows_missing and (cell is None or (isinstance(cell, np.ndarray) and np.isnan(cell).any())):
-                raise InputError(f"{where(index)}: {self.name} has no value. Fill it in, or set data.missing=nan.")
-            shape = getattr(cell, "shape", ())
-            if self.shape is None and cell is not None:
-                self.shape = shape
-            if cell is not None and shape != self.shape:
+    def _numbers(self, text: Any, kinds: Array, cell: Where) -> Array:
+        try:
+            numbers = as_numbers(text, kinds)
+        except ValueError:
+            raise InputError(
+                f"{cell(_first_unreadable(text, kinds))} is out of range. Correct it; or {_OR_ELSE}"
+            ) from None
+        for index in np.flatnonzero(abs(numbers.astype(np.float64)) >= 2**53):
+            written = text[index].as_py()
+            if np.isinf(numbers[index]) and written[-1].isdigit():
+                raise InputError(f"{cell(index)} is out of range. Correct it; or {_OR_ELSE}")
+            if kinds[index] == "whole" and int(written) != float(written):
+                self._too_long = self._too_long or cell(index)
+                break
+        return numbers
+
+    def _lists(self, values: Sequence[Any], kinds: Array, cell: Where) -> Array:
+        arrays = []
+        for index, value in enumerate(values):
+            array = np.full(self.shape or (), np.nan) if kinds[index] == "missing" else as_array(value)
+            if array is None:
+                raise InputError(f"{cell(index)} is not a list of numbers. Correct it; or {_OR_ELSE}")
+            if array.shape != self.shape:
                 raise InputError(
-                    f"{where(index)}: {self.name} has the shape {shape} here, and {self.shape} above. "
+                    f"{cell(index)} has the shape {array.shape}, and others {self.shape}. "
                     "Pad the lists to one length, or use a Dataset of your own."
                 )
-        self.shape = self.shape or ()
-        numbers = np.array([np.full(self.shape, np.nan) if cell is None else cell for cell in cells])
-        self._kinds.add("f" if numbers.dtype == object else numbers.dtype.kind)
-        return numbers.astype(float) if numbers.dtype == object else numbers
+            arrays.append(array)
+        return np.array(arrays)
+
+
+def _first_unreadable(text: Any, kinds: Array) -> int:
+    for index in range(len(text)):
+        try:
+            as_numbers(text[index : index + 1], kinds[index : index + 1])
+        except ValueError:
+            return index
+    return 0

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from raytrain.data.schema import Schema
-from raytrain.data.shards import Columns
+from raytrain.data.shards import Array, Columns
 from raytrain.data.tables.columns import Column
+from raytrain.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -16,23 +17,28 @@ class TableSchema(Schema):
     tensors: dict[str, str | list[str]]
     """For each tensor its column, or the columns that are joined in it."""
     columns: dict[str, dict[str, Any]]
-    """Each one's `dtype` and `shape`, and its `categories` if it holds names."""
+    """Each one's `dtype` and `shape`, its `categories` if it holds names, and `holds` if it holds times."""
     label: str | None
     weight: str | None
 
     def reader(self, column: str, allows_missing: bool) -> Column:
-        categories = self.columns[column].get("categories")
-        return Column(column, categories is not None, allows_missing, categories)
+        described = self.columns[column]
+        holds = "names" if "categories" in described else "lists" if described["shape"] else "numbers"
+        reader = Column(column, described.get("holds", holds), allows_missing, described.get("categories"))
+        reader.shape = tuple(described["shape"])
+        reader.is_label = column == self.tensors.get(self.label or "")
+        return reader
 
     def joined(self, columns: Columns, names: list[str] | None = None) -> Columns:
         """The tensors, or those with these `names`, from columns that hold final codes."""
         tensors = {}
         for name in names or self.tensors:
             sources = self.tensors[name]
-            parts = [columns[each].astype(self.columns[each]["dtype"]) for each in _listed(sources)]
+            dtypes = {self.columns[each]["dtype"] for each in _listed(sources)}
+            dtype = max(dtypes & {"float32", "float64"}, default="int64") if isinstance(sources, list) else dtypes.pop()
+            parts = [_cast(columns[each], dtype, each) for each in _listed(sources)]
             if isinstance(sources, list):
-                dtype = "float32" if any(part.dtype.kind == "f" for part in parts) else "int64"
-                parts = [np.concatenate([part.reshape(len(part), -1) for part in parts], 1, dtype=dtype)]
+                parts = [np.concatenate([part.reshape(len(part), -1) for part in parts], 1)]
             tensors[name] = parts[0]
         return tensors
 
@@ -65,6 +71,15 @@ class TableSchema(Schema):
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "TableSchema":
         return cls(dict(values["tensors"]), values["columns"], values["label"], values["weight"])
+
+
+def _cast(values: Array, dtype: str, column: str) -> Array:
+    """New rows for a trained model may not fit the type that it was trained on."""
+    with np.errstate(all="ignore"):
+        cast = values.astype(dtype)
+    if (lost := np.isinf(cast) != np.isinf(values) if cast.dtype.kind == "f" else cast != values).any():
+        raise InputError(f"The model takes {column} as {dtype}, which cannot hold {values[lost][0]}. Correct the row.")
+    return cast
 
 
 def _listed(sources: str | list[str]) -> list[str]:

@@ -1,0 +1,42 @@
+"""Chooses the rows to validate on. Rows with equal inputs stay together, or validation would score what was learnt."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from raytrain.data.shards import Array
+
+
+def hold_out(digests: Array, classes: Array, count: int, note: Callable[[str], None]) -> Array:
+    """Marks up to `count` rows, the first that fit, with the same share of each class. Each keeps a row to train on."""
+    if count <= 0:
+        return np.zeros(len(digests), bool)
+    _, firsts, groups, sizes = np.unique(digests, return_index=True, return_inverse=True, return_counts=True)
+    totals = np.bincount(classes)
+    room = _quotas(totals, count)
+    held = np.zeros(len(sizes), bool)
+    for group in np.argsort(firsts):
+        if not count:
+            break
+        if sizes[group] <= room[label := classes[firsts[group]]]:
+            held[group] = True
+            room[label] -= sizes[group]
+            count -= sizes[group]
+    if not held.any() and (spare := np.flatnonzero(2 * sizes < totals[classes[firsts]])).size:
+        held[spare[sizes[spare].argmin()]] = True  # A few rows too many serve better than no validation.
+    rows: Array = held[groups]
+    if rows.any():
+        note(f"data.valid is unset, so {rows.sum():,} of {len(rows):,} examples are held out to validate.")
+    else:
+        note("data.valid is unset, and too few examples differ to hold any out. There is no validation.")
+    return rows
+
+
+def _quotas(totals: Array, count: int) -> Array:
+    exact = totals * count / totals.sum()
+    quotas: Array = exact.astype(np.int64)
+    # Classes with none yet come first, and then the largest remainders.
+    for label in np.lexsort((quotas - exact, quotas > 0)):
+        if quotas.sum() < count and quotas[label] < min(exact[label], totals[label] - 1):
+            quotas[label] += 1
+    return quotas
