@@ -1,5 +1,6 @@
 """Chooses the rows to validate on. Rows with equal inputs stay together, or validation would score what was learnt."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -15,13 +16,15 @@ def hold_out(digests: Array, classes: Array, count: int, note: Callable[[str], N
     totals = np.bincount(classes)
     room = _quotas(totals, count)
     held = np.zeros(len(sizes), bool)
+    by_group, ends = classes[np.argsort(groups)], np.cumsum(sizes)
     for group in np.argsort(firsts):
-        if not count:
-            break
-        if sizes[group] <= room[label := classes[firsts[group]]]:
+        needed = Counter(by_group[ends[group] - sizes[group] : ends[group]].tolist()).items()
+        if all(times <= room[label] for label, times in needed):
             held[group] = True
-            room[label] -= sizes[group]
-            count -= sizes[group]
+            for label, times in needed:
+                room[label] -= times
+            if not (count := count - sizes[group]):
+                break
     if not held.any() and (spare := np.flatnonzero(2 * sizes < totals[classes[firsts]])).size:
         held[spare[sizes[spare].argmin()]] = True  # A few rows too many serve better than no validation.
     rows: Array = held[groups]

@@ -1,6 +1,7 @@
 """What a class or a category is called, and which labels are not one class. For images and tables alike."""
 
 import json
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -14,7 +15,7 @@ NO_LABEL = "-1"
 
 def as_name(value: object) -> str:
     """The same for forms that look the same, and for 3, 3.0 and "3". Empty if there is no value."""
-    if value is None or value != value:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
     text = " ".join(unicodedata.normalize("NFC", text).split())
@@ -46,7 +47,7 @@ def require_single_labels(places: Mapping[str, str], setting: str) -> None:
     for name, place in places.items():
         words, phrases = set(re.split(r"[ +/&]+", name)), set(name.split(", "))
         if (
-            re.search(r"[;|]|,\S|^\[.*\]$", name)
+            re.search(r"[;|]|,\S|^\[.* .*\]$", name)
             or (len(words) > 1 and all(word in places for word in words))
             or (len(phrases) > 1 and all(uses[phrase] > 1 for phrase in phrases))
         ):

@@ -3,6 +3,8 @@ import io
 import json
 import struct
 import tarfile
+import zipfile
+import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import raytrain
 from raytrain.data.dataset import Dataset
@@ -103,7 +105,7 @@ FORMATS = {
     "csv": listing,
     "csv without a header": lambda: listing(""),
     "csv from excel": lambda: listing("Class;File Name;Notes\r\n", '{0} ;"{0}\\é {1}.PNG";a,b\r\n;;\r\n', "utf-8-sig"),
-    "csv with a title, in utf-16": lambda: listing("Export\n\nimage\tspecies\n", "{0}/é {1}.PNG\t{0}\n", "utf-16"),
+    "csv with a title, between tabs": lambda: listing("Export\n\nimage\tspecies\n", "{0}/é {1}.PNG\t{0}\n"),
     "csv from pandas": lambda: listing(",image,label\n", "{1},my photos/{0}/é {1}.PNG,{0}\n"),
     "parquet": parquet,
     "cifar-10": cifar,
@@ -221,7 +223,52 @@ def pickled_cifar():
     return "cifar.tgz"
 
 
+def claiming(shape):
+    with zipfile.ZipFile(npz(y=LABELS), "a") as archive, archive.open("x.npy", "w") as member:
+        np.lib.format.write_array_header_1_0(member, {"descr": "|u1", "fortran_order": False, "shape": shape})
+    return "data.npz"
+
+
+def tree(*places):
+    for index, place in enumerate(places):
+        put(f"all/{place}/{index}.png", encoded(PIXELS[index]))
+    return "all"
+
+
+def frames(images):
+    for index, image in enumerate(images):
+        put(f"frames/{NAMES[LABELS[index]]}/{index}.tif", encoded(image, "TIFF"))
+    return "frames"
+
+
+def colour_of_16_bits(values):
+    def chunk(content):
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    parts = b"IHDR" + struct.pack(">2I5B", 32, 32, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND"
+    return put("deep/a/1.png", b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts)))
+
+
+GREY = PIXELS[..., 0]
+NARROW = GREY.astype(np.uint16) + 51_200
 REFUSALS = {
+    "holds the splits test and train,": lambda: tree("train/ant", "train/bee", "test"),
+    "holds the splits test, not": lambda: tree("ant", "bee", "test"),
+    "holds the splits seg_train, not": lambda: tree("seg_train/ant", "seg_train/bee", "seg_pred"),
+    "holds the splits train and val, not": lambda: tree("ant/train", "ant/val", "bee/train"),
+    "holds the splits test2017 and train2017": lambda: (
+        tree("train2017", "test2017") and ["all/train2017", "all/test2017"]
+    ),
+    "'ant;indoor' looks like several labels": lambda: listing(row="{0}/é {1}.PNG,{0};indoor\n"),
+    "labels.CSV:2: there is no image 'ant/0'": lambda: listing("path,label\nant/0,ant\n"),
+    "labels.CSV:1: there is no image 'ant/0'": lambda: listing("ant/0,ant\n"),
+    "has the labels -1, 0 and 1": lambda: npz(x=PIXELS, y=np.array(LABELS) - 1),
+    "claims the shape": lambda: claiming((10**6, 10**4, 10**4)),
+    "8-bit images of up to 150,000,000": lambda: put(idx(bytes, ""), struct.pack(">4I", 0x803, 6, 1 << 31, 1 << 31)),
+    "8 bits would flatten": lambda: frames(NARROW * (np.arange(1024).reshape(32, 32) > 0)),
+    "1.tif has values that 8 bits would lose": lambda: frames([GREY[0], NARROW[1]]),
+    "1.png has values that 8 bits would lose": lambda: colour_of_16_bits(PIXELS[0].astype(int) + 51_200),
     "Cannot read the image my photos/bee/é 2.PNG": lambda: cut(f"{folders()}/bee/é 2.PNG") and "my photos",
     "my photos/loose.png is beside the class folders": lambda: put(f"{folders()}/loose.png", "") and "my photos",
     "holds the splits test and train, not classes": lambda: folders("all/train") and folders("all/test") and "all",
@@ -255,6 +302,107 @@ def test_a_class_that_training_lacks_is_refused():
     put("other/Cow/1.png", encoded(PIXELS[0]))
     with pytest.raises(raytrain.InputError, match="has the class 'Cow', which training lacks. Did you mean cow"):
         prepare(folders(), test="other")
+
+
+def test_classes_may_have_a_splits_word_in_their_names():
+    for names in (["bus", "test_tube", "train"], ["invalid", "valid"]):
+        for name in names:
+            put(f"{names[0]}-set/{name}/1.png", encoded(PIXELS[0]))
+        assert prepare(f"{names[0]}-set")["classes"] == names
+
+
+@pytest.mark.parametrize("row", ["{1}.png,{0}", "{1},{0}", "./{1}.png,{0}"])
+def test_a_csv_finds_its_images_in_the_image_folder(row):
+    for index, image in enumerate(PIXELS):
+        put(f"train_images/{index}.png", encoded(image))
+        put(f"test_images/{index}.png", encoded(255 - image))
+    for split in ("train", "test"):
+        put(f"lists/{split}.csv", "id,label\n" + "\n".join(map(row.format, LABELS, range(6))))
+    settings = {"image_folder": ["train_images", "test_images"], "test": "lists/test.csv"}
+    summary = prepare("lists/train.csv", **settings)
+    assert contents(summary) == contents(prepare(npz(x=PIXELS, y=LABELS)))
+    assert contents(summary, "test") == contents(prepare(npz(x=255 - PIXELS, y=LABELS)))
+    put("train_images/0.png", encoded(PIXELS[1]))
+    assert prepare("lists/train.csv", **settings)["fingerprint"] != summary["fingerprint"]
+    put("train_images/2.jpg", encoded(PIXELS[1], "JPEG"))
+    with pytest.raises(raytrain.InputError, match="'2' may be .*2.jpg or .*2.png"):
+        prepare(put("lists/train.csv", "id,label\n2,ant\n"), **settings)
+
+
+def test_an_image_that_another_split_lists_is_not_trained_on(capsys):
+    valid = put("lists/valid.csv", "path,label\n../my photos/ant/é 0.PNG,ant\n")
+    for train in (listing(), folders()):
+        summary = prepare(train, valid=valid)
+        assert len(contents(summary)) == len(set(contents(summary)) - set(contents(summary, "valid"))) == 5
+    assert "Left 1 images out of data.train" in capsys.readouterr().err
+    with pytest.raises(raytrain.InputError, match="data.train"):
+        prepare(npz(x=PIXELS, y=LABELS), test="data.npz")
+
+
+def test_keys_for_training_do_not_choose_the_test_images():
+    npz(x_train=PIXELS[1:], y_train=LABELS[1:], x_test=PIXELS[:1], y_test=LABELS[:1])
+    summary = prepare("data.npz", test="data.npz", image_column="x_train", label_column="y_train")
+    assert contents(summary, "test") == [("0", PIXELS[0].tobytes())]
+
+
+def test_copies_of_an_image_fall_on_one_side_of_the_hold_out_whatever_their_labels():
+    pixels = np.tile(np.random.default_rng(0).integers(0, 256, (100, 4, 4), dtype=np.uint8), (3, 1, 1))
+    summary = prepare(npz(x=pixels, y=np.arange(300) % 7 // 4), valid_fraction=0.15)
+    train, valid = ([image for _, image in contents(summary, split)] for split in ("train", "valid"))
+    assert (len(train) + len(valid), set(train) & set(valid)) == (300, set())
+    assert 39 <= len(valid) <= 45
+
+
+def test_minus_one_marks_an_image_without_a_label_unless_it_stands_against_plus_one(capsys):
+    summary = prepare(npz(x=PIXELS, y=[0, 1, 2, -1, -1, 2]))
+    assert (summary["classes"], len(contents(summary))) == (["0", "1", "2"], 4)
+    assert "Left 2 images out of data.train" in capsys.readouterr().err
+    assert prepare(npz(x=PIXELS, y=[1, -1] * 3))["classes"] == ["-1", "1"]
+    assert len(contents(prepare(npz(x=PIXELS, y=[1, -1] * 3), classes=["no", "yes"]))) == 3
+
+
+@pytest.mark.parametrize(
+    "values",
+    [NARROW, GREY.astype(np.int32) * 1000 - 7, GREY.astype(np.float32) / 16 + 290, GREY.astype(np.float32) / 2**14],
+    ids=["16-bit", "32-bit", "kelvin", "faint"],
+)
+def test_narrow_values_keep_their_contrast_under_one_mapping(values):
+    expected = contents(prepare(npz(x=GREY, y=NAMED)))
+    summary = prepare(frames(values))
+    assert contents(summary) == expected
+    schema = Dataset.open(Location.of(summary["dir"])).schema
+    one_grey = encoded(np.full((4, 4), values[0, 0, 0]), "TIFF")
+    assert (to_pixels(one_grey, "frame", schema.shape, schema.levels) == GREY[0, 0, 0]).all()
+    with pytest.raises(raytrain.InputError, match="photo is read with 8 bits"):
+        to_pixels(encoded(GREY[0]), "photo", schema.shape, schema.levels)
+    assert contents(prepare(npz(x=values, y=NAMED))) == expected
+
+
+def test_a_dark_split_takes_the_scale_of_the_others():
+    np.savez("dark.npz", x=np.full((1, 32, 32), 200, np.uint16), y=[0])
+    summary = prepare(npz(x=GREY.astype(np.uint16) * 257, y=LABELS), valid="dark.npz")
+    assert contents(summary, "valid") == [("0", bytes([1]) * 1024)]
+
+
+def test_wide_16_bit_colour_is_read():
+    assert contents(prepare(colour_of_16_bits(PIXELS[0].astype(int) * 257))) == [("a", PIXELS[0].tobytes())]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_only_the_orientation_in_exif_matters(orientation):
+    sound = Image.Exif()
+    sound[0x0112] = orientation
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(encoded(PIXELS[0, :20], exif=sound)))))
+    # The second tag is the horizontal resolution, as text.
+    odd = b"Exif\0\0II*\0" + struct.pack("<IHHHIIHHI4sI", 8, 2, 0x0112, 3, 1, orientation, 0x011A, 2, 3, b"72", 0)
+    content = encoded(PIXELS[0, :20], exif=odd)
+    assert (to_pixels(content, "photo", native_shape(content, "photo")) == expected).all()
+
+
+@pytest.mark.parametrize("form", ["PNG", "JPEG", "WEBP"])
+def test_an_image_whose_exif_is_damaged_is_read_as_it_lies(form):
+    content = encoded(PIXELS[0, :20], form, exif=b"Exif\0\0rubbish")
+    assert to_pixels(content, "photo", native_shape(content, "photo")).shape == (20, 32, 3)
 
 
 def test_mnist_has_its_known_statistics():

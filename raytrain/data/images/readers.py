@@ -3,11 +3,9 @@
 import re
 import struct
 import tarfile
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import pyarrow as pa
 
@@ -76,14 +74,13 @@ def read_examples(files: list[Source], reading: Reading) -> Iterator[Example]:
 def companions(settings: ImageSettings, files: list[Source]) -> list[Source]:
     """The other files that reading these will open."""
     found = list(filter(None, [names_source(settings)]))
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
-        for file in _containers(files):
-            if (reader := _reader(file)) is read_listing:
-                found += [image for image, _ in listed_images(file, settings, Path(scratch))]
-            elif reader is read_idx:
-                found.append(labels_beside(file))
-            elif reader is read_cifar_batch:
-                found.append(names_beside(file, settings.label_column))
+    for file in _containers(files):
+        if (reader := _reader(file)) is read_listing:
+            found += [each.picture for each in listed_images(file, settings) if isinstance(each.picture, Source)]
+        elif reader is read_idx:
+            found.append(labels_beside(file))
+        elif reader is read_cifar_batch:
+            found.append(names_beside(file, settings.label_column))
     return found
 
 

@@ -20,7 +20,7 @@ _KINDS = {
     "bool": r"true|false",
     "comma": r"[-+]?((0|[1-9]\d{3,}),\d+|[1-9]\d*,(\d\d?|\d{4,}))(e[-+]?\d+)?",
     "time": rf"\d{{4}}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?{_ZONE}?)?",
-    "list": r"(?s)\[\s*([-\d\[\]'\"]|true|false|nan).*",
+    "list": r"(?s)\[\s*([-\d\[\]'\"]|true|false|nan)(.*\])?",
     "name": r"\d+",
     "unclear date": r"(\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/.]\d\d?[-/.]\d\d|\d\d?:\d\d|-?\d+ days?,? \d).*|\d{4}[-/]\d\d"
     rf"|([a-z]+,? )?(\d\d?[a-z]{{0,2}}[-/. ]+{_MONTH}|{_MONTH} \d\d?[a-z]{{0,2}})[-/, ]+\d\d.*|{_MONTH}[- ]\d{{4}}",
@@ -30,7 +30,9 @@ _KINDS = {
 
 def classified(values: Sequence[Any]) -> tuple[Any, Array]:
     """The cells as Arrow's text, and the kind of each."""
-    cells = ("" if each is None else "[]" if isinstance(each, list | np.ndarray) else str(each) for each in values)
+    cells = (
+        "" if each is None else "[]" if isinstance(each, list | dict | np.ndarray) else str(each) for each in values
+    )
     text = pc.replace_substring(pc.utf8_trim_whitespace(pa.array(cells, pa.large_string())), "−", "-")
     kinds = np.full(len(text), "name", object)
     left = np.arange(len(text))

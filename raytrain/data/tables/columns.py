@@ -67,13 +67,9 @@ class Column:
 
     def categories(self) -> list[str]:
         """In an order that does not depend on the order of the rows."""
-        if self._is_fixed:
-            return list(self.codes)
         names = sorted(self.codes)
-        text, kinds = classified(names)
-        if set(kinds) <= _KINDS["numbers"]:
-            return [names[index] for index in np.argsort(as_numbers(text, kinds), kind="stable")]
-        return names
+        are_numbers = set(classified(names)[1]) <= {"whole", "decimal"}
+        return sorted(names, key=float) if are_numbers else names
 
     def read(self, values: Sequence[Any], where: Where) -> Array:
         """Numbers; or for names, codes in the order that they were first seen."""
@@ -89,10 +85,8 @@ class Column:
             index = min(map(list(kinds).index, odd))
             raise InputError(f"{cell(index)} is {self._problem(kinds[index])}; or {_OR_ELSE}")
         if self.holds == "names":
-            return self._coded(
-                [str(each).lower() if kind == "bool" else each for each, kind in zip(values, kinds, strict=True)], where
-            )
-        numbers = self._lists(values, kinds, cell) if self.holds == "lists" else self._numbers(text, kinds, cell)
+            return self._coded(values, kinds, where)
+        numbers = self._lists(values, kinds, where) if self.holds == "lists" else self._numbers(text, kinds, cell)
         if not self._allows_missing and (gaps := np.argwhere(np.isnan(numbers))).size:
             raise InputError(f"{where(gaps[0, 0])}: {self.name} has no value. Fill it in, or set data.missing=nan.")
         points = np.asarray(pc.match_substring_regex(text, r"^[-+]?[1-9]\d{0,2}\.\d{3}$"))
@@ -110,9 +104,15 @@ class Column:
             return "not a plain number. Write numbers as 1234.5"
         return f"a {_HOLDERS[kind][:-1]} among {self.holds}. Correct it"
 
-    def _coded(self, values: Sequence[Any], where: Where) -> Array:
+    def _coded(self, values: Sequence[Any], kinds: Array, where: Where) -> Array:
         names = [as_name(value) for value in values]
         for index, name in enumerate(names):
+            if kinds[index] == "bool":
+                name = names[index] = name.lower()
+            elif self._is_fixed and name not in self.codes and kinds[index] in ("decimal", "comma"):
+                name = names[index] = as_name(
+                    float(name.replace(",", ".").replace("−", "-"))
+                )  # It may know 1.50 as 1.5.
             if self.is_label and not name:
                 raise InputError(f"{where(index)}: {self.name} has no class. Fill it in, or remove the row.")
             if name not in self.codes and not self._is_fixed:
@@ -141,15 +141,15 @@ class Column:
                 break
         return numbers
 
-    def _lists(self, values: Sequence[Any], kinds: Array, cell: Where) -> Array:
+    def _lists(self, values: Sequence[Any], kinds: Array, where: Where) -> Array:
         arrays = []
         for index, value in enumerate(values):
             array = np.full(self.shape or (), np.nan) if kinds[index] == "missing" else as_array(value)
             if array is None:
-                raise InputError(f"{cell(index)} is not a list of numbers. Correct it; or {_OR_ELSE}")
+                raise InputError(f"{where(index)}: {self.name} is not a list of numbers. Correct it; or {_OR_ELSE}")
             if array.shape != self.shape:
                 raise InputError(
-                    f"{cell(index)} has the shape {array.shape}, and others {self.shape}. "
+                    f"{where(index)}: {self.name} has the shape {array.shape} here, and {self.shape} above. "
                     "Pad the lists to one length, or use a Dataset of your own."
                 )
             arrays.append(array)

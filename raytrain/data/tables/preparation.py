@@ -148,14 +148,15 @@ class _Reader:
 
     def _require_one_decimal_mark(self) -> None:
         """In a file with decimal commas, 1.234 may be a thousand times what it seems."""
-        marks = {}
+        marks: dict[str, tuple[str, str]] = {}
         for column in self.columns.values():
             marks |= column.marks
             column.marks = {}
         if len(marks) > 1:
+            place, point = marks["point"]
             raise InputError(
-                f"{marks['point'][0]}: the point in {marks['point'][1]!r} may mark thousands, since {marks['comma'][1]!r} "
-                "has a decimal comma. Save the file without thousands separators, and with one kind of decimal mark."
+                f"{place}: the point in {point!r} may mark thousands, since {marks['comma'][1]!r} has a "
+                "decimal comma. Save the file without thousands separators, and with one kind of decimal mark."
             )
 
     def _blocks(self, split: str, file: Source) -> Iterator[tuple[dict[str, list[Any]], Where]]:
