@@ -11,6 +11,7 @@ from raytrain.errors import InputError
 
 def read_array(archive: np.lib.npyio.NpzFile, name: str, where: str) -> Array:
     """NumPy sets aside what the header asks for before it reads a value."""
+    assert archive.zip is not None
     member = archive.zip.getinfo(archive.zip.namelist()[archive.files.index(name)])
     with archive.zip.open(member) as stream:
         is_first_version = np.lib.format.read_magic(stream) == (1, 0)

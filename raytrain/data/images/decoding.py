@@ -74,9 +74,8 @@ def _batched(
     size = 0
     for example in examples:
         batch.append(example)
-        size += image_bytes + (
-            memoryview(example.picture).nbytes if isinstance(example.picture, bytes | np.ndarray) else 0
-        )
+        picture = example.picture
+        size += image_bytes + (len(picture) if isinstance(picture, bytes) else getattr(picture, "nbytes", 0))
         if len(batch) == _MOST_IMAGES or size > _MOST_BYTES:
             log.append(batch)
             yield batch

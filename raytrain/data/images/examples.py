@@ -1,8 +1,7 @@
 """What every reader of images yields, and the choices that they share."""
 
-import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,9 +30,9 @@ class Example:
     """The value of white, if the picture is an array."""
 
     @property
-    def origin(self) -> str:
+    def origin(self) -> Hashable:
         """The same for one stored image, by whatever path it is reached."""
-        return os.path.realpath(self.name)
+        return self.picture.identity if isinstance(self.picture, Source) else self.name
 
 
 @dataclass(frozen=True)

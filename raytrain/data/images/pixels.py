@@ -55,7 +55,7 @@ def depth_of(picture: Picture, name: str, white: float = 255) -> Depth | None:
     with _opened(picture, name) as image:
         if image.mode[0] in _WHITE:
             return Depth.of(np.asarray(image), _WHITE[image.mode[0]], name)
-        if not any(re.search(r";16[BLN]|, 65535\)", str(tile.args)) for tile in image.tile):
+        if not any(re.search(r";16[BLN]|, 65535\)", str(tile.args)) for tile in getattr(image, "tile", ())):
             return None
         # Of 16-bit colour, Pillow keeps only the upper 8 bits.
         upper = Depth.of(np.asarray(image.convert("RGB")) * 256.0, 65535, name)

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -51,7 +51,7 @@ def prepare_images(
     def examples(split: str) -> Iterator[Example]:
         return read_examples(sources[split], Reading(settings, split, staging.scratch, note))
 
-    held_out: set[str] = set()
+    held_out: set[Hashable] = set()
     whites: dict[float, str] = {}
     for example in (each for split in sources if split != "train" and not known for each in examples(split)):
         held_out.add(example.origin)
@@ -98,7 +98,7 @@ def prepare_images(
     return staging.finish(known, {split: {"examples": len(rows.order)} for split, rows in splits.items()})
 
 
-def _without(examples: Iterable[Example], held_out: set[str], note: Callable[[str], None]) -> Iterator[Example]:
+def _without(examples: Iterable[Example], held_out: set[Hashable], note: Callable[[str], None]) -> Iterator[Example]:
     """Two lists may name one image, and two keys one archive that has no splits."""
     is_held: Counter[bool] = Counter()
     for example in examples:

@@ -91,7 +91,7 @@ class Column:
             raise InputError(f"{where(gaps[0, 0])}: {self.name} has no value. Fill it in, or set data.missing=nan.")
         points = np.asarray(pc.match_substring_regex(text, r"^[-+]?[1-9]\d{0,2}\.\d{3}$"))
         for mark, found in (("comma", kinds == "comma"), ("point", points)):
-            if mark not in self.marks and found.any() and isinstance(value := values[found.argmax()], str):
+            if mark not in self.marks and found.any() and isinstance(value := values[int(found.argmax())], str):
                 self.marks[mark] = where(int(found.argmax())), value
         self._types.add(numbers.dtype.kind)
         self._at_risk.append(at_risk(numbers))
@@ -132,7 +132,7 @@ class Column:
             raise InputError(
                 f"{cell(_first_unreadable(text, kinds))} is out of range. Correct it; or {_OR_ELSE}"
             ) from None
-        for index in np.flatnonzero(abs(numbers.astype(np.float64)) >= 2**53):
+        for index in np.flatnonzero(abs(numbers.astype(np.float64)) >= 2**53).tolist():
             written = text[index].as_py()
             if np.isinf(numbers[index]) and written[-1].isdigit():
                 raise InputError(f"{cell(index)} is out of range. Correct it; or {_OR_ELSE}")
