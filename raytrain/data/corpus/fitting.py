@@ -5,13 +5,12 @@ from collections.abc import Iterator
 
 from raytrain.config.data import TokenSettings
 from raytrain.data.corpus.documents import RecordDocuments, lines_or_streams
-from raytrain.data.corpus.parts import cut_into_parts, whole
+from raytrain.data.corpus.parts import Stretch, cut_into_parts
 from raytrain.data.corpus.work import Work, count_part
-from raytrain.data.sources import Source
 from raytrain.data.staging import Staging
 from raytrain.data.tokenizers.base import Tokenizer
 from raytrain.data.tokenizers.byte import ByteTokenizer
-from raytrain.data.tokenizers.counted import COUNTED, CountedTokenizer
+from raytrain.data.tokenizers.counted import COUNTED, CountedTokenizer, WordTokenizer
 from raytrain.data.tokenizers.existing import existing_tokenizer
 from raytrain.data.tokenizers.subword import SubwordTokenizer
 from raytrain.errors import InputError
@@ -22,7 +21,7 @@ _LONGEST_SAMPLE = 1 << 16
 
 
 def fit_tokenizer(
-    settings: TokenSettings, sources: dict[str, list[Source]], staging: Staging, known: Tokenizer | None
+    settings: TokenSettings, sources: dict[str, list[Stretch]], staging: Staging, known: Tokenizer | None
 ) -> tuple[Tokenizer, dict[str, float]]:
     """Also gives each split's share of unknown words, for a tokenizer that can have any."""
     tokenizer = known or (None if settings.tokenizer in COUNTED else _uncounted(settings, sources, staging))
@@ -32,6 +31,8 @@ def fit_tokenizer(
     counts = {split: _count(counting, files, staging) for split, files in sources.items()}
     tokenizer = tokenizer or COUNTED[settings.tokenizer].fit(counts, settings)
     assert isinstance(tokenizer, CountedTokenizer)
+    if isinstance(tokenizer, WordTokenizer):
+        tokenizer = WordTokenizer(tokenizer.vocabulary, settings.keep_blank_lines)
     rates = {
         split: sum(own[token] for token in tokenizer.unknown(own)) / max(1, own.total())
         for split, own in counts.items()
@@ -39,7 +40,7 @@ def fit_tokenizer(
     return tokenizer, rates if tokenizer.unknown_token else {}
 
 
-def _uncounted(settings: TokenSettings, sources: dict[str, list[Source]], staging: Staging) -> Tokenizer:
+def _uncounted(settings: TokenSettings, sources: dict[str, list[Stretch]], staging: Staging) -> Tokenizer:
     if settings.tokenizer == "byte":
         return ByteTokenizer()
     if settings.tokenizer != "bpe":
@@ -53,7 +54,7 @@ def _uncounted(settings: TokenSettings, sources: dict[str, list[Source]], stagin
     return tokenizer
 
 
-def _count(settings: TokenSettings, files: list[Source], staging: Staging) -> Counter[str]:
+def _count(settings: TokenSettings, files: list[Stretch], staging: Staging) -> Counter[str]:
     counts: Counter[str] = Counter()
     parts = cut_into_parts(files, settings, None)
     for result in staging.map(
@@ -63,13 +64,13 @@ def _count(settings: TokenSettings, files: list[Source], staging: Staging) -> Co
     return counts
 
 
-def _sample(settings: TokenSettings, files: list[Source], failures: list[InputError]) -> Iterator[str]:
+def _sample(settings: TokenSettings, files: list[Stretch], failures: list[InputError]) -> Iterator[str]:
     """The start of each corpus. The library reads it in a thread of its own, so an error is left in `failures`."""
-    entries = sorted({file.entry for file in files}) if settings.weights else [None]
+    entries = sorted({file.segment.file.entry for file in files}) if settings.weights else [None]
     try:
         for entry in entries:
             left = _BPE_SAMPLE_CHARACTERS // len(entries)
-            for text in _texts(settings, [file for file in files if entry in (None, file.entry)]):
+            for text in _texts(settings, [file for file in files if entry in (None, file.segment.file.entry)]):
                 yield from (text[start : start + _LONGEST_SAMPLE] for start in range(0, len(text), _LONGEST_SAMPLE))
                 if (left := left - len(text)) <= 0:
                     break
@@ -77,11 +78,11 @@ def _sample(settings: TokenSettings, files: list[Source], failures: list[InputEr
         failures.append(error)
 
 
-def _texts(settings: TokenSettings, files: list[Source]) -> Iterator[str]:
+def _texts(settings: TokenSettings, files: list[Stretch]) -> Iterator[str]:
     """Cut in the same places however the files were saved."""
-    for segment in (whole(file, settings).segment for file in files):
-        if segment.format != "text":
-            yield from (document.text for document in RecordDocuments(segment, settings, Counter()))
+    for file in files:
+        if (segment := file.segment).format != "text":
+            yield from (document.text for document in RecordDocuments(segment, settings, Counter(), file.column))
             continue
         for line in lines_or_streams(segment.text(), _LONGEST_SAMPLE):
             rest = ""

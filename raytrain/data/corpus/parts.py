@@ -2,14 +2,12 @@
 
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import pyarrow.parquet as pq
 
 from raytrain.config.data import TokenSettings
-from raytrain.data.corpus.documents import RecordDocuments
 from raytrain.data.records.columnar import explaining_damage
 from raytrain.data.records.formats import format_of
 from raytrain.data.records.segment import Segment
@@ -23,29 +21,40 @@ _WINDOW_BYTES = 1 << 18
 
 @dataclass(frozen=True)
 class Stretch:
+    """A file, or a range of one, as it is to be read."""
+
     segment: Segment
     size: int
     before: str = ""
     """The text that it follows, where that decides its first tokens."""
     column: str | None = None
-    """What the start of its file showed to be the text column."""
+    """The one that holds the text of its records."""
 
     @property
     def ends_file(self) -> bool:
         return self.segment.stop in (None, self.segment.file.size)
 
+    def is_running(self, settings: TokenSettings) -> bool:
+        """Whether it is plain text whose lines are not declared to be documents."""
+        return self.segment.format == "text" and settings.document == "file"
+
+    def within(self, start: int, stop: int, size: int, before: str = "") -> "Stretch":
+        return Stretch(replace(self.segment, start=start, stop=stop), size, before, self.column)
+
 
 def whole(file: Source, settings: TokenSettings) -> Stretch:
-    return Stretch(Segment(file, settings.format or format_of(file), settings.encoding), file.size)
+    return Stretch(
+        Segment(file, settings.format or format_of(file), settings.encoding), file.size, column=settings.text_column
+    )
 
 
-def cut_into_parts(files: list[Source], settings: TokenSettings, tokenizer: Tokenizer | None) -> list[list[Stretch]]:
+def cut_into_parts(files: list[Stretch], settings: TokenSettings, tokenizer: Tokenizer | None) -> list[list[Stretch]]:
     """Small files share a part, and a large one is cut where that changes no token."""
     parts: list[list[Stretch]] = []
     limit, size = settings.part_mb * 2**20, 0
     for file in files:
-        for stretch in _stretches(whole(file, settings), settings, tokenizer, max(1, int(limit))):
-            if not parts or size + stretch.size > limit or parts[-1][0].segment.file.entry != file.entry:
+        for stretch in _stretches(file, settings, tokenizer, max(1, int(limit))):
+            if not parts or size + stretch.size > limit or parts[-1][0].segment.file.entry != file.segment.file.entry:
                 parts.append([])
                 size = 0
             parts[-1].append(stretch)
@@ -62,25 +71,13 @@ def _stretches(file: Stretch, settings: TokenSettings, tokenizer: Tokenizer | No
             groups = pq.read_metadata(source.location.url).num_row_groups
         step = max(1, groups * limit // file.size)
         ranges = [(start, min(groups, start + step)) for start in range(0, groups, step)]
-        return [Stretch(replace(segment, start=start, stop=stop), limit) for start, stop in ranges] or [file]
-    head = source.location.read_range(0, 64)
-    is_plain = settings.encoding == "utf-8" and not packed_suffix(source.relative)
-    if (
-        segment.format not in ("text", "jsonl")
-        or not is_plain
-        or (re.match(rb"(\xef\xbb\xbf)?\s*\[", head) and segment.format == "jsonl")
-    ):
+        return [file.within(start, stop, limit) for start, stop in ranges] or [file]
+    if segment.format not in ("text", "jsonl") or settings.encoding != "utf-8" or packed_suffix(source.relative):
         return [file]
-    is_one_text = segment.format == "text" and settings.document == "file"
-    cuts = [(0, ""), *_cuts(source, limit, tokenizer if is_one_text else None), (file.size, "")]
-    stretches = [
-        Stretch(replace(segment, start=start, stop=stop), stop - start, before)
-        for (start, before), (stop, _) in itertools.pairwise(cuts)
-    ]
-    if segment.format == "jsonl":
-        next(iter(documents := RecordDocuments(replace(segment, stop=file.size), settings, Counter())), None)
-        stretches = [replace(each, column=documents.column or "template") for each in stretches]
-    return stretches
+    if segment.format == "jsonl" and _text(source.location.read_range(0, 64)).lstrip().startswith("["):
+        return [file]
+    cuts = [(0, ""), *_cuts(source, limit, tokenizer if file.is_running(settings) else None), (file.size, "")]
+    return [file.within(start, stop, stop - start, before) for (start, before), (stop, _) in itertools.pairwise(cuts)]
 
 
 def _cuts(file: Source, limit: int, tokenizer: Tokenizer | None) -> Iterator[tuple[int, str]]:

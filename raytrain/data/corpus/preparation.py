@@ -1,42 +1,54 @@
 """Turns each split's files into token shards, part by part."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import replace
 
 from raytrain.config.data import TokenSettings
 from raytrain.config.formats import TEXT_FORMATS
 from raytrain.config.section import SettingError
+from raytrain.data.corpus.documents import NO_HEADER
 from raytrain.data.corpus.fitting import fit_tokenizer
-from raytrain.data.corpus.parts import cut_into_parts, whole
-from raytrain.data.corpus.work import Result, Work, encode_part
+from raytrain.data.corpus.holding_out import Corpus, Shards, hold_out
+from raytrain.data.corpus.parts import Stretch, cut_into_parts, whole
+from raytrain.data.corpus.text_column import choose_columns
+from raytrain.data.corpus.work import Result, Work, encode_part, measure_part
 from raytrain.data.dataset import Dataset
 from raytrain.data.records.formats import data_files
 from raytrain.data.schema import Schema
-from raytrain.data.shards import ShardWriter, WrittenShard, map_shard
 from raytrain.data.sources import Source
 from raytrain.data.staging import Staging
 from raytrain.data.tokenizers.base import Tokenizer
-from raytrain.errors import StorageError
+from raytrain.redaction import redact
 
-Shards = list[WrittenShard]
+Files = dict[str, list[Stretch]]
 
 
 def prepare_text(
     settings: TokenSettings, sources: dict[str, list[Source]], staging: Staging, schema: Schema | None
 ) -> Dataset:
     """With a `schema`, the text is read with that tokenizer instead of one fitted to it."""
-    sources = {split: data_files(files, split, staging.note) for split, files in sources.items()}
-    _require_fit(settings, sources, staging)
-    tokenizer, unknown = fit_tokenizer(settings, sources, staging, schema if isinstance(schema, Tokenizer) else None)
+    files = {
+        split: [whole(file, settings) for file in data_files(own, split, staging.note)]
+        for split, own in sources.items()
+    }
+    _require_fit(settings, files, staging)
+    if not settings.text_column and not settings.template:
+        files = _with_columns(settings, files, staging)
+    tokenizer, unknown = fit_tokenizer(settings, files, staging, schema if isinstance(schema, Tokenizer) else None)
+    holds_out = schema is None and settings.valid is None and settings.valid_fraction > 0
     skipped: Counter[str] = Counter()
-    corpora = {split: _encode(settings, split, files, tokenizer, staging, skipped) for split, files in sources.items()}
+    encoded = {
+        split: _encode(settings, split, own, tokenizer, staging, skipped, holds_out and split == "train")
+        for split, own in files.items()
+    }
     for split, rate in unknown.items():
         if rate:
             staging.note(f"{rate:.1%} of the {split} tokens are not in the vocabulary, and become <unk>.")
-    if schema is None and (held_out := settings.held_out(total := sum(map(_length, corpora["train"])))):
-        cuts = [_cut(each, held_out * _length(each) // total, tokenizer, staging) for each in corpora["train"]]
-        corpora["train"], corpora["valid"] = [kept for kept, _ in cuts], [held for _, held in cuts]
-        staging.note(f"data.valid is unset, so the last {held_out:,} of {total:,} tokens are held out to validate.")
+    corpora = {split: [corpus.shards for corpus in own] for split, own in encoded.items()}
+    if holds_out:
+        corpora["train"], held = hold_out(encoded["train"], settings, tokenizer, staging)
+        corpora["valid"] = [held]
     joined = {split: list(itertools.chain(*each)) for split, each in corpora.items()}
     staging.shards = {split: shards for split, shards in joined.items() if shards}
     counts = {
@@ -51,10 +63,11 @@ def prepare_text(
     return staging.finish(tokenizer, counts, {name: value for name, value in remarks.items() if value}, lengths)
 
 
-def _require_fit(settings: TokenSettings, sources: dict[str, list[Source]], staging: Staging) -> None:
+def _require_fit(settings: TokenSettings, sources: Files, staging: Staging) -> None:
     for split, files in sources.items():
-        for file in files:
-            kind = whole(file, settings).segment.format
+        for stretch in files:
+            file = stretch.segment.file
+            kind = stretch.segment.format
             if kind not in TEXT_FORMATS:
                 raise SettingError(split, f"includes {file}, which holds arrays, not text. Set data.kind=table.")
             if kind == "text" and settings.loss_on:
@@ -64,17 +77,40 @@ def _require_fit(settings: TokenSettings, sources: dict[str, list[Source]], stag
                 file.download(staging.note)
 
 
+def _with_columns(settings: TokenSettings, files: Files, staging: Staging) -> Files:
+    """Each file of records, with the text column of the entry that found it."""
+
+    names = settings.sources()
+
+    def source(split: str, file: Stretch) -> str:
+        return redact(names[split][file.segment.file.entry])
+
+    sizes: dict[str, Counter[str]] = defaultdict(Counter)
+    for split, own in files.items():
+        if parts := cut_into_parts([file for file in own if file.segment.format != "text"], settings, None):
+            works = (Work(part, settings, staging.work) for part in parts)
+            results = staging.map(measure_part, works, "Finding the text column", len(parts))
+            for result, part in zip(results, parts, strict=True):
+                sizes[source(split, part[0])].update(result.tally)
+    columns = choose_columns(sizes)
+    for column in sorted(set(columns.values()) - {"text", NO_HEADER}):
+        staging.note(f"The text is read from the column {column!r}. data.text_column chooses another.")
+    return {
+        split: [replace(file, column=columns.get(source(split, file))) for file in own] for split, own in files.items()
+    }
+
+
 def _encode(
     settings: TokenSettings,
     split: str,
-    files: list[Source],
+    files: list[Stretch],
     tokenizer: Tokenizer,
     staging: Staging,
     skipped: Counter[str],
-) -> list[Shards]:
-    """The shards of each corpus in a mix, or else of the whole split."""
+    indexed: bool,
+) -> list[Corpus]:
     parts, schema = cut_into_parts(files, settings, tokenizer), tokenizer.to_bytes()
-    works = (Work(part, settings, staging.work, schema) for part in parts)
+    works = (Work(part, settings, staging.work, schema, indexed) for part in parts)
     results: list[Result] = list(staging.map(encode_part, works, f"Encoding data.{split}", len(parts)))
     if reused := sum(result.reused for result in results):
         staging.note(f"{reused:,} of the {len(parts):,} parts of data.{split} were done already.")
@@ -94,27 +130,12 @@ def _encode(
         if not any(result.has_text for result in own):
             first = own_parts[0][0].segment.file
             raise SettingError(split, f"has no text: {first} is empty or blank.{problem} Name a file with text in it.")
-        corpora.append([shard for result in own for shard in result.shards])
+        shards = [shard for result in own for shard in result.shards]
+        index = [shard for result in own for shard in result.index]
+        has_running_text = any(stretch.is_running(settings) for part in own_parts for stretch in part)
+        corpora.append(Corpus(shards, index, has_running_text))
     return corpora
 
 
 def _length(shards: Shards) -> int:
     return sum(shard.count for shard in shards)
-
-
-def _cut(shards: Shards, held_out: int, tokenizer: Tokenizer, staging: Staging) -> tuple[Shards, Shards]:
-    """All but the last `held_out` tokens, and those. Only the shard that the cut falls in is written again."""
-    kept, held = list(shards), Shards()
-    while held_out and held_out >= kept[-1].count:
-        held.insert(0, kept.pop())
-        held_out -= held[0].count
-    if held_out:
-        if (content := (file := staging.work / kept.pop().file).read()) is None:
-            raise StorageError(f"{file} has gone while the data was being prepared. Run the command again.")
-        halves = []
-        for rows in (slice(None, -held_out), slice(-held_out, None)):
-            writer = ShardWriter(staging.work, staging.shard_bytes, tokenizer.end)
-            writer.add({name: column[rows] for name, column in map_shard(content).items()})
-            halves.append(writer.close())
-        kept, held = kept + halves[0], halves[1] + held
-    return kept, held

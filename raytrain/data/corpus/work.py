@@ -1,4 +1,4 @@
-"""What is done to one part, in any process: counting its tokens, or writing its shards."""
+"""What is done to one part, in any process: measuring its columns, counting its tokens, or writing its shards."""
 
 import contextlib
 import functools
@@ -7,11 +7,13 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from raytrain.config.data import SPLITS, TokenSettings
 from raytrain.data.corpus.documents import RecordDocuments, lines_or_streams
 from raytrain.data.corpus.parts import Stretch
+from raytrain.data.corpus.passages import END_OF_FILE, index_tokens
+from raytrain.data.corpus.text_column import measure_columns
 from raytrain.data.schema import parse_schema
 from raytrain.data.shards import Columns, ShardWriter, WrittenShard
 from raytrain.data.tokenizers.base import Document, Tokenizer
@@ -24,9 +26,12 @@ _BATCH_CHARACTERS = 1 << 20
 
 
 class Result(Record):
+    """What one part gave."""
+
     tally: dict[str, int] = {}
-    """Of tokens when counting, and else of what was skipped."""
+    """Of text by column when measuring, of tokens when counting, and else of what was skipped."""
     shards: list[WrittenShard] = []
+    index: list[WrittenShard] = []
     first_problem: str | None = None
     has_text: bool = False
     reused: bool = False
@@ -34,10 +39,14 @@ class Result(Record):
 
 @dataclass(frozen=True)
 class Work:
+    """All that a process needs for one part."""
+
     part: list[Stretch]
     settings: TokenSettings
     folder: Location
     schema: bytes = b""
+    indexed: bool = False
+    """Whether its passages are indexed, for a hold-out."""
 
 
 def _remembered(do: Callable[[Work], Result]) -> Callable[[Work], Result]:
@@ -45,17 +54,16 @@ def _remembered(do: Callable[[Work], Result]) -> Callable[[Work], Result]:
 
     @functools.wraps(do)
     def run(work: Work) -> Result:
-        stretches = [
-            (each.segment.file.version(), each.segment.file.location.url, each.segment.start, each.segment.stop)
-            for each in work.part
-        ]
+        versions = [each.segment.file.version() for each in work.part]
+        stretches = list(map(asdict, work.part))
         settings = {key: value for key, value in work.settings.content_values().items() if key not in SPLITS}
-        key = hashlib.sha256(json.dumps([stretches, settings], sort_keys=True).encode() + work.schema).hexdigest()
+        decisive = [do.__name__, versions, stretches, settings, work.indexed]
+        key = hashlib.sha256(json.dumps(decisive, sort_keys=True).encode() + work.schema).hexdigest()
         record = work.folder / "parts" / f"{key[:32]}.json"
         with contextlib.suppress(DamagedError):
-            known = Result.read(record) if all(version for version, *_ in stretches) else None
+            known = Result.read(record) if all(versions) else None
             if known and all(
-                ((work.folder / each.file).info() or {}).get("size") == each.size for each in known.shards
+                ((work.folder / each.file).info() or {}).get("size") == each.size for each in known.shards + known.index
             ):
                 return known.model_copy(update={"reused": True})
         record.write((result := do(work)).model_dump_json().encode())
@@ -65,12 +73,21 @@ def _remembered(do: Callable[[Work], Result]) -> Callable[[Work], Result]:
 
 
 @_remembered
+def measure_part(work: Work) -> Result:
+    sizes: Counter[str] = Counter()
+    for stretch in work.part:
+        documents = RecordDocuments(stretch.segment, work.settings, Counter(), None)
+        sizes.update(measure_columns(stretch.segment, documents.reject))
+    return Result(tally=sizes)
+
+
+@_remembered
 def count_part(work: Work) -> Result:
     kind, counts = COUNTED[work.settings.tokenizer], Counter[str]()
     for stretch in work.part:
         with _naming_file(stretch):
             if stretch.segment.format == "text":
-                for tokens in kind.split(stretch.segment.text()):
+                for tokens in kind.split(stretch.segment.text(), work.settings.keep_blank_lines):
                     counts.update(tokens)
             else:
                 for document in RecordDocuments(stretch.segment, work.settings, Counter(), stretch.column):
@@ -82,12 +99,22 @@ def count_part(work: Work) -> Result:
 def encode_part(work: Work) -> Result:
     encoder = _Encoder(_tokenizer(work.schema), work.settings)
     writer = ShardWriter(work.folder, work.settings.shard_mb * 2**20, encoder.tokenizer.end)
+    index = ShardWriter(work.folder, work.settings.shard_mb * 2**20)
     for stretch in work.part:
+        is_running = stretch.is_running(work.settings)
         with _naming_file(stretch):
             for rows in encoder.rows(stretch):
                 writer.add(rows)
+                for passages in index_tokens(rows["tokens"], encoder.tokenizer, is_running) if work.indexed else ():
+                    index.add(passages)
+        if work.indexed and is_running and stretch.ends_file:
+            index.add(END_OF_FILE)
     return Result(
-        tally=encoder.tally, shards=writer.close(), first_problem=encoder.first_problem, has_text=encoder.has_text
+        tally=encoder.tally,
+        shards=writer.close(),
+        index=index.close(),
+        first_problem=encoder.first_problem,
+        has_text=encoder.has_text,
     )
 
 
@@ -99,6 +126,8 @@ def _tokenizer(schema: bytes) -> Tokenizer:
 
 
 class _Encoder:
+    """Turns stretches into tokens, and counts what it skips."""
+
     def __init__(self, tokenizer: Tokenizer, settings: TokenSettings) -> None:
         self.tokenizer, self._settings = tokenizer, settings
         self.tally: Counter[str] = Counter()
@@ -152,7 +181,7 @@ class _Encoder:
 
     def _not_blank(self, lines: Iterable[str]) -> Iterator[Document]:
         for line in lines:
-            if line.strip():
+            if line.strip() or self._settings.keep_blank_lines:
                 yield Document(line)
             else:
                 self.tally["blank line"] += 1
@@ -161,7 +190,7 @@ class _Encoder:
         batch: list[Document] = []
         size = 0
         for document in documents:
-            self.has_text = True
+            self.has_text = self.has_text or bool(document.text.strip())
             batch.append(document)
             if (size := size + len(document.text) + 64) >= _BATCH_CHARACTERS:
                 yield self.tokenizer.encode_documents(batch)

@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from raytrain.data.records.segment import Choose, Record, Reject, Segment
@@ -20,9 +20,10 @@ _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
 _QUOTED = re.compile(r' *"[^"]*+(?:""[^"]*+)*+" *')
 
 
-def read_csv(segment: Segment, choose: Choose, reject: Reject) -> Iterator[Record]:
+def read_csv(segment: Segment, choose: Choose, reject: Reject, header: Sequence[str] = ()) -> Iterator[Record]:
+    """`header` is for a file that has none."""
     rows = read_rows(segment, reject, titles=False)
-    number, header = next(rows, (0, []))
+    number, header = (0, header) if header else next(rows, (0, []))
     header = [cell.strip() for cell in header]
     if names := [name for name in header if name]:
         _require_names(header, segment.where(number))

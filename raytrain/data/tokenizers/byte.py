@@ -10,6 +10,8 @@ from raytrain.data.tokenizers.base import Tokenizer
 
 
 class ByteTokenizer(Tokenizer):
+    """Reads any text, with nothing to fit."""
+
     name = "byte"
     end = 256
     vocabulary = [*(chr(byte) if byte < 128 else f"<0x{byte:02X}>" for byte in range(256)), "<eos>"]

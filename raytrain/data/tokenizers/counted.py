@@ -16,6 +16,10 @@ _END = "<eos>"
 
 
 class CountedTokenizer(Tokenizer, ABC):
+    """Looks up each token in a list."""
+
+    keep_blank_lines = False
+
     def __init__(self, vocabulary: Sequence[str]) -> None:
         self.vocabulary = list(vocabulary)
         self._ids = {token: index for index, token in enumerate(self.vocabulary)}
@@ -23,7 +27,7 @@ class CountedTokenizer(Tokenizer, ABC):
 
     @classmethod
     @abstractmethod
-    def split(cls, pieces: Iterable[str]) -> Iterator[Sequence[str]]:
+    def split(cls, pieces: Iterable[str], keep_blank_lines: bool = False) -> Iterator[Sequence[str]]:
         """Text to tokens. How the text is cut into pieces changes nothing."""
 
     @classmethod
@@ -37,7 +41,7 @@ class CountedTokenizer(Tokenizer, ABC):
         """A tokenizer for splits with these counts of tokens."""
 
     def encode_stream(self, pieces: Iterable[str], before: str = "") -> Iterator[list[int]]:
-        return map(self.ids, self.split(pieces))
+        return map(self.ids, self.split(pieces, self.keep_blank_lines))
 
     def ids(self, tokens: Sequence[str]) -> list[int]:
         if self.unknown_token:
@@ -62,21 +66,29 @@ class CountedTokenizer(Tokenizer, ABC):
 
 
 class WordTokenizer(CountedTokenizer):
-    """Splits at white space and skips blank lines. It knows the words of the training text, commonest first."""
+    """Splits at white space. It knows the words of the training text, commonest first."""
 
     name = "word"
     unknown_token = "<unk>"
     ends_lines = True
 
+    def __init__(self, vocabulary: Sequence[str], keep_blank_lines: bool = False) -> None:
+        super().__init__(vocabulary)
+        self.keep_blank_lines = keep_blank_lines
+
+    def to_json(self) -> dict[str, Any]:
+        # Left out when it is off, so that the same words keep their fingerprint in every release.
+        return super().to_json() | ({"keep_blank_lines": True} if self.keep_blank_lines else {})
+
     @classmethod
-    def split(cls, pieces: Iterable[str]) -> Iterator[Sequence[str]]:
+    def split(cls, pieces: Iterable[str], keep_blank_lines: bool = False) -> Iterator[Sequence[str]]:
         unfinished, line_has_words = "", False
         for piece in _composed(pieces):
             *lines, rest = (unfinished + piece).split("\n")
             tokens = []
             for line in lines:
                 tokens += (words := line.split())
-                if words or line_has_words:
+                if words or line_has_words or keep_blank_lines:
                     tokens.append(_END)
                 line_has_words = False
             words = rest.split()
@@ -121,7 +133,7 @@ class CharacterTokenizer(CountedTokenizer):
         self.ends_lines = self.vocabulary[self.end] == "\n"
 
     @classmethod
-    def split(cls, pieces: Iterable[str]) -> Iterator[Sequence[str]]:
+    def split(cls, pieces: Iterable[str], keep_blank_lines: bool = False) -> Iterator[Sequence[str]]:
         return _composed(pieces)
 
     @classmethod

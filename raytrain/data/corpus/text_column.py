@@ -1,0 +1,74 @@
+"""Finds the column that holds the text: one for each file, folder or pattern that is named, from all its records."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from raytrain.data.corpus.documents import NO_HEADER, listed, records_of
+from raytrain.data.records.formats import find_column
+from raytrain.data.records.segment import Reject, Segment
+from raytrain.errors import InputError
+
+_USUAL = ("text", "content", "contents", "raw_content", "body", "document", "article", "sentence", "code")
+_OFTEN_IDS = ("document", "article", "sentence", "code")
+_SENTENCE = re.compile(r"[.!?…。！？]\W?$|\S\s+\S+\s+\S+\s+\S")
+
+
+def measure_columns(segment: Segment, reject: Reject) -> Counter[str]:
+    """How much text each column holds. That is 0 only if none of its values is text."""
+    sizes: Counter[str] = Counter()
+
+    def choose(columns: Sequence[str], texts: Sequence[str]) -> Sequence[str]:
+        sizes.update({name: int(name in texts) for name in columns})
+        return texts
+
+    spaced = 0
+    for _, values in records_of(segment, choose, reject):
+        sizes.update({name: len(value) + 1 if isinstance(value, str) else 0 for name, value in values.items()})
+        if sizes["text"]:  # No later record can change the choice.
+            break
+        spaced += 1 if " " in str(next(iter(values.values()), "")).strip() else -1
+    if segment.format != "csv" or len(sizes) != 1 or _usual(sizes):
+        return sizes
+    (first,) = sizes
+    if _SENTENCE.search(first):
+        return Counter({NO_HEADER: sizes[first]})
+    if spaced > 0 and re.fullmatch("[a-z_0-9]+", first):  # A name such as review_text, above rows of several words.
+        return sizes
+    raise InputError(
+        f"{segment.file} has one column, and its first row, {first!r:.80}, may be the header or the first text. "
+        "If it is the header, name it with data.text_column. If not, add a first row that says text."
+    )
+
+
+def choose_columns(sources: dict[str, Counter[str]]) -> dict[str, str]:
+    """For each source's name. Sources may differ in their columns, but none may take what another passes over."""
+    chosen = {name: _choose(name, sizes) for name, sizes in sources.items()}
+    for column, name in {column: name for name, column in chosen.items()}.items():
+        for other, sizes in sources.items():
+            if find_column(column, list(sizes)) not in (None, chosen[other]):
+                raise InputError(
+                    f"The text seems to be {column!r} in {name}, but {chosen[other]!r} in {other}, which has both. "
+                    "Set data.text_column."
+                )
+    return chosen
+
+
+def _usual(sizes: Counter[str]) -> str | None:
+    return next(filter(None, (find_column(name, list(sizes)) for name in _USUAL)), None)
+
+
+def _choose(source: str, sizes: Counter[str]) -> str:
+    texts = list(+sizes)
+    if usual := _usual(sizes):
+        needed = max(sizes.values()) if usual.strip().lower() in _OFTEN_IDS else min(1, len(texts))
+        if sizes[usual] >= needed:
+            return usual
+    elif len(texts) == 1 or not sizes:
+        return next(iter(texts), "text")
+    example = "\\n".join(f"{{{name:.40}}}" for name in texts[:2])
+    joined = f', or join several with data.template="{example}"' if texts else ""
+    raise InputError(
+        f"{source} does not show which column holds the text. Set data.text_column to one of "
+        f"{listed(texts or sizes)}{joined}. A CSV's first row must name its columns."
+    )
