@@ -5,13 +5,11 @@ import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from raytrain.errors import InputError
 from raytrain.storage.compression import COMPRESSIONS, UNPACKING_ERRORS, open_unpacked
 from raytrain.storage.location import Location
-
-_RANGE_BYTES = 1 << 22
 
 
 def packed_suffix(name: str) -> str:
@@ -36,12 +34,8 @@ def unpacked(path: Path, name: str) -> Iterator[IO[bytes]]:
         ) from None
 
 
-def byte_range(location: Location, start: int, stop: int) -> IO[bytes]:
-    return io.BufferedReader(_Range(location, start, stop), _RANGE_BYTES)
-
-
-class _Range(io.RawIOBase):
-    """Fetches the bytes as they are asked for."""
+class ByteRange(io.BufferedIOBase):
+    """Fetches a stretch of a file as it is asked for."""
 
     def __init__(self, location: Location, start: int, stop: int) -> None:
         self._location = location
@@ -51,11 +45,10 @@ class _Range(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
-        if (stop := min(self._stop, self._at + len(buffer))) <= self._at:
-            return 0
-        if len(content := self._location.read_range(self._at, stop)) != stop - self._at:
+    def read1(self, size: int = -1) -> bytes:
+        stop = self._stop if size < 0 else min(self._stop, self._at + size)
+        content = self._location.read_range(self._at, stop) if stop > self._at else b""
+        if len(content) != stop - self._at:
             raise InputError(f"{self._location} changed while it was being read. Run this again once it is complete.")
-        buffer[: len(content)] = content
         self._at = stop
-        return len(content)
+        return content

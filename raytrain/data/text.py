@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 from raytrain.data.streams import unpacked
 from raytrain.errors import InputError
@@ -30,7 +30,7 @@ def read_text(
 
 
 def decode(
-    stream: IO[bytes], where: Where, encoding: str, size: int = PIECE_CHARACTERS, errors: str = "surrogateescape"
+    stream: Any, where: Where, encoding: str, size: int = PIECE_CHARACTERS, errors: str = "surrogateescape"
 ) -> Iterator[str]:
     """The text, with every line ended by one "\\n", the last line too."""
     text = io.TextIOWrapper(stream, encoding, errors)

@@ -1,5 +1,7 @@
 """An embedding from GloVe's or word2vec's text format: a word and its numbers on each line."""
 
+import contextlib
+import re
 import tempfile
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -19,7 +21,6 @@ from raytrain.engine.weights import Tensors
 from raytrain.errors import InputError
 
 _TOKENS_COUNTED = 1 << 22
-_ADVICE = "Set init.encoding if they are, such as to utf-16, or end a compressed file's name in .gz, .zst, .bz2 or .xz."
 
 
 def embedded(name: str, encoding: str, model: nn.Module, dataset: Dataset, note: Callable[[str], None]) -> Tensors:
@@ -61,8 +62,7 @@ def _read(file: Source, encoding: str, wanted: set[str], width: int, note: Calla
     vectors: dict[str, Array] = {}
     is_first = True
     for number, line in _lines(file, encoding, note):
-        parts = line.replace("\t", " ").split(" ")
-        parts = [part for part in parts if part]
+        parts = list(filter(None, line.replace("\t", " ").split(" ")))
         if not parts or (is_first and len(parts) == 2 and all(map(str.isdecimal, parts))):  # word2vec's header.
             continue
         if is_first and len(parts) - 1 != width:
@@ -73,23 +73,24 @@ def _read(file: Source, encoding: str, wanted: set[str], width: int, note: Calla
                 "Each line is a word and its numbers, with spaces between.",
             )
         is_first = False
-        # Some of GloVe's words have spaces in them.
+        # Some of GloVe's words have spaces in them, and a word may be a space. None ends in a fraction.
         word = unicodedata.normalize("NFC", " ".join(parts[:-width]))
-        if len(parts) < width or (word in wanted and word not in vectors):
-            vectors[word] = _numbers(parts[-width:], width, f"{file}:{number}")
+        if len(parts) < width + (line[0] != " ") or re.search(r" -?\d[.,]\d+$", word):
+            raise _malformed(f"{file}:{number}", width)
+        if word in wanted and word not in vectors:
+            vectors[word] = _numbers(parts[-width:], f"{file}:{number}")
     return vectors
 
 
-def _numbers(parts: list[str], width: int, where: str) -> Array:
-    try:
-        if (
-            len(numbers := np.array([part.replace(",", ".") for part in parts], np.float32)) == width
-            and np.isfinite(numbers).all()
-        ):
+def _numbers(parts: list[str], where: str) -> Array:
+    with contextlib.suppress(ValueError):
+        if np.isfinite(numbers := np.array([part.replace(",", ".") for part in parts], np.float32)).all():
             return numbers
-    except ValueError:
-        pass
-    raise InputError(f"{where}: this line is not a word and {width} numbers. Remove it, or download the file again.")
+    raise _malformed(where, len(parts))
+
+
+def _malformed(where: str, width: int) -> InputError:
+    return InputError(f"{where}: this line is not a word and {width} numbers. Remove it, or download the file again.")
 
 
 def _lines(file: Source, encoding: str, note: Callable[[str], None]) -> Iterator[tuple[int, str]]:
@@ -105,12 +106,8 @@ def _lines(file: Source, encoding: str, note: Callable[[str], None]) -> Iterator
                 else:
                     yield number, line
         except InputError as error:
-            cause, is_binary, _ = str(error).partition(" Set data.encoding")
-            raise (
-                InputError(f"{cause} Vectors must be text, not word2vec's binary form. {_ADVICE}")
-                if is_binary
-                else error
-            ) from None
+            advice = "init.vectors reads word2vec's text form, not its binary one. Set init.encoding"
+            raise InputError(str(error).replace("Set data.encoding", advice)) from None
     if unreadable:
         where = f"from {file}:{unreadable[0]} on"
         note(f"Skipped {len(unreadable):,} lines that are not {encoding}, {where}. init.encoding sets another.")

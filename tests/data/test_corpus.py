@@ -13,6 +13,7 @@ import random
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -24,34 +25,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import raytrain
+from raytrain.config.data import TokenSettings
 from raytrain.data import text as text_module
 from raytrain.data.corpus import work
+from raytrain.data.corpus.parts import whole
 from raytrain.data.dataset import Dataset
 from raytrain.data.digests import Digest
+from raytrain.data.sources import find_sources
+from raytrain.data.tokenizers.byte import ByteTokenizer
 from raytrain.storage.location import Location
 from tests.support.pretrained import write_tokenizer
 from tests.support.ranks import require_same_bits
 from tests.support.runs import TRANSFORMER, shared_data, snapshot, train
+from tests.support.texts import columns, prepare
 
 DOCUMENTS = ["le café, est là", 'two\nlines, "quoted"', "naïve 🙂; end"]
 LINES = "".join(json.dumps({"id": str(index), "text": text}) + "\n" for index, text in enumerate(DOCUMENTS))
-
-
-def prepare(name, content=None, **settings):
-    if content is not None:
-        Path(name).parent.mkdir(exist_ok=True)
-        Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return raytrain.prepare(
-        {
-            "data": {"train": name, "tokenizer": "byte", "valid_fraction": 0, "workers": None, **settings},
-            "cluster.launcher": "local",
-        }
-    )
-
-
-def columns(summary, split="train"):
-    rows = Dataset.open(Location.of(summary["dir"])).splits[split]
-    return rows.take(np.arange(len(rows)))
 
 
 def decoded(summary, chosen=slice(None)):
@@ -195,6 +184,20 @@ def test_an_interrupted_job_continues_from_its_finished_parts(anywhere, monkeypa
     assert prepare("a.txt", part_mb=0.002, dir=anywhere)["fingerprint"] == expected
     assert len(calls) == len(set(calls)) + 1
     assert "3 of the 7 parts of data.train were done already" in capsys.readouterr().err
+
+
+def test_a_finished_part_is_not_used_for_another_reading_of_its_file():
+    Path("a.csv").write_text("title,body\nshort,long text\n")
+    settings = TokenSettings(train=["a.csv"], tokenizer="byte")
+    stretch = whole(find_sources(settings.sources())["train"][0], settings)
+
+    def encoded(column, indexed=False):
+        part = [replace(stretch, column=column)]
+        return work.encode_part(work.Work(part, settings, Location.of("work"), ByteTokenizer().to_bytes(), indexed))
+
+    assert [encoded(column).shards[0].count for column in ("title", "body")] == [6, 10]
+    assert encoded("body").reused
+    assert encoded("body", indexed=True).index
 
 
 def test_jobs_that_prepare_one_folder_at_once_leave_it_sound(anywhere):

@@ -17,7 +17,7 @@ from raytrain.data.dataset import Dataset
 from raytrain.data.text import read_text
 from raytrain.data.tokenizers.counted import COUNTED, WordTokenizer
 from raytrain.storage.location import Location
-from tests.support.runs import cli, shared_data, snapshot
+from tests.support.runs import cli, shared_data, snapshot, train
 from tests.support.servers import free_port
 
 TEXT = "le café est là\n\nnaïve words 🙂 here\nthe end\n"
@@ -41,6 +41,27 @@ def test_words_end_each_line_with_an_end_token_and_skip_blank_lines(capsys):
     assert summary["splits"] == {"train": {"documents": 2, "tokens": 7}}
     assert Dataset.open(Location.of(summary["dir"])).schema.vocabulary == ["b", "<eos>", "a", "c", "<unk>"]
     assert "Skipped 5 blank lines" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("settings", [{}, {"part_mb": 1e-5}, {"document": "line"}, {"train": "text.jsonl"}])
+def test_blank_lines_can_keep_their_end_tokens(settings):
+    lines = [" ", " = Rivers = ", " ", "", " to the sea", " "]
+    Path("text.jsonl").write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
+    Path("text.txt").write_text("\n".join(lines))
+    data = {"train": "text.txt", "valid_fraction": 0, "keep_blank_lines": True, **settings}
+    summary = raytrain.prepare({"data": data, "cluster.launcher": "local"})
+    assert decoded(summary) == "\n= Rivers =\n\n\nto the sea\n\n"
+    assert "skipped" not in summary
+
+
+@pytest.mark.usefixtures("corpus")
+@pytest.mark.parametrize(("keep", "count"), [(False, 6), (True, 8)])
+def test_new_text_is_read_with_the_blank_lines_that_training_had(keep, count):
+    train("train.steps=1", f"data.keep_blank_lines={keep}")
+    Path("new.txt").write_text(text := "the cat\n\n \nsat here\n")
+    assert raytrain.evaluate("run", "data.test=new.txt", checkpoint="latest")["count"] == count
+    assert len(raytrain.load_language_model("run", "latest").encode(text)) == count
+    assert raytrain.evaluate("run", "data.test=new.txt", "data.keep_blank_lines=true")["count"] == 8
 
 
 def test_characters_read_back_whole_across_shards():
@@ -76,13 +97,13 @@ def test_the_locale_does_not_change_the_fingerprint():
     assert json.loads(cli("prepare", "c.yaml", "--json", variables=ascii_only).stdout)["fingerprint"] == expected
 
 
-@pytest.mark.parametrize("train", ["my [parts]", "my*/**/*.txt", ["my [parts]/1.txt", "my [parts]/sub/2.txt"]])
-def test_folders_globs_and_lists_give_the_files_in_order_without_litter(train):
+@pytest.mark.parametrize("names", ["my [parts]", "my*/**/*.txt", ["my [parts]/1.txt", "my [parts]/sub/2.txt"]])
+def test_folders_globs_and_lists_give_the_files_in_order_without_litter(names):
     files = {"1.txt": "a b", "sub/2.txt": "c\n", ".DS_Store": "\0", "__MACOSX/1.txt": "x", "Thumbs.db": "\0"}
     for name, content in files.items():
         Path("my [parts]", name).parent.mkdir(exist_ok=True)
         Path("my [parts]", name).write_text(content)
-    assert decoded(prepare(train=train)) == "a b\nc\n"
+    assert decoded(prepare(train=names)) == "a b\nc\n"
 
 
 def test_an_edit_of_the_same_length_is_prepared_again_and_an_untouched_file_is_not(capsys):

@@ -15,8 +15,9 @@ from raytrain.errors import StorageError
 
 Shards = list[WrittenShard]
 
-# Headings, refrains and quotations recur in any running text. Past this share of its end, the text itself is repeated.
-_NATURAL_REPEATS = 0.25
+# Headings, refrains and lines of code recur in running text. Past this share of its end, the text itself is repeated.
+_NATURAL_REPEATS = 0.5
+_NOTABLE_REPEATS = 0.05
 # A shorter line counts as the start of the next. In tokens of one character or byte, and in larger ones.
 _LONG_LINE_CHARACTERS = 16
 _LONG_LINE_WORDS = 4
@@ -69,16 +70,22 @@ def _around_copies(
     corpora: list[Corpus], quotas: Array, settings: TokenSettings, tokenizer: Tokenizer, staging: Staging
 ) -> Array | None:
     """The start and stop of each passage to hold out, or None if the end of each corpus will do."""
+    repeated = 0.0
     if any(corpus.has_running_text for corpus in corpora):
         long_line = _LONG_LINE_CHARACTERS if tokenizer.name in ("char", "byte") else _LONG_LINE_WORDS
         lines = _Copies(corpora, quotas, long_line, staging)
-        if lines.leaked() > _NATURAL_REPEATS * quotas.sum():
+        if (repeated := lines.leaked() / quotas.sum()) > _NATURAL_REPEATS:
             spans = lines.chosen()
             # A text that is a few lines over and over is a pattern, which only runs on. It has no rows to part.
             if 2 * np.diff(spans).sum() > quotas.sum():
                 return spans
     documents = _Copies(corpora, quotas, np.inf, staging)
     if not documents.leaked():
+        if repeated > _NOTABLE_REPEATS:
+            staging.note(
+                f"{repeated:.0%} of the text's end is in lines that also come earlier. "
+                "If its lines are separate examples, data.document=line keeps equal ones on one side."
+            )
         return None
     return spans if len(spans := documents.chosen()) else documents.smallest(settings.valid_limit)
 

@@ -55,6 +55,8 @@ def read_npz(segment: Segment, choose: Choose, reject: Reject) -> Iterator[Recor
 def explaining_damage(segment: Segment) -> Iterator[None]:
     try:
         yield
+    except MemoryError:
+        raise InputError(f"{segment.file} has rows that do not fit in memory. Save it with smaller ones.") from None
     except (pa.ArrowException, OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         reason = str(error).partition("\n")[0].rstrip(". ")
         raise InputError(

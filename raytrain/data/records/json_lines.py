@@ -13,11 +13,8 @@ from raytrain.errors import InputError
 def read_json(segment: Segment, choose: Choose, reject: Reject) -> Iterator[Record]:
     """The columns are the keys of all the records, so the file is read twice."""
     with segment.opened() as text:
-        has_text: dict[str, bool] = {}
-        for _, values in read_objects(text(), segment, lambda *_: None):
-            has_text |= {key: isinstance(value, str) for key, value in values.items() if not has_text.get(key)}
-        if has_text:
-            choose(list(has_text), [key for key in has_text if has_text[key]])
+        if keys := {key: None for _, values in read_objects(text(), segment, lambda *_: None) for key in values}:
+            choose(list(keys), [])
         yield from read_objects(text(), segment, reject)
 
 

@@ -9,19 +9,21 @@ from typing import Any
 
 from raytrain.config.formats import FORMATS
 from raytrain.data.sources import Source
-from raytrain.data.streams import byte_range
+from raytrain.data.streams import ByteRange
 from raytrain.data.text import PIECE_CHARACTERS, decode, read_text
 
 Record = tuple[int, dict[str, Any]]
 """Its line or row within the segment, and its values."""
 Choose = Callable[[Sequence[str], Sequence[str]], Sequence[str]]
-"""Given a file's columns and those among them that hold text, says which to read."""
+"""Given a file's columns and those that it declares to hold text, says which to read."""
 Reject = Callable[[int, str], None]
 """Told the line and the fault of a bad record. It raises, or else the record is skipped."""
 
 
 @dataclass(frozen=True)
 class Segment:
+    """What one call of a reader reads."""
+
     file: Source
     format: str
     encoding: str
@@ -43,7 +45,7 @@ class Segment:
     def opened(self) -> Iterator[Callable[[], Iterator[str]]]:
         """Gives a function that reads the text from its start. A remote file is fetched once."""
         if (stop := self.stop) is not None:
-            yield lambda: decode(byte_range(self.file.location, self.start, stop), self.where, self.encoding)
+            yield lambda: decode(ByteRange(self.file.location, self.start, stop), self.where, self.encoding)
             return
         with self.path() as path:
             yield lambda: read_text(path, str(self.file), self.encoding)
@@ -54,5 +56,5 @@ class Segment:
 
     def _lines_before(self) -> int:
         """Counted only for a message."""
-        stream = byte_range(self.file.location, 0, self.start)
-        return sum(piece.count(b"\n") for piece in iter(lambda: stream.read(PIECE_CHARACTERS), b""))
+        stream = ByteRange(self.file.location, 0, self.start)
+        return sum(piece.count(b"\n") for piece in iter(lambda: stream.read1(PIECE_CHARACTERS), b""))

@@ -15,7 +15,7 @@ Row = tuple[int, list[str]]
 """Its first line, and its cells."""
 
 _SAMPLE_LINES = 50
-_MOST_TITLES = 8
+_MOST_TITLES = 6
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
 _QUOTED = re.compile(r' *"[^"]*+(?:""[^"]*+)*+" *')
 
@@ -29,7 +29,7 @@ def read_csv(segment: Segment, choose: Choose, reject: Reject, header: Sequence[
         _require_names(header, segment.where(number))
         choose(names, names)
     for number, cells in rows:
-        if any(map(str.strip, cells[len(header) :])):
+        if "".join(cells[len(header) :]).strip():
             reject(number, "this row has more cells than the header. A cell that holds the separator needs quotes")
         elif any(header[len(cells) :]):
             reject(number, "this row has fewer cells than the header")
@@ -39,91 +39,77 @@ def read_csv(segment: Segment, choose: Choose, reject: Reject, header: Sequence[
 
 
 def read_rows(segment: Segment, reject: Reject, titles: bool = True) -> Iterator[Row]:
-    """Every row that is not blank, the header too. `titles` keeps those above it that fill only their first cell."""
+    """The rows that are not blank, the header too. `titles` keeps any above it."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     with segment.opened() as text:
-        sample = next(text(), "").split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
-        hint = re.fullmatch('"?sep=(.)"?', sample[0], re.IGNORECASE)  # Excel's, which is no row.
-        sample = sample[bool(hint) :]
-        readings = [(each, csv.QUOTE_MINIMAL) for each in (hint[1] if hint else ",\t;|")]
-        if ".tsv" in segment.file.relative.lower():
-            readings.insert(0, ("\t", csv.QUOTE_NONE))
-        _, width, separator = max((_fit(sample, *each, segment) for each in readings), key=lambda fit: fit[0])
+        sample = next(text(), "").split("\n")[:_SAMPLE_LINES]
+        if hint := re.fullmatch('"?sep=(.)"?', sample[0], re.IGNORECASE):  # Excel's
+            sample[0] = ""
+        separators = hint[1] if hint else "\t,;|" if ".tsv" in segment.file.relative.lower() else ",\t;|"
+        separator = max(separators, key=lambda each: _fit(sample, each, segment)[0])
+        _, (top, header) = _fit(sample, separator, segment)
         # A space after the separator belongs to the cell, unless the header has one too.
-        is_padded = f"{separator} " in next((line for line in sample if separator in line), "")
+        dialect = {"delimiter": separator, "skipinitialspace": f"{separator} " in sample[top - 1]}
 
-        def rows(reject: Reject, quoted: bool) -> Iterator[Row]:
+        def rows(quoting: int) -> Iterator[Row]:
             lines = lines_of(text(), segment.where)
-            quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-            found = _rows(lines, segment, reject, delimiter=separator, quoting=quoting, skipinitialspace=is_padded)
-            # In a single column, "" is a row whose cell is empty.
-            filled = (row for row in found if any(map(str.strip, row[1])) or (width == 1 and row[1] == [""]))
-            return itertools.islice(filled, bool(hint), None)
+            return _rows(lines, 1 + bool(hint) if titles else top, segment, quoting=quoting, **dialect)
 
-        found = rows(reject, separator in ",;" or _is_quoted(rows, width, segment))
-        if not titles and width > 1:
-            top = list(itertools.islice(found, _MOST_TITLES + 1))
-            yield from list(itertools.dropwhile(lambda row: not any(map(str.strip, row[1][1:])), top)) or top
-        yield from found
+        for number, cells in rows(csv.QUOTE_MINIMAL if separator in ",;" else _quoting(rows, len(header), segment)):
+            if not cells:
+                reject(number, 'its quotes do not pair up. Write a quote within a cell as ""')
+            elif "".join(cells).strip() or (len(header) == 1 and cells == [""]):  # The latter is one empty cell.
+                yield number, cells
 
 
-def _rows(lines: Iterable[str], segment: Segment, reject: Reject, **dialect: Any) -> Iterator[Row]:
+def _rows(lines: Iterable[str], first: int, segment: Segment, **dialect: Any) -> Iterator[Row]:
+    """From the line `first` on. Each line of a row whose quotes do not pair up comes with no cells."""
+
     def limited() -> Iterator[str]:
         nonlocal length
-        for line in lines:
+        for line in itertools.islice(lines, first - 1, None):
             if (length := length + len(line) + 1) > MAX_RECORD_CHARACTERS + 1:
                 raise too_long(segment.where(number))
             yield f"{line}\n"
 
     reader = csv.reader(limited(), strict=True, **dialect)
     while True:
-        number = reader.line_num + 1
+        number = first + reader.line_num
         length = 0
         try:
-            yield number, next(reader)
+            if cells := next(reader):
+                yield number, cells
         except StopIteration:
             return
-        except csv.Error as error:
-            # An open quote takes the lines below it along.
-            for line in range(number, reader.line_num + 1):
-                reject(line, f'its quotes do not pair up ({error}). Write a quote within a cell as ""')
+        except csv.Error:
+            yield from ((line, []) for line in range(number, first + reader.line_num))
 
 
-def _fit(sample: list[str], separator: str, quoting: int, segment: Segment) -> tuple[int, int, str]:
-    """How many rows are as wide as the first that this separator cuts; that width; and the separator."""
-    rows = _rows(sample, segment, lambda *_: None, delimiter=separator, quoting=quoting, skipinitialspace=True)
-    widths = [len(cells) for _, cells in rows if any(map(str.strip, cells))]
-    # A header comes within the first rows. Further down, a separator may be only part of the text.
-    wide = next((width for width in widths[:4] if width > 1), 1)
-    count = widths.count(wide)
-    has_title = 2 * count > len(widths) and (len(widths) > 4 or separator == "\t")
-    return (count, wide, separator) if wide > 1 and (widths[0] > 1 or has_title) else (0, 1, separator)
+def _fit(sample: list[str], separator: str, segment: Segment) -> tuple[int, Row]:
+    """How many rows this separator cuts as it cuts the header, and that header."""
+    quoting = csv.QUOTE_NONE if separator == "\t" and ".tsv" in segment.file.relative.lower() else csv.QUOTE_MINIMAL
+    found = _rows(sample, 1, segment, delimiter=separator, quoting=quoting, skipinitialspace=True)
+    rows = [row for row in found if not row[1] or "".join(row[1]).strip()] or [(1, [""])]
+    # A title fills only its first cell. Further down, a separator may be only part of the text.
+    header = next((row for row in rows[:_MOST_TITLES] if "".join(row[1][1:]).strip()), rows[0])
+    count = sum(len(cells) == len(header[1]) > 1 for _, cells in rows)
+    is_table = len(rows[0][1]) > 1 or (2 * count > len(rows) and (len(rows) > 4 or separator == "\t"))
+    return (count, header) if is_table else (0, rows[0])
 
 
-def _is_quoted(rows: Callable[[Reject, bool], Iterator[Row]], width: int, segment: Segment) -> bool:
+def _quoting(rows: Callable[[int], Iterator[Row]], width: int, segment: Segment) -> int:
     """Many corpora between tabs or bars have no quoting, and their quotes are text. The whole file decides."""
-    loose = (number for number, cells in rows(lambda *_: None, False) if any(map(_has_loose_quote, cells)))
-    if (line := next(loose, None)) is None:
-        return True
-    (bare, bare_faults), (quoted, quoted_faults) = (_tally(rows, each, width) for each in (False, True))
-    if bare_faults == quoted_faults and bare != quoted and width < 3:
+    if all('"' not in cell or _QUOTED.fullmatch(cell) for _, cells in rows(csv.QUOTE_NONE) for cell in cells):
+        return csv.QUOTE_MINIMAL
+    bare = Counter(len(cells) == width for _, cells in rows(csv.QUOTE_NONE))
+    quoted = Counter(len(cells) == width for _, cells in rows(csv.QUOTE_MINIMAL))
+    # With more columns, it is no chance that each line within the quotes has the cells of a whole row.
+    if bare[False] == quoted[False] and bare != quoted and width < 3:
         raise InputError(
-            f"{segment.where(line)}: its quotes may be text, in {bare:,} rows, or may enclose cells of several lines, "
-            f"in {quoted:,}. Save the file with commas and quotes as .csv, or as JSON Lines."
+            f"{segment.file} has {bare[True]:,} rows if its quotes are text, and {quoted[True]:,} if they enclose "
+            "cells of several lines. Save it with commas and quotes as .csv, or as JSON Lines."
         )
-    return quoted_faults < bare_faults
-
-
-def _has_loose_quote(cell: str) -> bool:
-    return '"' in cell and not _QUOTED.fullmatch(cell)
-
-
-def _tally(rows: Callable[[Reject, bool], Iterator[Row]], quoted: bool, width: int) -> tuple[int, int]:
-    """How many rows have this width under one reading, and how many have not."""
-    fits = Counter[bool]()
-    for _, cells in rows(lambda *_: fits.update([False]), quoted):
-        fits[len(cells) == width] += 1
-    return fits[True], fits[False]
+    return csv.QUOTE_MINIMAL if quoted[False] < bare[False] else csv.QUOTE_NONE
 
 
 def _require_names(header: list[str], where: str) -> None:
