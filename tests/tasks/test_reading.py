@@ -74,7 +74,7 @@ def test_tokens_are_drawn_with_the_right_chances(options, shares):
 
 def test_lines_are_scored_alone_and_after_a_context():
     train()
-    Path("lines.txt").write_bytes("the cat sat here\r\n\r\nhere sat cat the".encode("utf-16"))
+    Path("lines.txt").write_bytes("the cat sat here\r\n\r\nhere sat cat the".encode("utf-8-sig"))
     lines = json.loads(cli("score", "run", "lines.txt", "--tokens", "--json").stdout)["lines"]
     reader = raytrain.load_language_model("run")
     ids = reader.encode("\n".join(["the", "the cat sat here", ""]))[1:]
