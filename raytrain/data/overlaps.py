@@ -30,7 +30,7 @@ def without_overlaps(files: Files, note: Callable[[str], None]) -> Files:
             others = f" and {len(left_out) - 1:,} more" if len(left_out) > 1 else ""
             note(f"data.{split} leaves out {left_out[0]}{others}, which another split names.")
     for split in kept.keys() - {"train"}:
-        _require_separable(split, kept[split], kept["train"])
+        _check_shared(split, kept[split], kept["train"], note)
     return kept
 
 
@@ -50,13 +50,18 @@ def _lost_files(files: Files) -> dict[Entry, set[Hashable]]:
     return lost
 
 
-def _require_separable(split: str, held_out: list[Source], train: list[Source]) -> None:
+def _check_shared(split: str, held_out: list[Source], train: list[Source], note: Callable[[str], None]) -> None:
     """Both may name one archive or folder that holds several splits. Each reader then takes its own part."""
     trained = {file.identity for file in train}
     names = [file.relative for file in held_out if file.identity in trained]
-    if names and not splits_among(names, strictly=True) and not any(name.lower().endswith(_ARCHIVES) for name in names):
-        raise SettingError(
-            split,
-            f"has {names[0]}, and so has data.train, so it would not be held out. Name other files, or unset it. "
-            "eval.splits=[train] scores the training data.",
-        )
+    if not names or splits_among(names, strictly=True) or any(name.lower().endswith(_ARCHIVES) for name in names):
+        return
+    # Naming the one training file again is how people check that a model can learn at all.
+    if len(train) == len(held_out) == 1 and train[0].named and held_out[0].named:
+        note(f"data.{split} is the training file, so its figures are not of held-out data.")
+        return
+    raise SettingError(
+        split,
+        f"has {names[0]}, and so has data.train, so it would not be held out. Name other files, or unset it. "
+        "eval.splits=[train] scores the training data.",
+    )

@@ -16,7 +16,8 @@ def require_learning(config: Config, phases: list[str], span: Span, added: range
     schedules = [_schedule(config, phase, span) for phase in phases]
     length = max(schedule.steps for schedule in schedules)
     beyond = range(max(length, added.start), added.stop)
-    for steps in filter(None, (added, beyond)):
+    # A short tail after the schedule's end is only a rounded length.
+    for steps in filter(None, (added, beyond if 2 * len(beyond) > len(added) else None)):
         with own_faults_explained("optimizer.schedule"):
             is_idle = all(_is_spent(schedule, steps) for schedule in schedules)
         if is_idle:

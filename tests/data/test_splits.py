@@ -41,13 +41,19 @@ def test_a_file_goes_to_the_name_that_singles_it_out_and_is_otherwise_held_out()
 
 @pytest.mark.parametrize(
     ("train", "held_out"),
-    [("data/extra.jsonl", "data/extra.jsonl"), ("data", "data/"), (["data/extra.jsonl", "train.jsonl"], "data")],
+    [("data", "data/extra.jsonl"), ("data", "data/"), (["data/extra.jsonl", "train.jsonl"], "data")],
 )
 def test_the_same_files_for_training_and_testing_are_refused(train, held_out):
     write("extra.jsonl")
     write("train.jsonl", folder=".")
     with pytest.raises(raytrain.InputError, match=r"data\.test has extra\.jsonl, and so has data\.train"):
         documents(train=train, test=held_out)
+
+
+def test_one_file_that_is_named_twice_is_scored_as_asked(capsys):
+    write("extra.jsonl")
+    assert documents(train="data/extra.jsonl", valid="data/extra.jsonl") == {"train": 8, "valid": 8}
+    assert "not of held-out data" in capsys.readouterr().err
 
 
 def test_one_folder_serves_every_split_that_its_files_are_named_for():

@@ -174,9 +174,9 @@ def test_steps_after_a_schedule_has_run_out_are_refused_until_it_is_stretched(ki
     assert curve("train/lr")[6] > 1e-3
 
 
-def test_a_run_that_would_outlast_its_schedule_is_refused_unless_the_rate_stays_above_0():
-    short = {"optimizer.schedule": {"kind": "cosine", "steps": 4}, "train.steps": 6}
-    assert "steps 5 to 6" in refusal(short)
+def test_a_run_that_would_mostly_come_after_its_schedule_is_refused_unless_the_rate_stays_above_0():
+    short = {"optimizer.schedule": {"kind": "cosine", "steps": 2}, "train.steps": 6}
+    assert "steps 3 to 6" in refusal(short)
     train(short, "optimizer.schedule.final_factor=0.5")
     assert curve("train/lr")[6] == 0.01
 

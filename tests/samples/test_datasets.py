@@ -126,7 +126,7 @@ def test_a_dataset_of_another_length_is_refused():
     train("train.steps=2", config=own())
     with pytest.raises(raytrain.InputError, match="--allow-change"):
         train(config=own(count=50))
-    with pytest.raises(raytrain.InputError, match="has 50 samples here, and had 49"):
+    with pytest.raises(raytrain.InputError, match="its data files have changed"):
         train(config=own(count=50), allow_change=True)
     assert Counter(path.name for path in Path("run/attempts").iterdir()) == {"0001": 1}
 
