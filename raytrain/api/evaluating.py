@@ -49,6 +49,7 @@ def evaluate(
                     "split": split,
                     "step": progress.step,
                     **evaluator.score(trial, progress.step, progress.epochs_done).metrics,
+                    **({"attack": config.eval.attack.resolved()} if config.eval.attack else {}),
                 }
             except Exception as error:
                 raise WorkerFailure.of(error, "The evaluation").as_error() from error

@@ -22,9 +22,12 @@ def eval(
     Example: raytrain eval runs/ptb-small data.test=other.txt
     """
     from raytrain.api.evaluating import evaluate
+    from raytrain.config.attacks import attack_text
 
     scores = evaluate(run, *overrides or (), split=split, checkpoint=checkpoint, trust=trust)
     if as_json:
         print_json(scores)
     else:
+        if "attack" in scores:
+            scores["attack"] = attack_text(scores["attack"])
         print_rows({name: value_text(name, each) if isinstance(each, float) else each for name, each in scores.items()})

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from raytrain.config.attack_layers import layered
 from raytrain.config.checking import check
 from raytrain.config.merging import merge
 from raytrain.config.origins import Origins
@@ -35,7 +36,10 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
         origins.file = path.stem if path == shipped_configs().get(path.stem) else os.path.abspath(path)
         name, values = path.stem, _read(path, origins, ())
     values = merge(Config, {"run": {"dir": f"runs/{name}"}}, values)
-    config = check(merge(Config, values, parse_overrides(overrides, origins)), origins)
+    config = check(layered(values, parse_overrides(overrides, origins)), origins)
+    # Not in `check`, as a run that holds such an attack must still open.
+    if config.eval.attack and config.eval.attack.falls_short():
+        raise config.mistake("eval.attack.step_size", config.eval.attack.shortfall())
     return config.model_copy(update={"run": config.run.model_copy(update={"dir": _run_dir(config)})})
 
 
@@ -72,8 +76,7 @@ def _extended(
         inherited = _read(path, origins, chain)
     origins.places.update(own.places)
     origins.spellings.update(own.spellings)
-    merged: dict[str, Any] = merge(Config, inherited, values)
-    return merged
+    return layered(inherited, values)
 
 
 def _run_dir(config: Config) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from raytrain.config.attacks import attack_text
 from raytrain.engine.assembly import Training
 from raytrain.engine.building import best_metric
 from raytrain.engine.evaluation import Evaluator
@@ -58,6 +59,8 @@ class Judge:
         if split in self.trials:
             review = self.evaluator.score(self.trials[split], progress.step, progress.epochs_done)
             self._report.scores(name, review.metrics)
+            if self._settings.attack:
+                self._report.say("note", f"The attack on {split}: {attack_text(self._settings.attack.resolved())}.")
         if self._group.rank == 0:
             with self.evaluator.working_alone("samples"):
                 self._report.samples({f"{name}-{key}": sample for key, sample in self._task.samples(review).items()})

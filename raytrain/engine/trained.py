@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from raytrain.config.attack_layers import reopened
 from raytrain.config.checking import check_stored
 from raytrain.config.loading import load_config
 from raytrain.config.parsing import Override
@@ -61,7 +62,7 @@ def rebuilt(
     values = json.loads(files[CONFIG_FILE])
     stored = check_stored(values, home)
     # The run may have trained on other hardware than is here.
-    config = load_config(values, [{"run.dir": "run", "cluster.gpus_per_worker": None}, *overrides])
+    config = load_config(reopened(values), [{"run.dir": "run", "cluster.gpus_per_worker": None}, *overrides])
     config = config.model_copy(update={"run": config.run.model_copy(update={"dir": home.url})})
     fixed, given = flatten(stored.model.values()), flatten(config.model.values())
     for key in (key for key in given if given[key] != fixed.get(key)):

@@ -8,8 +8,11 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import raytrain
+from raytrain.config.attack_layers import reopened
 from raytrain.config.attacks import AttackSettings
 from raytrain.config.loading import load_config
+from raytrain.config.origins import Origins
+from raytrain.config.parsing import parse_overrides
 from raytrain.tasks.attacks import Attack
 from tests.support.images import IMAGES, as_floats, coloured, image_slice, image_task
 from tests.support.ranks import finish_on
@@ -161,3 +164,42 @@ def test_the_evaluations_attack_follows_the_tasks_unless_it_is_set():
     assert (config.eval.attack.kind, config.eval.attack.epsilon) == ("pgd", 8 / 255)
     assert config.task.attack.step_size is None
     assert load_config(IMAGES, [adversarial(), "task.attack={norm: l2, epsilon: 2}"]).eval.attack.norm == "l2"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "training", "evaluation"),
+    [
+        ([], 0.375, 0.01),
+        (["task.attack={norm: l2, epsilon: 2}"], 1.25 * 2, 2.5 * 2 / 50),
+        (["task.attack.epsilon=0.8"], 1.25 * 0.8, 2.5 * 0.8 / 50),
+        (["task.attack.epsilon=0.1"], 0.375, 2.5 * 0.1 / 50),
+        (["eval.attack.norm=l2"], 0.375, 2.5 * 0.3 / 50),
+        (["eval.attack.steps=5"], 0.375, 2.5 * 0.3 / 5),
+        (["eval.attack.step_size=0.1", "eval.attack.steps=5"], 0.375, 0.1),
+        (["task.attack.epsilon=3/10", "eval.attack.restarts=10"], 0.375, 0.01),
+    ],
+)
+def test_a_step_size_is_inherited_only_by_the_attack_that_it_fits(overrides, training, evaluation):
+    extending = {"extends": "mnist-fgsm", **parse_overrides(overrides, Origins())}
+    for config in (load_config("mnist-fgsm", overrides), load_config(extending)):
+        assert Attack.of(config.task.attack).step_size == pytest.approx(training)
+        assert Attack.of(config.eval.attack).step_size == pytest.approx(evaluation)
+
+
+def test_an_evaluation_attack_that_cannot_reach_its_epsilon_is_refused():
+    with pytest.raises(raytrain.InputError, match=r"eval\.attack\.step_size is too small: 50 × 0\.001 cannot reach"):
+        load_config("mnist-fgsm", ["eval.attack.step_size=0.001"])
+
+
+def test_a_stored_step_size_that_cannot_reach_is_derived():
+    stored = load_config("mnist-fgsm").stored_values()
+    stored["eval"]["attack"] |= {"norm": "l2", "epsilon": 2}
+    assert Attack.of(load_config(reopened(stored)).eval.attack).step_size == pytest.approx(0.1)
+
+
+def test_the_attack_is_told_with_the_figure_and_follows_evals_overrides(capsys):
+    train(SMALL, adversarial(), "eval.attack={steps: 4, step_size: 0.05}", config=IMAGES)
+    assert "The attack on valid: pgd, linf, epsilon 0.1, steps 4 of 0.05, restarts 1" in capsys.readouterr().err
+    scores = raytrain.eval("run", "task.attack={norm: l2, epsilon: 4}")
+    assert scores["attack"].items() >= {"norm": "l2", "epsilon": 4, "steps": 4, "step_size": 2.5}.items()
+    assert scores["robust_accuracy"] < raytrain.eval("run")["robust_accuracy"]
