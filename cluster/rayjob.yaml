@@ -32,6 +32,7 @@ data:
       format: null
       encoding: utf-8
       document: file
+      keep_blank_lines: false
       text_column: null
       template: null
       loss_on: []

@@ -28,9 +28,11 @@ _HARMLESS_NAME = re.compile(
 )
 _WORD = r"(?:[A-Z]?[a-z]++\d?+|\d{1,4}+)"
 _IDENTIFIER = re.compile(rf"(?:{_WORD}[_./ ]?+){{1,8}}+")
-_NO_VALUE = re.compile(r"<.*>|\[[A-Z]*\]|.*\{\w*\}|%(\(\w+\))?s|\.\.\.|\*+|[\w./~-]+\.(json|pem|txt|ya?ml|env|key)")
+_NO_VALUE = re.compile(
+    r"<.*>|\[[A-Z]*\]|.*\{\w*\}|\$[A-Z_]+|%(\(\w+\))?s|\.\.\.|\*+|[\w./~-]+\.(json|pem|txt|ya?ml|env|key)"
+)
 _ISSUED = re.compile(
-    r"\b(hf_[A-Za-z0-9]{30,}|sk-(?=[\w-]*\d)[\w-]{32,}|(AKIA|ASIA)[A-Z0-9]{16}\b|gh[pousr]_[A-Za-z0-9]{30,}"
+    r"(?<![\w-])(hf_[A-Za-z0-9]{30,}|sk-(?=[\w-]*\d)[\w-]{32,}|(AKIA|ASIA)[A-Z0-9]{16}\b|gh[pousr]_[A-Za-z0-9]{30,}"
     r"|github_pat_\w{30,}|glpat-[\w-]{20,}|xox[abprs]-[\w-]{20,}|AIza[\w-]{35}|dapi[0-9a-f]{32}"
     r"|eyJ[\w-]{8,}+\.eyJ[\w-]{8,}+\.[\w-]+)|(?<=Bearer )(?![a-z]+\b(?![-=+/~]))[\w.~+/=-]{8,}"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\n)+[\w+/=][^-]*(-----END [A-Z ]*-----)?"
@@ -45,9 +47,8 @@ _QUERY = re.compile(r"(://(?:(?!://)[^\s?])*+\?)([^\s'\"#]+)")
 _SIGNING_PARAMETER = re.compile(r"^x_(amz|goog|oss)_|^(key_pair_id|google_access_id|policy|expires|hmac)$|(key|token)$")
 _AZURE_PARAMETER = re.compile(r"s([vestpri]|rt|pr|ip|dd|k(oid|tid|[tesv]))")
 _NAMING_PARAMETER = re.compile(r"(^|_)(id|gid|file|filename|path|name|split|format|version|revision|rev|ref|commit)$")
-_ASSIGNMENT = re.compile(
-    r"""(?<![\w.-])(?=(?P<name>[\w.-]++)(?P<sign>=|['"]: ?| ++)(?P<value>"[^"\n]*"|'[^'\n]*'|[^\s;&'"]{1,4096}))"""
-)
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])(?:(--[\w.-]++) ++(?!-)|([\w.-]++)(?:=|['"]: ?(?=['"])))""")
+_ASSIGNED = re.compile(r""""[^"\n]*"|'[^'\n]*'|[^\s;&'"]{1,4096}""")
 # The mappings whose keys are the user's own words. A Dataset's splits may hold arguments.
 _OWN_KEYS = ("args", "tags", "train", "valid", "test")
 # Shorter values, such as "test", are also ordinary words in paths and messages.
@@ -113,19 +114,25 @@ def issued_key_in(text: str) -> re.Match[str] | None:
     return _ISSUED.search(text)
 
 
-@functools.lru_cache(4096)
 def is_secret(name: str, value: str) -> bool:
     """`api_key` holds a secret, `end_token` does not, and `key` does unless its value reads as a plain name."""
-    name = _snake_case(name)
-    if _HARMLESS_NAME.search(name) or _is_no_value(value):
+    if not _sounds_secret(name) or _is_no_value(value):
         return False
+    name = _snake_case(name)
     if _SURE_NAME.search(name):
         return True
-    if not _LIKELY_NAME.search(name) or len(value) < _SHORTEST_SECRET - 1:
+    if len(value) < _SHORTEST_SECRET - 1:
         return False
-    if name.endswith("pwd"):
+    if name.endswith(("pw", "pwd")):
         return not value.startswith("/")
-    return name.endswith(("token", "pw")) or not _IDENTIFIER.fullmatch(value)
+    # A tokenizer's special tokens have brackets.
+    return not re.search(r"[<>\[\]]", value) and (name.endswith("token") or not _IDENTIFIER.fullmatch(value))
+
+
+@functools.lru_cache(4096)
+def _sounds_secret(name: str) -> bool:
+    name = _snake_case(name)
+    return bool(_SURE_NAME.search(name) or _LIKELY_NAME.search(name)) and not _HARMLESS_NAME.search(name)
 
 
 def _is_no_value(value: str) -> bool:
@@ -155,10 +162,11 @@ def _mask_settings(value: Any, path: list[str], found: Found) -> Any:
         return HIDDEN
     if not isinstance(value, str):
         return value
-    if own and (any(is_secret(name, value) for name in own) or value in _secret_variables()):
+    masked = _mask_text(value, found) if own or "://" in value else value
+    if own and (any(is_secret(name, value) for name in own) or (masked == value and value in _secret_variables())):
         found(value)
         return HIDDEN
-    return _mask_text(value, found) if own or "://" in value else value
+    return masked
 
 
 def _mask_text(text: str, found: Found) -> str:
@@ -190,7 +198,7 @@ def _mask_query(query: str, found: Found) -> str:
     for parameter in query.split("&"):
         name, sign, value = parameter.partition("=") if "=" in parameter else ("", "", parameter)
         word, plain = _snake_case(name), unquote(value)
-        is_sure = is_secret(name, value) or (plain != value and holds_credential(plain))
+        is_sure = is_secret(name, value) or (plain != value and _has_inner_credential(plain))
         signs = _SIGNING_PARAMETER.search(word) or _LIKELY_NAME.search(word)
         signs_too = is_azure and _AZURE_PARAMETER.fullmatch(word)
         is_opaque = len(value) >= 12 and not _IDENTIFIER.fullmatch(re.sub(r"[^\w.]+", "_", plain).strip("_."))
@@ -202,16 +210,23 @@ def _mask_query(query: str, found: Found) -> str:
     return "&".join(parameters)
 
 
+def _has_inner_credential(value: str) -> bool:
+    """As in a connection string, or a second URL, that is given as a parameter."""
+    return _mask_assignments(value, _ignore) != value or bool(_USER_INFO.search(value))
+
+
 def _mask_assignments(text: str, found: Found) -> str:
     """As in `password=X`, `--api-key X` and `"token": "X"`."""
-    parts, done = [], 0
+    parts: list[str] = []
+    done = 0
     for match in _ASSIGNMENT.finditer(text):
-        name, value = match["name"], match["value"].strip("'\"")
-        is_prose = match["sign"].isspace() and (not name.startswith("--") or value.startswith("-"))
-        if match.start() >= done and not is_prose and is_secret(name.rpartition(".")[2], value):
+        name = (match[1] or match[2]).rpartition(".")[2]
+        if match.start() < done or not _sounds_secret(name) or not (given := _ASSIGNED.match(text, match.end())):
+            continue
+        if is_secret(name, value := given[0].strip("'\"")):
             found(value)
-            parts += [text[done : match.start("value")], match["value"].replace(value, HIDDEN)]
-            done = match.end("value")
+            parts += [text[done : given.start()], given[0].replace(value, HIDDEN)]
+            done = given.end()
     return "".join([*parts, text[done:]])
 
 

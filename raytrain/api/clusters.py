@@ -1,7 +1,8 @@
 """Sending a run to a cluster from elsewhere."""
 
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +10,22 @@ from raytrain.config.loading import ConfigSource, load_config
 from raytrain.config.origins import Origins
 from raytrain.config.parsing import Override, parse_file
 from raytrain.launch.remote.kuberay import manifests
+from raytrain.launch.remote.patching import patched
 from raytrain.launch.remote.pods import Site
 from raytrain.launch.remote.submission import Submitted, submit_job
 from raytrain.launch.remote.yaml_text import yaml_text
 from raytrain.tracking.terminal import Terminal
 
-FileOrMapping = str | os.PathLike[str] | Mapping[str, Any] | None
+FileOrMapping = str | os.PathLike[str] | Mapping[str, Any]
+Layers = FileOrMapping | Sequence[FileOrMapping] | None
 
 
 def submit(
     config: ConfigSource,
     *overrides: Override,
     address: str | None = None,
-    working_dir: str | os.PathLike[str] = ".",
-    runtime_env: FileOrMapping = None,
+    working_dir: str | os.PathLike[str] | None = None,
+    runtime_env: Layers = None,
     wait: bool = True,
     fresh: bool = False,
     allow_change: bool = False,
@@ -30,18 +33,21 @@ def submit(
 ) -> Submitted:
     """Trains or resumes a run as a job on the Ray cluster whose dashboard is at `address`.
 
+    It sends the settings, the files that they name and the modules that they import, and all of `working_dir` if given.
     It shows the job's progress and returns the run's status, with `job_id`. An interrupt leaves the job running.
     """
-    settings, environment = load_config(config, overrides), _mapping(runtime_env)
+    settings = load_config(config, overrides)
+    environment: dict[str, Any] = functools.reduce(patched, map(dict, _mappings(runtime_env)), {})
+    folder = None if working_dir is None else Path(working_dir)
     return submit_job(
-        settings, address, Path(working_dir), environment, wait, Terminal(quiet), fresh=fresh, allow_change=allow_change
+        settings, address, folder, environment, wait, Terminal(quiet), fresh=fresh, allow_change=allow_change
     )
 
 
 def k8s(
     config: ConfigSource,
     *overrides: Override,
-    patch: FileOrMapping = None,
+    patch: Layers = None,
     prepare: bool = False,
     allow_change: bool = False,
     quiet: bool = False,
@@ -49,10 +55,9 @@ def k8s(
 ) -> str:
     """The YAML of a RayJob and its ConfigMap. Further keywords are the command's options, such as `image`."""
     settings = load_config(config, overrides)
-    return yaml_text(*manifests(settings, Site(**site), _mapping(patch), prepare, allow_change, Terminal(quiet).note))
+    return yaml_text(*manifests(settings, Site(**site), _mappings(patch), prepare, allow_change, Terminal(quiet).note))
 
 
-def _mapping(source: FileOrMapping) -> Mapping[str, Any]:
-    if source is None or isinstance(source, Mapping):
-        return source or {}
-    return parse_file(Path(source), Origins())
+def _mappings(given: Layers) -> list[Mapping[str, Any]]:
+    sources = [given] if isinstance(given, str | os.PathLike | Mapping) else given or []
+    return [each if isinstance(each, Mapping) else parse_file(Path(each), Origins()) for each in sources]

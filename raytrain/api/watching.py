@@ -7,16 +7,19 @@ from collections.abc import Iterable
 from typing import Any
 
 from raytrain.config.checking import check, check_stored
+from raytrain.config.environment import variables_in
 from raytrain.config.merging import merge
 from raytrain.config.origins import Origins
 from raytrain.config.parsing import Override, parse_overrides
 from raytrain.config.settings import Config, TrackingSettings
 from raytrain.errors import InputError
+from raytrain.launch.stopping import stop_run
+from raytrain.redaction import is_masked, redact_settings
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.journal import JournalReader
 from raytrain.runs.status import Status, read_status
 from raytrain.runs.verifying import verify_run
-from raytrain.runs.waiting import Waiting
+from raytrain.storage.location import Location
 from raytrain.storage.retries import PATIENCE
 from raytrain.tracking.address import TrackingAddress
 from raytrain.tracking.delivery import deliver_all
@@ -52,16 +55,12 @@ def status(run: str | os.PathLike[str], follow: bool = False) -> Status:
     return current
 
 
-def stop(run: str | os.PathLike[str]) -> Status:
-    """Asks a run to save and stop, and waits until it has."""
-    folder = RunFolder.open(run)
-    while (current := read_status(folder)).state == "running":
-        if waiting := Waiting.of(folder):
-            waiting.request_stop(folder)
-        if (newest := folder.attempts.newest()) and newest[0].state() == "running" and not newest[0].stop_requested():
-            newest[0].request_stop()
-        time.sleep(0.25)
-    return current
+def stop(run: str | os.PathLike[str], address: str | None = None) -> Status:
+    """Asks a run to save and stop, and waits until it has. It is an error if there was nothing to stop.
+
+    A pending job is looked for at `address`, which is by default the dashboard that this machine sent the run to.
+    """
+    return stop_run(RunFolder(Location.of(run)), address, Terminal().note)
 
 
 def verify(run: str | os.PathLike[str]) -> dict[str, Any]:
@@ -87,12 +86,13 @@ def tracking_settings(folder: RunFolder, overrides: Iterable[Override]) -> tuple
     if other := changes.keys() - {"tracking"}:
         raise InputError(f"This command takes only tracking settings, and {min(other)} is not one. Remove it.")
     stored = check_stored(newest[1].config, folder).values()
-    own_uri = stored["tracking"]["uri"]
-    # Tracking was off, or the address had a password, which is never stored.
-    if own_uri and (own_uri.lower() == "none" or "***" in own_uri):
+    own_uri = redact_settings(stored["tracking"]["uri"] or "")
+    # A password is never stored, and a stranger's folder must not send this machine's variables anywhere.
+    is_partial = is_masked(own_uri) or bool(variables_in(own_uri))
+    if is_partial or own_uri.lower() == "none":
         stored["tracking"]["uri"] = None
     config = check(merge(Config, stored, changes), origins)
-    if own_uri and "***" in own_uri and not config.tracking.uri and not os.environ.get("MLFLOW_TRACKING_URI"):
+    if is_partial and not config.tracking.uri and not os.environ.get("MLFLOW_TRACKING_URI"):
         raise InputError(f"{folder} logged to {own_uri}. Give that address again, whole, as tracking.uri=...")
     if (address := TrackingAddress.of(config)) is None:
         raise InputError("Tracking is off. Name an MLflow server, as in tracking.uri=http://HOST:5000.")

@@ -13,14 +13,18 @@ def k8s(
     image: Annotated[str, typer.Option(help="For the head and the workers.")] = f"raytrain:{__version__}",
     name: Annotated[str | None, typer.Option(help="The RayJob's name. By default the run folder's.")] = None,
     namespace: Annotated[str | None, typer.Option(help="By default kubectl's.")] = None,
-    secret: Annotated[str | None, typer.Option(help="A Secret whose keys become variables, such as AWS_*.")] = None,
+    secret: Annotated[
+        list[str] | None, typer.Option(help="A Secret whose keys become variables, such as AWS_*. May be repeated.")
+    ] = None,
     service_account: Annotated[str | None, typer.Option(help="For all pods, as for a role that reaches S3.")] = None,
     gpus_per_node: Annotated[int | None, typer.Option(help="GPUs in each worker pod. By default 1.")] = None,
     memory: Annotated[str | None, typer.Option(help="For each worker pod. By default 8Gi a worker.")] = None,
     spot: Annotated[bool, typer.Option(help="Let the workers run on spot nodes.")] = True,
     grace_seconds: Annotated[int, typer.Option(help="How long a pod that is deleted has to save.")] = 120,
     retries: Annotated[int, typer.Option(help="How often a failed job resumes on a new cluster.")] = 3,
-    patch: Annotated[str | None, typer.Option(metavar="FILE", help="YAML to merge into the RayJob.")] = None,
+    patch: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="YAML to merge into the RayJob. May be repeated.")
+    ] = None,
     prepare: Annotated[bool, typer.Option("--prepare", help="A job without GPUs that prepares the data.")] = False,
     allow_change: AllowChange = False,
     as_json: AsJson = False,

@@ -1,12 +1,23 @@
+from typing import Annotated
+
+import typer
+
 from raytrain.cli.arguments import AsJson, RunName
 from raytrain.cli.output import print_status
 
 
-def stop(run: RunName, as_json: AsJson = False) -> None:
+def stop(
+    run: RunName,
+    address: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="The Ray dashboard of a pending job. By default where submit sent it."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Ask a run to save and stop, and wait until it has.
 
     Example: raytrain stop runs/demo
     """
     from raytrain.api import watching
 
-    print_status(watching.stop(run), as_json)
+    print_status(watching.stop(run, address), as_json)

@@ -12,9 +12,12 @@ def submit(
     address: Annotated[
         str | None, typer.Option(metavar="URL", help="The Ray dashboard. By default RAY_API_SERVER_ADDRESS.")
     ] = None,
-    working_dir: Annotated[str, typer.Option(metavar="FOLDER", help="The folder to send with the job.")] = ".",
+    working_dir: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Send this whole folder, not only what the settings name.")
+    ] = None,
     runtime_env: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A Ray runtime environment, in YAML or JSON.")
+        list[str] | None,
+        typer.Option(metavar="FILE", help="A Ray runtime environment. May be repeated."),
     ] = None,
     wait: Annotated[bool, typer.Option(help="Follow the job to its end. Ctrl-C leaves it running.")] = True,
     fresh: Fresh = False,

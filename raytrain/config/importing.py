@@ -18,7 +18,7 @@ def custom_modules(config: Config) -> list[str]:
 
 
 def code_of(config: Config) -> Code:
-    return collect(custom_modules(config), config.folders, config.written_modules)
+    return collect([name.partition(":")[0] for name in config.references()], config.folders, config.written_modules)
 
 
 def resolve(target: str) -> Any:
@@ -50,7 +50,7 @@ def construct(settings: Choice, *leading: Any, offered: Mapping[str, Any]) -> An
     factory = implementation(settings)
     if not isinstance(settings, Custom):
         return factory(*leading, settings, **wanted_by(factory, offered))
-    return call(factory, settings.kind, leading, {**wanted_by(factory, offered), **settings.args})
+    return call(factory, settings.kind, leading, {**wanted_by(factory, offered), **settings.arguments()})
 
 
 def wanted_by(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,8 @@ from pydantic import (
     model_validator,
 )
 
+from raytrain.config.environment import supplied
+
 
 class SettingError(ValueError):
     """A mistake that a section finds in one of its keys. `problem` continues a sentence that starts with the key."""
@@ -186,3 +188,8 @@ class Custom(Section):
     """Marks the variant of a Choice that stands for a user's own class or function."""
 
     args: Arguments = Field({}, description="Keyword arguments for your class or function.")
+
+    def arguments(self) -> dict[str, Any]:
+        """`args` as the user's code gets them: with the values that come from the environment."""
+        arguments: dict[str, Any] = supplied(self.args, dict(self)["kind"])
+        return arguments

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter, Validatio
 from raytrain.config.attacks import AttackSettings
 from raytrain.config.cluster import ClusterSettings
 from raytrain.config.data import DataSettings
+from raytrain.config.environment import may_refer, variables_in
 from raytrain.config.init import InitSettings
 from raytrain.config.models import ModelSettings, RecurrentSettings
 from raytrain.config.optimizers import AdamSettings, OptimizerSettings
@@ -15,7 +16,7 @@ from raytrain.config.origins import Origins
 from raytrain.config.section import LISTED, Count, Positive, Section, SettingError, Text, Whole
 from raytrain.config.tasks import LanguageSettings, TaskSettings
 from raytrain.errors import InputError
-from raytrain.redaction import redact_settings
+from raytrain.redaction import redact_settings, watch_for
 
 SplitNames = Annotated[list[Literal["train", "valid", "test"]], LISTED]
 CompileMode = Literal["reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
@@ -158,6 +159,19 @@ class Config(Section):
             raise SettingError(
                 "train.shard_optimizer", "cannot know what your optimizer's state depends on. Remove it."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _credentials_stay_off_record(self) -> Self:
+        watch_for(values := self.values())
+        for key, value in flatten(values).items():
+            # A Hugging Face model's `args` go into its config.json, which is stored.
+            is_recorded = not may_refer(key) or (key.startswith("model.") and self.model.kind == "huggingface")
+            if is_recorded and (names := variables_in(value)):
+                raise SettingError(
+                    key,
+                    f"is kept on record, so it takes no ${{env:...}}. Let the shell fill in ${names[0]}.",
+                )
         return self
 
     def references(self) -> list[str]:

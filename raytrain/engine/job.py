@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import Field
+
 from raytrain.modules.code import Code
 from raytrain.runs.attempts import DataOrigin
 from raytrain.runs.checkpoints import StoredFile
@@ -12,7 +14,8 @@ from raytrain.storage.records import Record
 class Job(Record):
     launch: str
     driver: Process
-    config: dict[str, Any]
+    config: dict[str, Any] = Field(repr=False)
+    """It may hold credentials, and Ray records the text of what it is handed."""
     run: str
     """Absolute, like the data's location: workers start in other folders."""
     run_id: str
@@ -22,6 +25,6 @@ class Job(Record):
     folder: str
     """Where the command ran. It and the search path are relative where each node has its own copy."""
     search_path: list[str]
-    code: Code = Code()
+    code: Code = Field(Code(), repr=False)
     initial: dict[str, StoredFile] = {}
     """The files that `init` has put in the run folder."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from raytrain.errors import InputError
+from raytrain.modules.credentials import credentials_in
 
 MAX_BYTES = 8 << 20
 
@@ -43,7 +44,8 @@ class Code(BaseModel):
 
 def collect(names: Iterable[str], folders: Iterable[str], written: Mapping[str, str]) -> Code:
     """These modules, and those that they import, as far as they lie in `folders` or are `written` already."""
-    homes, waiting = [Path(folder) for folder in folders], list(names)
+    homes, named = [Path(folder) for folder in folders], list(names)
+    waiting = sorted({name.partition(".")[0] for name in named})
     for name in waiting:
         if name in sys.stdlib_module_names and _files(name, homes):
             raise InputError(f"{name}.py has the name of one of Python's own modules. Rename it.")
@@ -64,7 +66,16 @@ def collect(names: Iterable[str], folders: Iterable[str], written: Mapping[str, 
         found = own or {path: _read(file) for path, file in files.items()}
         sources |= found
         waiting += [imported for text in found.values() for imported in _imports(text)]
-    return Code(sources=dict(sorted(sources.items())))
+    needed = {path: text for path, text in sources.items() if not _is_idle_credential(path, sources, named)}
+    return Code(sources=dict(sorted(needed.items())))
+
+
+def _is_idle_credential(path: str, sources: Mapping[str, str], named: list[str]) -> bool:
+    """A package's file that holds a key is left out if no other module so much as mentions it."""
+    if "/" not in path or path.endswith("/__init__.py") or not credentials_in(sources[path]):
+        return False
+    others = [*named, *(text for other, text in sources.items() if other != path)]
+    return not any(re.search(rf"\b{Path(path).stem}\b", text) for text in others)
 
 
 def _files(name: str, homes: list[Path]) -> dict[str, Path]:

@@ -1,6 +1,7 @@
 """The copy of users' modules in a run folder. Each version has a folder, and each checkpoint names its version."""
 
 from raytrain.modules.code import Code
+from raytrain.modules.credentials import credentials_in, require_no_credentials
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError, Record
 
@@ -23,7 +24,16 @@ class CodeRecord(Record):
         return code
 
 
+def require_keepable(run: Location | None, code: Code) -> None:
+    """Refuses code with a credential in it, unless the run has that very file already."""
+    suspects = {path: text for path, text in code.sources.items() if credentials_in(text)}
+    kept = {path: run and (run / "code" / code.digest / path).read() for path in suspects}
+    new = {path: text for path, text in suspects.items() if kept[path] != text.encode()}
+    require_no_credentials(new, "the run folder and its exports")
+
+
 def keep_code(run: Location, code: Code) -> None:
+    require_keepable(run, code)
     for path, text in code.sources.items():
         if (file := run / "code" / code.digest / path).read() != text.encode():
             file.write(text.encode())

@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from raytrain.config.environment import supplied
 from raytrain.config.settings import Config
 from raytrain.redaction import redact
 
@@ -21,7 +22,8 @@ class TrackingAddress:
 
     @classmethod
     def of(cls, config: Config) -> "TrackingAddress | None":
-        uri = config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
+        uri = supplied(config.tracking.uri, "MLflow", "tracking.uri")
+        uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
         if uri.lower() == "none":
             return None
         if uri.startswith(_SQLITE):

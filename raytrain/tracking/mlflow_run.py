@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from raytrain.collector import collector_paused
 from raytrain.config.settings import TrackingSettings, flatten, show
+from raytrain.redaction import is_same_setting, redact, redact_settings
 from raytrain.runs.folder import RunFolder, RunRecord
 from raytrain.runs.journal import Entry
 from raytrain.runs.status import read_status
@@ -77,13 +78,14 @@ class MlflowRun:
         )
         self.id, self.experiment_id = found.info.run_id, found.info.experiment_id
         self._highest = {metric.key: metric.step for metric in found.data.to_proto().metrics}
-        self._first = _parameters(record.config)
+        self._first = _settings(record.config)
         self._tags: dict[str, str] = dict(found.data.tags)
         self._uploaded: set[str] | None = None
         self.metrics_sent = 0
         self._starts: dict[str, str] = {}
         self._cluster: dict[str, float] = {}
-        self._log(params={key: value for key, value in self._first.items() if key not in found.data.params})
+        parameters = {_key(key): _value(show(value)) for key, value in self._first.items()}
+        self._log(params={key: value for key, value in parameters.items() if key not in found.data.params})
         self._tag({"raytrain.data_fingerprint": record.fingerprint})
         client.update_run(self.id, "RUNNING", settings.name)
 
@@ -120,11 +122,11 @@ class MlflowRun:
         """Tags the run with where its checkpoints are, and with what has changed. MLflow never changes a parameter."""
         status, url = read_status(self._folder), self._folder.location.url
         newest = self._folder.attempts.newest()
-        current = _parameters(newest[1].config) if newest else {}
+        current = _settings(newest[1].config) if newest else {}
         changed = {
-            f"changed.{key}": value
+            f"changed.{key}": show(value)
             for key, value in current.items()
-            if value != self._first.get(key) or f"changed.{key}" in self._tags
+            if not is_same_setting(key, self._first.get(key), value) or _key(f"changed.{key}") in self._tags
         }
         facts = {"run_dir": url, "checkpoints": f"{url}/checkpoints", **status.model_dump(exclude={"run", "metrics"})}
         del facts["state"], facts["step"], facts["epoch"], facts["waiting"]
@@ -132,7 +134,7 @@ class MlflowRun:
         if status.error is None and "raytrain.error" in self._tags:
             self._client.delete_tag(self.id, "raytrain.error")
             del self._tags["raytrain.error"]
-        self._tag({**self._settings.tags, **changed, **own, **self._starts})
+        self._tag({**redact_settings(self._settings.tags, "tracking.tags"), **changed, **own, **self._starts})
 
     def end(self, state: str) -> None:
         self._client.set_terminated(self.id, _STATUSES.get(state, "FAILED"))
@@ -169,7 +171,7 @@ class MlflowRun:
             raise
 
     def _tag(self, tags: dict[str, str]) -> None:
-        cleaned = {_key(key): value[:_VALUE_CHARACTERS] for key, value in tags.items()}
+        cleaned = {_key(key): _value(value) for key, value in tags.items()}
         fresh = [(key, value) for key, value in cleaned.items() if self._tags.get(key) != value]
         for start in range(0, len(fresh), _BATCH_TAGS):
             self._log(tags=dict(fresh[start : start + _BATCH_TAGS]))
@@ -187,9 +189,13 @@ class MlflowRun:
             )
 
 
-def _parameters(config: dict[str, Any]) -> dict[str, str]:
-    settings = flatten({name: section for name, section in config.items() if name != "tracking"})
-    return {_key(key): show(value)[:_VALUE_CHARACTERS] for key, value in settings.items()}
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Masked again, since an earlier release stored more in the clear."""
+    return flatten(redact_settings({name: section for name, section in config.items() if name != "tracking"}))
+
+
+def _value(text: str) -> str:
+    return redact(text)[:_VALUE_CHARACTERS]
 
 
 def _key(name: str) -> str:

@@ -1,6 +1,7 @@
 """Follows the journal into TensorBoard's files. Each launch writes them anew, so that every step appears once."""
 
 import contextlib
+import hashlib
 import importlib.util
 import io
 from collections.abc import Callable
@@ -28,10 +29,10 @@ class TensorBoardFiles:
     def __init__(self, run: RunFolder, warn: Callable[[str], None]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
+        # Runs in two buckets may share a name, and neither may replace the other's files.
+        own_name = f"{run.location.name}-{hashlib.sha256(run.location.url.encode()).hexdigest()[:6]}"
         local = run.location.is_local
-        self.folder = (
-            Path(run.location.url, "tensorboard") if local else Path("tensorboard", run.location.name).absolute()
-        )
+        self.folder = Path(run.location.url, "tensorboard") if local else Path("tensorboard", own_name).absolute()
         for earlier in self.folder.glob(f"events.out.tfevents.*{_SUFFIX}"):
             earlier.unlink()
         self._run, self._journal, self._warn = run, JournalReader(run), warn

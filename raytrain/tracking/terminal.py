@@ -38,7 +38,7 @@ class Terminal:
     def waiting(self, text: str) -> None:
         """Says what is happening, until the next thing does."""
         if self._live:
-            self._live.update(Spinner("dots", Text(text)))
+            self._live.update(Spinner("dots", Text(redact(text))))
         else:
             self.note(text)
 

@@ -13,7 +13,7 @@ from raytrain.launch.remote.pods import FOLDER
 from raytrain.storage.location import Location
 from tests.support.kubernetes import mount, pods_of, submit_command
 from tests.support.runs import COMMAND, cli
-from tests.support.servers import BIN
+from tests.support.servers import BIN, wait_for
 
 pytestmark = pytest.mark.clusters
 # A task of the user's own, which fails unless the job's variables reach it.
@@ -56,7 +56,7 @@ def test_ray_job_stop_saves_and_raytrain_submit_resumes(cluster, job, minio):
 
     job.ends()
     Path(".gitignore").write_text("*.txt\n*.yaml\n")
-    status = raytrain.submit("project/job.yaml", address=cluster.dashboard, runtime_env=ENVIRONMENT)
+    status = raytrain.submit("project/job.yaml", address=cluster.dashboard, runtime_env=ENVIRONMENT, working_dir=".")
     assert (status.state, status.job_status, status.attempts) == ("finished", "SUCCEEDED", 2)
     job.require_equal_to_an_unbroken_run()
     written = b"".join(file.read() for file in Location.of(job.run).files()).decode(errors="replace")
@@ -96,3 +96,14 @@ def test_the_rendered_entrypoints_prepare_and_train(cluster, job, bucket, worksp
         assert job.ends() == 0
     assert len(re.findall("Preparing the data", job.log)) == 1
     job.require_equal_to_an_unbroken_run()
+
+
+def test_stop_ends_a_job_that_ray_has_not_started(cluster, job):
+    from ray.job_submission import JobSubmissionClient
+
+    client = JobSubmissionClient(cluster.dashboard)
+    sent = raytrain.submit("job.yaml", address=cluster.dashboard, wait=False)
+    assert raytrain.stop(job.run).state == "stopped"
+    wait_for(lambda: client.get_job_status(sent.job_id).is_terminal(), "the job's end")
+    assert client.get_job_status(sent.job_id) == "STOPPED"
+    assert Location.of(job.run).names() == []

@@ -123,9 +123,10 @@ def test_the_image_takes_torch_for_the_cuda_that_it_is_given_and_finds_the_drive
 
 def test_text_and_modules_arrive_unchanged(kubectl):
     files = {
-        "net.py": "# coding: latin-1\r\n# é\r\nx = '$(y)'  \n",
+        "net.py": "# coding: latin-1\r\n# é\r\nimport parts; x = '$(y)'  \n",
         "parts/__init__.py": "",
-        "parts/old one.py": "\ttab\n",
+        "unused.py": "",
+        "parts/é.py": "\ttab\n",
     }
     for name, text in files.items():
         Path("code", name).parent.mkdir(parents=True, exist_ok=True)
@@ -138,7 +139,9 @@ def test_text_and_modules_arrive_unchanged(kubectl):
     arrived = load_config("pod/raytrain-job.yaml")
     assert arrived.values() == load_config("code/job.yaml", overrides).values()
     assert str(Path("pod").absolute()) in arrived.folders
-    assert all(Path("pod", name).read_bytes() == Path("code", name).read_bytes() for name in files)
+    assert Path("pod/net.py").read_text() == "# coding: utf-8\n# é\nimport parts; x = '$(y)'  \n"
+    assert Path("pod/parts/é.py").read_text() == files["parts/é.py"]
+    assert not Path("pod/unused.py").exists()
 
 
 @given(
@@ -204,6 +207,16 @@ def test_the_head_takes_no_gpu_and_no_spot_node_and_the_job_never_falls_back_to_
     for pod in (head, worker):
         assert pod["containers"][0]["envFrom"] == [{"secretRef": {"name": "s3"}}]
         assert "/dev/shm" in [each["mountPath"] for each in pod["containers"][0]["volumeMounts"]]
+
+
+def test_a_second_secret_or_patch_adds_to_the_first():
+    for name in ("a", "b"):
+        Path(f"{name}.yaml").write_text(json.dumps({"metadata": {"labels": {name: "set"}}}))
+    flags = ["--secret", "s3", "--secret", "hub", "--patch", "a.yaml", "--patch", "b.yaml", "--json"]
+    job = json.loads(cli("k8s", "ptb-small", "run.dir=s3://bucket/run", *flags).stdout)["items"][1]
+    assert job["metadata"]["labels"].keys() >= {"a", "b"}
+    for pod in pods_of(job):
+        assert pod["containers"][0]["envFrom"] == [{"secretRef": {"name": "s3"}}, {"secretRef": {"name": "hub"}}]
 
 
 def test_the_job_that_prepares_has_no_gpus():

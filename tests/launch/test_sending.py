@@ -16,6 +16,8 @@ from tests.support.servers import free_port
 
 pytestmark = pytest.mark.usefixtures("corpus")
 REMOTE = "run.dir=s3://bucket/run"
+CORPUS = {CONFIG_FILE, "train.txt", "valid.txt", "test.txt"}
+OWN_DATA = {"data": {"kind": "own:Rows"}}
 
 
 def write(files):
@@ -24,8 +26,8 @@ def write(files):
         Path(name).write_text(text)
 
 
-def sent(*overrides, config=LSTM, folder="."):
-    with staged(load_config(config, [REMOTE, *overrides]), Path(folder), ["*.bak"]) as (upload, _):
+def sent(*overrides, config=LSTM, folder=None, note=print):
+    with staged(load_config(config, [REMOTE, *overrides]), folder and Path(folder), ["*.bak"], note) as (upload, _):
         return {str(path.relative_to(upload)) for path in upload.rglob("*") if path.is_file()}
 
 
@@ -51,12 +53,74 @@ def test_runs_secrets_and_ignored_files_stay_out_and_what_the_config_names_goes_
         }
     )
     write({"code/.gitignore": "!words.txt\nlocal.py", "code/words.txt": "", "code/local.py": "", "code/own.py": ""})
-    assert sent() == {CONFIG_FILE, "train.txt", "valid.txt", "test.txt", "code/words.txt", "code/own.py"}
+    assert sent(folder=".") == {*CORPUS, "code/words.txt", "code/own.py"}
+    assert sent() == CORPUS
+
+
+def test_a_job_gets_the_files_that_its_arguments_name_and_the_modules_that_are_imported():
+    write({"own.py": "import parts", "parts.py": "", "other.py": "", "notes.md": "", "words.list": ""})
+    write({"photos/a/1.png": "", "photos/.env": "", "held/1.npy": "", "held/2.txt": "", ".gitignore": "photos/"})
+    named = ["data.train=photos", "data.valid={pattern: held/*.npy}", "data.args={words: [words.list], any: '*'}"]
+    expected = {CONFIG_FILE, "own.py", "parts.py", "words.list", "photos/a/1.png", "held/1.npy"}
+    assert sent(*named, config=OWN_DATA) == expected
+    with pytest.raises(raytrain.InputError, match=r"data\.args\.root is \., the whole folder.*--working-dir"):
+        sent("data.args.root=.", config=OWN_DATA)
+
+
+def test_a_working_folder_goes_without_its_files_of_keys_unless_one_is_asked_for():
+    keys = {
+        "s3.env": "",
+        "deploy/Cluster.PEM": "",
+        "site.json": '{\n "client_secret": "dummy-secret"\n}',
+        "old.yaml": "args:\n  api_key: dummy-secret\n",
+        "run.sh": "export HF_TOKEN=dummy-secret\n",
+        "login.py": "PASSWORD = 'dummy-secret'",
+    }
+    plain = {"vocabulary.json": '{\n "password": 812,\n "eos_token": "<|endoftext|>"\n}', "notes.md": "The key: speed."}
+    write(keys | plain)
+    assert sent(folder=".", note=(notes := []).append) == {*CORPUS, *plain}
+    assert all(name in notes[0] for name in keys)
+    write({".rayignore": "!site.json"})
+    assert sent(folder=".") == {*CORPUS, *plain, "site.json"}
+
+
+@pytest.mark.parametrize(
+    ("config", "override"),
+    [(OWN_DATA, "data.args.login=texts/s3.env"), (OWN_DATA, "data.train=texts"), (LSTM, "data.train=texts")],
+)
+def test_a_file_of_keys_that_the_settings_reach_is_sent_only_when_asked_for(config, override):
+    write({"texts/a.txt": "a", "texts/s3.env": "AWS_SECRET_ACCESS_KEY=dummy-secret"})
+    with pytest.raises(raytrain.InputError, match=r"would send texts/s3\.env.*!texts/s3\.env to \.rayignore"):
+        sent(override, config=config)
+    write({".rayignore": "!texts/s3.env"})
+    assert "texts/s3.env" in sent(override, config=config)
+
+
+def test_a_job_carries_the_names_of_variables_and_never_a_key(monkeypatch):
+    monkeypatch.setenv("SITE_KEY", "dummy-value-of-a-key")
+    references = ["data.train=${env:DATA_URL}", "model.kind=own:Net", "model.args.api_key=${env:SITE_KEY}"]
+    assert sent(*references) == {CONFIG_FILE}
+    manifest = raytrain.k8s(LSTM, REMOTE, "cluster.launcher=ray", *references)
+    assert "${env:SITE_KEY}" in manifest
+    assert "dummy-value" not in manifest
+    with pytest.raises(raytrain.InputError, match=r"model\.args\.api_key holds .* Write \$\{env:API_KEY\}"):
+        sent(*references, "model.args.api_key=dummy")
+    write({"own.py": "import login", "login.py": "\nHF_TOKEN = 'dummy-secret'"})
+    for send in (sent, lambda *overrides: raytrain.k8s(LSTM, REMOTE, "cluster.launcher=ray", *overrides)):
+        with pytest.raises(raytrain.InputError, match=r"login\.py:2 \(HF_TOKEN\).*into the job"):
+            send(*references)
 
 
 def test_a_config_outside_the_working_folder_brings_its_modules():
     config = {"extends": "demo", "model": {"kind": "nets.deep:Net"}}
-    write({"away/job.yaml": json.dumps(config), "away/nets/deep.py": "", "away/parts.py": "", "here/readme": ""})
+    write(
+        {
+            "away/job.yaml": json.dumps(config),
+            "away/nets/deep.py": "import parts",
+            "away/parts.py": "",
+            "here/readme": "",
+        }
+    )
     assert sent(config="away/job.yaml", folder="here") == {CONFIG_FILE, "nets/deep.py", "parts.py", "readme"}
 
 
@@ -64,7 +128,7 @@ def test_an_upload_that_is_too_large_names_what_makes_it_so():
     write({"videos/raw.bin": ""})
     os.truncate("videos/raw.bin", 600 << 20)
     with pytest.raises(raytrain.InputError, match=r"videos \(600 MiB\).*\.rayignore"):
-        sent()
+        sent(folder=".")
 
 
 @pytest.mark.parametrize(

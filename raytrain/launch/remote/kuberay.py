@@ -1,10 +1,9 @@
 """Renders a run as a KubeRay RayJob and its ConfigMap."""
 
-import base64
 import hashlib
 import importlib.metadata
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +26,7 @@ MAX_CONFIG_MAP_BYTES = 1_000_000
 def manifests(
     config: Config,
     site: Site,
-    patch: Mapping[str, Any],
+    patches: Sequence[Mapping[str, Any]],
     prepare: bool,
     allow_change: bool,
     note: Callable[[str], None],
@@ -50,7 +49,8 @@ def manifests(
         _add_workers(job["spec"]["rayClusterSpec"], worker_group(cluster, gpus, loaders, site, volume))
         if config.cluster.workers != "auto":
             changes["cluster"]["workers"] = cluster.values()["workers"]
-    job = patched(job, _for_job(patch, prepare))
+    for patch in patches:
+        job = patched(job, _for_job(patch, prepare))
     pods = _pods(job)
     replace(site, name=job["metadata"].get("name", ""))  # The operator checks the name only after it is applied.
     require_lasting(config, pods, needs_run=not prepare)
@@ -141,16 +141,11 @@ def _pods(job: dict[str, Any]) -> list[dict[str, Any]]:
 def _config_map(name: str, namespace: str | None, files: dict[str, bytes]) -> dict[str, Any]:
     if (size := sum(map(len, files.values()))) > MAX_CONFIG_MAP_BYTES:
         raise InputError(
-            f"The config and the modules beside it take {size:,} bytes, and a ConfigMap holds 1 MB. "
-            "Install them in the image, and move the config to a folder of its own."
+            f"The config and the modules that it imports take {size:,} bytes, and a ConfigMap holds 1 MB. "
+            "Install them in the image, and run this from a folder that does not hold them."
         )
-    result: dict[str, Any] = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": _metadata(name, namespace)}
-    for key, content in files.items():
-        try:
-            result.setdefault("data", {})[key] = content.decode()
-        except UnicodeDecodeError:
-            result.setdefault("binaryData", {})[key] = base64.b64encode(content).decode()
-    return result
+    texts = {key: content.decode() for key, content in files.items()}
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": _metadata(name, namespace), "data": texts}
 
 
 def _metadata(name: str, namespace: str | None) -> dict[str, Any]:

@@ -5,9 +5,8 @@ import posixpath
 from typing import Any
 
 from raytrain.config.settings import Config
-from raytrain.data.sources import PYTHON_DOCS
 from raytrain.launch.outputs import require_lasting_output
-from raytrain.launch.remote.parcel import other_inputs
+from raytrain.launch.remote.parcel import is_found_by_the_job, other_inputs
 
 _PASSING = ("emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI")
 _VOLUME = "a volume that --patch mounts in the head and the workers"
@@ -26,7 +25,7 @@ def require_lasting(config: Config, pods: list[dict[str, Any]], needs_run: bool)
             raise config.mistake(key.rstrip(".0123456789"), f"is {name}, which no pod has. Name a URL, {_MOUNT}")
     for split, names in config.data.sources().items():
         for name in names:
-            if name != PYTHON_DOCS and "://" not in name and not name.startswith("/"):
+            if not is_found_by_the_job(name) and not name.startswith("/"):
                 raise config.mistake(f"data.{split}", f"is {name}, which no pod has. Name a URL, {_MOUNT}")
 
 

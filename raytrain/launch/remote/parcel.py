@@ -1,18 +1,21 @@
 """What travels with a job: its settings as one file, the modules that they name, and its command."""
 
 import os
-from pathlib import Path
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from raytrain.config.data import FITTED_TOKENIZERS
-from raytrain.config.importing import code_of, custom_modules
-from raytrain.config.loading import shipped_configs
+from raytrain.config.environment import may_refer, variables_in
+from raytrain.config.importing import code_of
 from raytrain.config.settings import Config, flatten
+from raytrain.data.sources import PYTHON_DOCS
 from raytrain.launch.remote.yaml_text import yaml_text
-from raytrain.storage.filesystems import explained
+from raytrain.modules.credentials import require_no_credentials
 
 CONFIG_FILE = "raytrain-job.yaml"
 _NAMING_FILES = ("init.vectors", "model.name", "data.tokenizer", "data.train", "data.valid", "data.test")
+_DATASET_SPLIT = re.compile(r"data\.(train|valid|test)\.")
 STOP_WAIT_VARIABLE = "RAY_JOB_STOP_WAIT_TIME_S"
 
 
@@ -21,30 +24,18 @@ def settings_text(config: Config, **sections: dict[str, Any]) -> str:
     stored = flatten(config.stored_values())
     for key, value in flatten(config.values()).items():
         if value != stored[key]:
-            raise config.mistake(
-                key,
-                "holds a password or a signed URL, which anyone who can see the job could read. Give credentials to "
-                "the nodes as variables, such as MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD.",
-            )
+            variable = re.sub(r"\W", "_", key.rpartition(".")[2]).upper()
+            problem = "holds a password, a key or a signed URL, which anyone who can see the job could read."
+            advice = f"Write ${{env:{variable}}} in its place, and give the nodes that variable."
+            raise config.mistake(key, f"{problem} {advice if may_refer(key) else 'Remove it.'}")
     return yaml_text({name: {**values, **sections.get(name, {})} for name, values in config.values().items()})
 
 
 def modules(config: Config) -> dict[str, bytes]:
-    """By path below the job's folder: the Python files beside each module of the user's that the config names."""
-    shipped = {str(path.parent.resolve()) for path in shipped_configs().values()}
-    folders = [Path(folder) for folder in config.folders if folder not in shipped]
-    found = {path: text.encode() for path, text in code_of(config).sources.items()}
-    for name in custom_modules(config):
-        home = next((each for each in folders if (each / f"{name}.py").is_file() or (each / name).is_dir()), None)
-        if home is None:
-            continue  # It is installed, or the check on the node will say that it is not.
-        packages = {home / name, *(marker.parent for marker in home.glob("*/__init__.py"))}
-        for path in sorted([*home.glob("*.py"), *(file for each in packages for file in each.rglob("*.py"))]):
-            relative = path.relative_to(home)
-            if path.is_file() and relative.parts[0] != "raytrain" and not relative.name.startswith("."):
-                with explained("read", str(path)):
-                    found[relative.as_posix()] = path.read_bytes()
-    return found
+    """By path below the job's folder: the user's modules that the config names, and those that they import."""
+    sources = code_of(config).sources
+    require_no_credentials(sources, "the job")
+    return {path: text.encode() for path, text in sources.items()}
 
 
 def other_inputs(config: Config) -> dict[str, str]:
@@ -54,8 +45,25 @@ def other_inputs(config: Config) -> dict[str, str]:
     return {
         key: name
         for key, name in named.items()
-        if isinstance(name, str) and name not in FITTED_TOKENIZERS and "://" not in name
+        if isinstance(name, str) and name not in FITTED_TOKENIZERS and not is_found_by_the_job(name)
     }
+
+
+def is_found_by_the_job(name: str) -> bool:
+    """Whether this is no path, or one that only the nodes' variables complete."""
+    return name == PYTHON_DOCS or "://" in name or bool(variables_in(name))
+
+
+def argument_texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Every text in a tree of settings that is handed to the user's code, with its key. Any may name a file."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from argument_texts(item, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list):
+        for item in value:
+            yield from argument_texts(item, key)
+    elif isinstance(value, str) and (".args." in key or _DATASET_SPLIT.match(key)):
+        yield key, value
 
 
 def command(verb: str, folder: str, **flags: bool) -> str:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +31,7 @@ class Site:
     image: str = f"raytrain:{__version__}"
     name: str | None = None
     namespace: str | None = None
-    secret: str | None = None
+    secret: str | Sequence[str] | None = None
     service_account: str | None = None
     gpus_per_node: int | None = None
     memory: str | None = None
@@ -55,8 +56,13 @@ class Site:
             "retries": (r"\d{1,4}", "a number from 0 to 9999"),
         }
         for field, (pattern, advice) in forms.items():
-            if (value := getattr(self, field)) is not None and not re.fullmatch(pattern, str(value), re.ASCII):
-                raise InputError(f"--{field.replace('_', '-')} cannot be {value!r}. Use {advice}.")
+            for value in self.secrets if field == "secret" else [getattr(self, field)]:
+                if value is not None and not re.fullmatch(pattern, str(value), re.ASCII):
+                    raise InputError(f"--{field.replace('_', '-')} cannot be {value!r}. Use {advice}.")
+
+    @property
+    def secrets(self) -> list[str]:
+        return [self.secret] if isinstance(self.secret, str) else list(dict.fromkeys(self.secret or ()))
 
 
 def head_group(site: Site, volume: dict[str, Any]) -> dict[str, Any]:
@@ -123,7 +129,7 @@ def _template(name: str, site: Site, volume: dict[str, Any], resources: dict[str
         "name": name,
         "image": site.image,
         "env": [{"name": "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "value": str(site.grace_seconds - _SPARE_SECONDS)}],
-        **({"envFrom": [{"secretRef": {"name": site.secret}}]} if site.secret else {}),
+        **({"envFrom": [{"secretRef": {"name": each}} for each in site.secrets]} if site.secrets else {}),
         "resources": {"requests": dict(resources), "limits": dict(resources)},
         "volumeMounts": [
             {"name": "job", "mountPath": FOLDER, "readOnly": True},

@@ -2,29 +2,27 @@
 
 import asyncio
 import contextlib
-import io
 import json
-import logging
-import os
 import re
 import shlex
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from raytrain.config.settings import Config
-from raytrain.errors import InputError, RaytrainError, TrainingError
+from raytrain.errors import InputError, RaytrainError, StorageError, TrainingError
 from raytrain.launch.outputs import require_outside_job_folder
+from raytrain.launch.remote.dashboard import RUN_KEY, Dashboard
 from raytrain.launch.remote.parcel import STOP_WAIT_VARIABLE, command
 from raytrain.launch.remote.upload import staged
 from raytrain.runs.status import Status
+from raytrain.storage.location import Location
 from raytrain.tracking.terminal import Terminal
 
 _STOP_SECONDS = 120
 _UNREACHABLE_SECONDS = 60
-_ADDRESS_ADVICE = "Give --address the dashboard's URL, such as http://127.0.0.1:8265."
 _CHATTER = re.compile(r"Running entrypoint for job |\d{4}-\d\d-\d\d \S+\s+INFO ")
 
 
@@ -38,28 +36,26 @@ class Submitted(Status):
 def submit_job(
     config: Config,
     address: str | None,
-    folder: Path,
+    folder: Path | None,
     runtime_env: Mapping[str, Any],
     wait: bool,
     terminal: Terminal,
     **flags: bool,
 ) -> Submitted:
     require_outside_job_folder(config, lambda path: not path.startswith(("/", "~")))
-    address = _dashboard_address(address)
-    environment = _environment(runtime_env)
-    with staged(config, folder, environment.pop("excludes", [])) as (upload, size), _explained(address):
-        from ray.job_submission import JobSubmissionClient
-
-        for name in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
-            logging.getLogger(name).setLevel(logging.ERROR)
-        with _without_address_variables():
-            client = JobSubmissionClient(address)
+    dashboard, environment = Dashboard(address), _environment(runtime_env)
+    excludes = environment.pop("excludes", [])
+    with staged(config, folder, excludes, terminal.note) as (upload, size), dashboard.client() as client:
+        try:  # Before the job exists, so that an interrupt cannot leave one that `stop` does not find.
+            dashboard.remember(Location.of(config.run.dir))
+        except StorageError as error:
+            terminal.warn(f"{error} While the job is pending, `raytrain stop` needs --address.")
         job_id = client.submit_job(
             entrypoint=command("train", ".", json=True, **flags),
             runtime_env={**environment, "working_dir": str(upload)},
-            metadata={"raytrain.run_dir": config.run.dir},
+            metadata={RUN_KEY: config.run.dir},
         )
-    terminal.note(f"Submitted {job_id} to {address}, with {size / 1e3:,.0f} kB of files.")
+    terminal.note(f"Submitted {job_id} to {dashboard.address}, with {size / 1e3:,.0f} kB of files.")
     run = shlex.quote(config.run.dir)
     ways = f"`raytrain status {run} --follow` shows it, and `raytrain stop {run}` saves and stops it."
     if not wait:
@@ -136,13 +132,6 @@ class _Following:
         return kind(f"{self._job_id} ended with status {job.driver_exit_code}. Its log, above, says why.")
 
 
-def _dashboard_address(address: str | None) -> str:
-    address = address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
-    if not address or not re.match(r"https?://", address):
-        raise InputError(f"{f'{address} is not the URL of a' if address else 'Name the'} cluster. {_ADDRESS_ADVICE}")
-    return address
-
-
 def _environment(given: Mapping[str, Any]) -> dict[str, Any]:
     if "working_dir" in given:
         raise InputError("The runtime environment sets working_dir. Remove it there, and pass --working-dir.")
@@ -150,32 +139,3 @@ def _environment(given: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(variables, Mapping) or not isinstance(excludes, list):
         raise InputError("In a runtime environment, env_vars holds names and values, and excludes a list. Correct it.")
     return {**given, "env_vars": {STOP_WAIT_VARIABLE: str(_STOP_SECONDS), **variables}, "excludes": excludes}
-
-
-@contextlib.contextmanager
-def _without_address_variables() -> Iterator[None]:
-    """The SDK would let them overrule the address that it is given."""
-    hidden = {name: os.environ.pop(name) for name in ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS") if name in os.environ}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)
-
-
-@contextlib.contextmanager
-def _explained(address: str) -> Iterator[None]:
-    from ray.exceptions import AuthenticationError
-
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            yield
-    except AuthenticationError:
-        raise InputError(
-            f"The cluster at {address} wants its token. Set RAY_AUTH_TOKEN to what `ray get-auth-token` prints on its "
-            "head. If it has authentication off, set RAY_AUTH_MODE=disabled."
-        ) from None
-    except (OSError, KeyError):
-        raise InputError(f"No Ray dashboard answers at {address}. {_ADDRESS_ADVICE}") from None
-    except (RuntimeError, ValueError, TypeError) as error:
-        advice = "Check --runtime-env, and that the cluster runs this release of Ray."
-        raise InputError(f"Ray refuses the job: {str(error).strip()[-500:]}\n{advice}") from None

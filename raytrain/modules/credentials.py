@@ -1,0 +1,96 @@
+"""Finds the credentials that are written into a module."""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+
+from raytrain.errors import InputError
+from raytrain.redaction import holds_credential, issued_key_in
+
+ALLOWED = "# pragma: allowlist secret"
+"""The mark that detect-secrets reads too."""
+_LOOKUPS = ("get", "getenv", "setdefault", "putenv")
+_SHORTEST = 6
+
+
+def require_no_credentials(sources: Mapping[str, str], place: str) -> None:
+    """`sources` are texts by their paths. `place` says where they would be copied to."""
+    found = [f"{path}:{line} ({name})" for path, text in sources.items() for line, name in credentials_in(text)]
+    if found:
+        raise InputError(
+            f"A credential is written in {', '.join(found[:5])}, and that code would be copied into {place}. Read it "
+            f"from os.environ where it is used. If it is no secret, end its line with `{ALLOWED}`."
+        )
+
+
+def credentials_in(text: str) -> list[tuple[int, str]]:
+    """Each one's line, with what it is called there."""
+    lines = text.split("\n")
+    found = {number: "a key" for number, line in enumerate(lines, 1) if issued_key_in(line)}
+    for name, literal in _literals(text):
+        value = literal.value.decode(errors="replace") if isinstance(literal.value, bytes) else str(literal.value)
+        # As in API_KEY = "api_key", or password="Your password": these name a credential, and are none.
+        is_label = name.lower() in (value.lower(), *value.lower().split())
+        if len(value) >= _SHORTEST and not is_label and holds_credential(value, name):
+            own = range(literal.lineno, (literal.end_lineno or literal.lineno) + 1)
+            if not any(ALLOWED in lines[number - 1] for number in own) and (name or own[0] not in found):
+                found[own[0]] = name or "a password or key"
+    return sorted((number, name) for number, name in found.items() if ALLOWED not in lines[number - 1])
+
+
+def _literals(text: str) -> Iterator[tuple[str, ast.Constant]]:
+    """Every string but the docstrings, with no name, and again with each name that it is given."""
+    try:
+        nodes = list(ast.walk(ast.parse(text)))
+    except (SyntaxError, ValueError):
+        return  # Importing it will say where.
+    prose = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    for node in nodes:
+        for name, value in [("", node)] if isinstance(node, ast.Constant) else _bindings(node):
+            yield from ((name, each) for each in _strings(value) if each not in prose)
+
+
+def _bindings(node: ast.AST) -> list[tuple[str, ast.AST | None]]:
+    match node:
+        case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
+            return list(zip(map(_name, targets), values, strict=False))
+        case ast.Assign():
+            return [(_name(target), node.value) for target in node.targets]
+        case ast.AnnAssign() | ast.NamedExpr():
+            return [(_name(node.target), node.value)]
+        case ast.keyword(arg=str(name)):
+            return [(name, node.value)]
+        case ast.Dict():
+            return list(zip(map(_name, node.keys), node.values, strict=True))
+        case ast.arguments():
+            positional = zip(reversed(node.posonlyargs + node.args), reversed(node.defaults), strict=False)
+            named = zip(node.kwonlyargs, node.kw_defaults, strict=True)
+            return [(each.arg, value) for each, value in (*positional, *named)]
+        case ast.Call(args=[key, fallback]) if _name(node.func) in _LOOKUPS and isinstance(key, ast.Constant):
+            return [(_name(key), fallback)]
+        case ast.Call(args=[*_, ast.Constant(value=str(flag))]) if re.match(r"--\w", flag):
+            return [(flag, each.value) for each in node.keywords if each.arg == "default"]
+    return []
+
+
+def _name(node: ast.AST | None) -> str:
+    match node:
+        case ast.Name(id=name) | ast.Attribute(attr=name) | ast.Constant(value=str(name)):
+            return name
+        case ast.Subscript():
+            return _name(node.slice)
+    return ""
+
+
+def _strings(node: ast.AST | None) -> Iterator[ast.Constant]:
+    """Those that an expression may come to, or that it lists."""
+    match node:
+        case ast.Constant(value=str() | bytes()):
+            yield node
+        case ast.BoolOp(values=parts) | ast.Tuple(elts=parts) | ast.List(elts=parts):
+            for part in parts:
+                yield from _strings(part)
+        case ast.IfExp():
+            yield from (*_strings(node.body), *_strings(node.orelse))
+        case ast.Call(args=[_, fallback]) if _name(node.func) in _LOOKUPS:
+            yield from _strings(fallback)
