@@ -42,9 +42,8 @@ def listed_images(file: Source, settings: ImageSettings) -> Iterator[Example]:
     if start is None:
         raise InputError(f"{file} names no image file. {_ADVICE}, or write their paths with extensions.")
     first = rows[start][1]
-    # The header is the row above the first image, unless a usual name shows it higher up.
-    usual = (index for index in range(start) if known_columns(rows[index][1], LABEL_COLUMNS))
-    top = next(usual, max(0, start - 1))
+    # Only a usual name shows that the rows above a header are titles.
+    top = next((index for index in range(start) if known_columns(rows[index][1], IMAGE_COLUMNS + LABEL_COLUMNS)), 0)
     # A row whose label comes again is no header, but one whose image is missing.
     labels = {cells[-1] for _, cells in rows[start:] if cells[-1] and cells != rows[top][1]}
     has_header = top < start and rows[top][1][-1] not in labels
