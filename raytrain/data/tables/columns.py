@@ -100,7 +100,9 @@ class Column:
     def _problem(self, kind: str) -> str:
         if kind == "unclear date" or self.holds == "times":
             return "not a plain date. Write dates as 2024-01-31 or 2024-01-31 09:30:00"
-        if self.holds == "numbers" or kind == "unclear number":
+        if kind == "unclear number":
+            return "not a plain number: its marks may be for decimals, thousands or a unit. Write numbers as 1234.5"
+        if self.holds == "numbers":
             return "not a plain number. Write numbers as 1234.5"
         return f"a {_HOLDERS[kind][:-1]} among {self.holds}. Correct it"
 
