@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 
 import raytrain
 from raytrain.data.dataset import Dataset
-from raytrain.data.images.pixels import native_shape, to_pixels
+from raytrain.data.images.pixels import measure, to_pixels
 from raytrain.data.images.schema import Shape
 from raytrain.storage.location import Location
 from tests.support.runs import shared_data, snapshot
@@ -202,7 +202,7 @@ def test_a_photo_taken_sideways_is_turned_upright(form):
     upright, exif = PIXELS[0, :, :20], Image.Exif()
     exif[0x0112] = 6
     content = encoded(np.rot90(upright), form, exif=exif, lossless=True)
-    assert native_shape(content, "photo") == (32, 20, 3)
+    assert measure(content, "photo")[0] == (32, 20, 3)
     assert (to_pixels(content, "photo", Shape(32, 20, 3)) == upright).all()
 
 
@@ -396,13 +396,13 @@ def test_only_the_orientation_in_exif_matters(orientation):
     # The second tag is the horizontal resolution, as text.
     odd = b"Exif\0\0II*\0" + struct.pack("<IHHHIIHHI4sI", 8, 2, 0x0112, 3, 1, orientation, 0x011A, 2, 3, b"72", 0)
     content = encoded(PIXELS[0, :20], exif=odd)
-    assert (to_pixels(content, "photo", native_shape(content, "photo")) == expected).all()
+    assert (to_pixels(content, "photo", measure(content, "photo")[0]) == expected).all()
 
 
 @pytest.mark.parametrize("form", ["PNG", "JPEG", "WEBP"])
 def test_an_image_whose_exif_is_damaged_is_read_as_it_lies(form):
     content = encoded(PIXELS[0, :20], form, exif=b"Exif\0\0rubbish")
-    assert to_pixels(content, "photo", native_shape(content, "photo")).shape == (20, 32, 3)
+    assert to_pixels(content, "photo", measure(content, "photo")[0]).shape == (20, 32, 3)
 
 
 def test_mnist_has_its_known_statistics():

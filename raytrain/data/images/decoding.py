@@ -15,7 +15,7 @@ import numpy as np
 
 from raytrain.data.images.examples import Example
 from raytrain.data.images.levels import Depth
-from raytrain.data.images.pixels import Picture, depth_of, native_shape, to_pixels
+from raytrain.data.images.pixels import Picture, measure, to_pixels
 from raytrain.data.images.schema import Levels, Shape
 from raytrain.data.sources import Source
 from raytrain.data.staging import Staging
@@ -86,7 +86,7 @@ def _batched(
 
 
 def _measure(batch: _Batch) -> list[tuple[Shape, Depth | None]]:
-    return [(native_shape(picture, name), depth_of(picture, name, white)) for picture, name, white in _pictures(batch)]
+    return [measure(*each) for each in _pictures(batch)]
 
 
 def _decode(batch: _Batch) -> bytes:

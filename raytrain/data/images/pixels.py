@@ -37,31 +37,15 @@ Picture = Path | bytes | Array
 """A file, its bytes, or pixels (height, width, channels)."""
 
 
-def native_shape(picture: Picture, name: str) -> Shape:
-    """Its upright size, and whether it is grey or in colour."""
+def measure(picture: Picture, name: str, white: float = 255) -> tuple[Shape, Depth | None]:
+    """Its upright size, grey or in colour; and its values, if they have over 8 bits. `white` is that of an array."""
     if isinstance(picture, np.ndarray):
-        return Shape(picture.shape[0], picture.shape[1], 3 if picture.shape[2] > 2 else 1)
+        shape = Shape(picture.shape[0], picture.shape[1], 3 if picture.shape[2] > 2 else 1)
+        return shape, None if picture.dtype == np.uint8 else Depth.of(picture, white, name)
     with _opened(picture, name) as image:
-        width, height = image.size
-        if _orientation(image) in (5, 6, 7, 8):
-            width, height = height, width
-        return Shape(height, width, 1 if _is_grey(image) else 3)
-
-
-def depth_of(picture: Picture, name: str, white: float = 255) -> Depth | None:
-    """None for an 8-bit image. `white` is that of an array."""
-    if isinstance(picture, np.ndarray):
-        return None if picture.dtype == np.uint8 else Depth.of(picture, white, name)
-    with _opened(picture, name) as image:
-        if image.mode[0] in _WHITE:
-            return Depth.of(np.asarray(image), _WHITE[image.mode[0]], name)
-        if not any(re.search(r";16[BLN]|, 65535\)", str(tile.args)) for tile in getattr(image, "tile", ())):
-            return None
-        # Of 16-bit colour, Pillow keeps only the upper 8 bits.
-        upper = Depth.of(np.asarray(image.convert("RGB")) * 256.0, 65535, name)
-        return upper._replace(
-            high=upper.high + 255, contrast=upper.contrast + 255, fits_8_bits=False, can_stretch=False
-        )
+        depth = _depth(image, name)
+        width, height = image.size[::-1] if _orientation(image) in (5, 6, 7, 8) else image.size
+        return Shape(height, width, 1 if _is_grey(image) else 3), depth
 
 
 def to_pixels(picture: Picture, name: str, shape: Shape, levels: Levels | None = None, white: float = 255) -> Array:
@@ -119,6 +103,16 @@ def _is_grey(image: Image.Image) -> bool:
     return Image.getmodebase(image.mode) == "L"
 
 
+def _depth(image: Image.Image, name: str) -> Depth | None:
+    if image.mode[0] in _WHITE:
+        return Depth.of(np.asarray(image), _WHITE[image.mode[0]], name)
+    if not any(re.search(r";16[BLN]|, 65535\)", str(tile.args)) for tile in getattr(image, "tile", ())):
+        return None
+    # Of 16-bit colour, Pillow keeps only the upper 8 bits.
+    upper = Depth.of(np.asarray(image.convert("RGB")) * np.uint16(256), 65535, name)
+    return upper._replace(high=upper.high + 255, contrast=upper.contrast + 255, fits_8_bits=False, can_stretch=False)
+
+
 def _orientation(image: Image.Image) -> object:
     """Pillow's `exif_transpose` writes every tag back, and fails on odd ones. It turns a TIFF as it reads it."""
     with contextlib.suppress(*_DAMAGE):
@@ -131,7 +125,7 @@ def _eight_bit(values: Array, levels: Levels | None, white: float, name: str) ->
     if not (np.isfinite(values) if levels else (values >= 0) & (values <= white)).all():
         raise InputError(f"{name} has values that are not between 0 and {white:g}. Save it as the training images are.")
     black, white = levels or (0, white)
-    greys: Array = np.rint((values.astype(np.float64) - black) * 255 / (white - black))
+    greys: Array = np.rint((values.astype(np.result_type(values, np.float32)) - black) * (255 / (white - black)))
     return greys.clip(0, 255).astype(np.uint8)
 
 

@@ -33,7 +33,8 @@ def classified(values: Sequence[Any]) -> tuple[Any, Array]:
     cells = (
         "" if each is None else "[]" if isinstance(each, list | dict | np.ndarray) else str(each) for each in values
     )
-    text = pc.replace_substring(pc.utf8_trim_whitespace(pa.array(cells, pa.large_string())), "−", "-")
+    text = pa.array((cell.encode(errors="replace") for cell in cells), pa.large_string())  # JSON allows half an emoji.
+    text = pc.replace_substring(pc.utf8_trim_whitespace(text), "−", "-")
     kinds = np.full(len(text), "name", object)
     left = np.arange(len(text))
     for kind, pattern in _KINDS.items():
