@@ -68,7 +68,7 @@ def test_a_usual_name_does_not_make_a_column_the_text(name, content):
 
 @pytest.mark.parametrize("header", [[], ["text"], ["Sentence"], ["review_text"]])
 def test_a_single_column_keeps_its_first_row(header):
-    texts = ["It rains, again.", "  two long\nlines", "text", "the last row"]
+    texts = ["It rains, again.", "  two long\nlines", "one more", "and another", "text"]
     summary = prepare("a.csv", written([each] for each in [*header, *texts, ""]))
     assert documents(summary) == texts
     assert summary["skipped"] == {"empty_documents": 1}
@@ -78,6 +78,8 @@ def test_a_first_row_that_may_be_a_header_is_asked_about():
     with pytest.raises(raytrain.InputError, match="first row, 'Alice', may be the header or the first text"):
         prepare("a.csv", "Alice\nBob\n")
     assert documents(prepare("a.csv", text_column="Alice")) == ["Bob"]
+    with pytest.raises(raytrain.InputError, match="Remove any title"):
+        prepare("a.csv", "What our customers wrote in March\n\ntext\nfine boots\n")
 
 
 @pytest.mark.parametrize(

@@ -159,6 +159,20 @@ def test_word_vectors_fill_their_rows_and_stay_frozen_until_an_epoch(content, ca
     assert stored()["embedding.weight"][rows].tolist() != [[1, 2], [3, 4.5]]
 
 
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"cat 1 2\ndog 3\n", "vectors.txt:2: this line is not a word and 2 numbers"),
+        (b"cat 1 2\ndog 0.5 3 4\n", "vectors.txt:2: this line is not a word and 2 numbers"),
+        ("cat 1 2\n".encode("utf-16"), "Set init.encoding"),
+    ],
+)
+def test_a_word_vector_that_cannot_be_read_is_not_passed_over(content, message):
+    Path("vectors.txt").write_bytes(content)
+    with pytest.raises(raytrain.InputError, match=message):
+        train("init.vectors=vectors.txt", "model.hidden=2")
+
+
 def test_gloves_own_file_is_read(capsys):
     file = next(shared_data("glove").glob("*.txt"))
     with pytest.raises(raytrain.InputError, match="are 50 wide at .*:1, and the embedding is 12"):

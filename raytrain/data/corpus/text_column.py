@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from raytrain.data.corpus.documents import NO_HEADER, listed, records_of
 from raytrain.data.records.formats import find_column
@@ -11,6 +11,7 @@ from raytrain.errors import InputError
 
 _USUAL = ("text", "content", "contents", "raw_content", "body", "document", "article", "sentence", "code")
 _OFTEN_IDS = ("document", "article", "sentence", "code")
+_CELLS_COMPARED = 1000
 _SENTENCE = re.compile(r"[.!?…。！？]\W?$|\S\s+\S+\s+\S+\s+\S")
 
 
@@ -22,22 +23,28 @@ def measure_columns(segment: Segment, reject: Reject) -> Counter[str]:
         sizes.update({name: int(name in texts) for name in columns})
         return texts
 
-    spaced = 0
+    cells: list[str] = []
     for _, values in records_of(segment, choose, reject):
         sizes.update({name: len(value) + 1 if isinstance(value, str) else 0 for name, value in values.items()})
         if sizes["text"]:  # No later record can change the choice.
             break
-        spaced += 1 if " " in str(next(iter(values.values()), "")).strip() else -1
-    if segment.format != "csv" or len(sizes) != 1 or _usual(sizes):
-        return sizes
-    (first,) = sizes
-    if _SENTENCE.search(first):
-        return Counter({NO_HEADER: sizes[first]})
-    if spaced > 0 and re.fullmatch("[a-z_0-9]+", first):  # A name such as review_text, above rows of several words.
-        return sizes
+        if len(sizes) == 1 and len(cells) < _CELLS_COMPARED:
+            cells += (str(value).strip()[:80] for value in values.values())
+    if segment.format == "csv" and len(sizes) == 1 and not _is_header(next(iter(sizes)), cells, segment):
+        return Counter({NO_HEADER: sizes.total()})
+    return sizes
+
+
+def _is_header(first: str, below: list[str], segment: Segment) -> bool:
+    """Of a CSV with one column, where no separator or type sets a header apart."""
+    are_phrases = 2 * sum(" " in cell for cell in below) > len(below)
+    if _usual([first]) or (are_phrases and re.fullmatch("[a-z_0-9]+", first)):
+        return True
+    if _SENTENCE.search(first) and not _usual(below[:3]):
+        return False
     raise InputError(
         f"{segment.file} has one column, and its first row, {first!r:.80}, may be the header or the first text. "
-        "If it is the header, name it with data.text_column. If not, add a first row that says text."
+        "Name the header with data.text_column, or add a first row that says text. Remove any title above it."
     )
 
 
@@ -54,8 +61,8 @@ def choose_columns(sources: dict[str, Counter[str]]) -> dict[str, str]:
     return chosen
 
 
-def _usual(sizes: Counter[str]) -> str | None:
-    return next(filter(None, (find_column(name, list(sizes)) for name in _USUAL)), None)
+def _usual(columns: Collection[str]) -> str | None:
+    return next(filter(None, (find_column(name, list(columns)) for name in _USUAL)), None)
 
 
 def _choose(source: str, sizes: Counter[str]) -> str:

@@ -14,6 +14,7 @@ from raytrain.data.records.segment import Choose, Record, Reject, Segment
 from raytrain.errors import InputError
 
 _ROWS_AT_ONCE = 256
+_BYTES_AT_ONCE = 1 << 26
 
 
 def read_parquet(segment: Segment, choose: Choose, reject: Reject) -> Iterator[Record]:
@@ -21,7 +22,10 @@ def read_parquet(segment: Segment, choose: Choose, reject: Reject) -> Iterator[R
         names = _chosen(file.schema_arrow, choose)
         groups = range(segment.start, file.num_row_groups if segment.stop is None else segment.stop)
         before = sum(file.metadata.row_group(index).num_rows for index in range(segment.start))
-        yield from _records(file.iter_batches(_ROWS_AT_ONCE, list(groups), names, use_threads=False), before)
+        sizes = (file.metadata.row_group(index) for index in groups)
+        row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in sizes), default=0)
+        rows = min(_ROWS_AT_ONCE, 1 + _BYTES_AT_ONCE // max(1, row_bytes))
+        yield from _records(file.iter_batches(rows, list(groups), names, use_threads=False), before)
 
 
 def read_arrow(segment: Segment, choose: Choose, reject: Reject) -> Iterator[Record]:

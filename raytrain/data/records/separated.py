@@ -93,7 +93,7 @@ def _fit(sample: list[str], separator: str, segment: Segment) -> tuple[int, Row]
     # A title fills only its first cell. Further down, a separator may be only part of the text.
     header = next((row for row in rows[:_MOST_TITLES] if "".join(row[1][1:]).strip()), rows[0])
     count = sum(len(cells) == len(header[1]) > 1 for _, cells in rows)
-    is_table = len(rows[0][1]) > 1 or (2 * count > len(rows) and (len(rows) > 4 or separator == "\t"))
+    is_table = len(rows[0][1]) > 1 or (2 * count > len(rows) and (len(rows) > 4 or separator != ","))
     return (count, header) if is_table else (0, rows[0])
 
 
