@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raytrain.data.npz_arrays import read_array
 from raytrain.data.records.segment import Choose, Record, Reject, Segment
 from raytrain.errors import InputError
 
@@ -46,7 +47,7 @@ def read_arrow(segment: Segment, choose: Choose, reject: Reject) -> Iterator[Rec
 def read_npz(segment: Segment, choose: Choose, reject: Reject) -> Iterator[Record]:
     with segment.path() as path, explaining_damage(segment), path.open("rb") as stream:
         archive = np.lib.npyio.NpzFile(stream, allow_pickle=False)
-        arrays = {name: np.atleast_1d(archive[name]) for name in choose(archive.files, [])}
+        arrays = {name: read_array(archive, name, str(segment.file)) for name in choose(archive.files, [])}
     if len({len(array) for array in arrays.values()}) > 1:
         lengths = ", ".join(f"{name} {len(array):,}" for name, array in arrays.items())
         raise InputError(f"The arrays of {segment.file} differ in length: {lengths}. Choose some with data.columns.")

@@ -64,6 +64,7 @@ def read_rows(segment: Segment, reject: Reject, titles: bool = True) -> Iterator
 
 def _rows(lines: Iterable[str], first: int, segment: Segment, **dialect: Any) -> Iterator[Row]:
     """From the line `first` on. Each line of a row whose quotes do not pair up comes with no cells."""
+    length = 0
 
     def limited() -> Iterator[str]:
         nonlocal length
