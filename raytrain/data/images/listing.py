@@ -37,7 +37,7 @@ def listed_images(file: Source, settings: ImageSettings) -> Iterator[Example]:
 
     segment = Segment(file, "csv", settings.encoding)
     finder = _Finder(file, settings.image_folder)
-    rows = [(line, [cell.strip() for cell in cells]) for line, cells in read_rows(segment, reject, False)]
+    rows = [(line, [cell.strip() for cell in cells]) for line, cells in read_rows(segment, reject)]
     start = next((index for index, (_, cells) in enumerate(rows) if any(map(finder.is_image, cells))), None)
     if start is None:
         raise InputError(f"{file} names no image file. {_ADVICE}, or write their paths with extensions.")

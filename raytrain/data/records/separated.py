@@ -22,7 +22,7 @@ _QUOTED = re.compile(r' *"[^"]*+(?:""[^"]*+)*+" *')
 
 def read_csv(segment: Segment, choose: Choose, reject: Reject, header: Sequence[str] = ()) -> Iterator[Record]:
     """`header` is for a file that has none."""
-    rows = read_rows(segment, reject, titles=False)
+    rows = read_rows(segment, reject)
     number, header = (0, header) if header else next(rows, (0, []))
     header = [cell.strip() for cell in header]
     if names := [name for name in header if name]:
@@ -38,8 +38,8 @@ def read_csv(segment: Segment, choose: Choose, reject: Reject, header: Sequence[
             yield number, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
-def read_rows(segment: Segment, reject: Reject, titles: bool = True) -> Iterator[Row]:
-    """The rows that are not blank, the header too. `titles` keeps any above it."""
+def read_rows(segment: Segment, reject: Reject) -> Iterator[Row]:
+    """The rows that are not blank, from the header on, or from the first row of a file that has none."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     with segment.opened() as text:
         sample = next(text(), "").split("\n")[:_SAMPLE_LINES]
@@ -52,8 +52,7 @@ def read_rows(segment: Segment, reject: Reject, titles: bool = True) -> Iterator
         dialect = {"delimiter": separator, "skipinitialspace": f"{separator} " in sample[top - 1]}
 
         def rows(quoting: int) -> Iterator[Row]:
-            lines = lines_of(text(), segment.where)
-            return _rows(lines, 1 + bool(hint) if titles else top, segment, quoting=quoting, **dialect)
+            return _rows(lines_of(text(), segment.where), top, segment, quoting=quoting, **dialect)
 
         for number, cells in rows(csv.QUOTE_MINIMAL if separator in ",;" else _quoting(rows, len(header), segment)):
             if not cells:
