@@ -13,6 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from raytrain.config.environment import supplied
 from raytrain.config.section import SettingError
 from raytrain.data.downloads import cached_download, require_digest
 from raytrain.storage.location import Location
@@ -143,7 +144,7 @@ def stamp(sources: Files, settings: dict[str, Any]) -> str | None:
 
 
 def _pinned(split: str, name: str) -> list[Source]:
-    name, mark, digest = name.partition("#sha256=")
+    name, mark, digest = supplied(name, "The config", split).partition("#sha256=")
     found = _expand(split, name)
     if mark and (len(found) > 1 or not re.fullmatch("[0-9a-fA-F]{64}", digest)):
         raise SettingError(split, "has a #sha256= that is not 64 hex digits after the name of one file. Correct it.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from raytrain.config.attack_layers import reopened
 from raytrain.config.checking import check_stored
+from raytrain.config.environment import variables_in
 from raytrain.config.loading import load_config
 from raytrain.config.parsing import Override
 from raytrain.config.settings import Config, flatten, show
@@ -19,6 +20,7 @@ from raytrain.engine.weights import AVERAGE_FILE, MODEL_FILE, load_weights, stor
 from raytrain.errors import InputError
 from raytrain.modules.code import Code
 from raytrain.modules.importer import importable
+from raytrain.redaction import is_same_setting
 from raytrain.runs.code import CODE_FILE, CodeRecord
 from raytrain.runs.folder import RunFolder
 from raytrain.samples.seeds import generators_restored
@@ -65,7 +67,7 @@ def rebuilt(
     config = load_config(reopened(values), [{"run.dir": "run", "cluster.gpus_per_worker": None}, *overrides])
     config = config.model_copy(update={"run": config.run.model_copy(update={"dir": home.url})})
     fixed, given = flatten(stored.model.values()), flatten(config.model.values())
-    for key in (key for key in given if given[key] != fixed.get(key)):
+    for key in (key for key in given if not is_same_setting(f"model.{key}", fixed.get(key), given[key])):
         raise config.mistake(f"model.{key}", f"cannot change: the checkpoint has {show(fixed.get(key))}. Remove it.")
     needed = [
         name for section in (config.model, config.task, *[config.data] * with_data) for name in section.references()
@@ -73,6 +75,11 @@ def rebuilt(
     if needed and not trust:
         raise InputError(
             f"{home} names the code {' and '.join(needed)}, and opening it would run that code. "
+            "If you trust the run, pass --trust (in Python, trust=True)."
+        )
+    if with_data and not trust and (names := variables_in(stored.data.given())):
+        raise InputError(
+            f"{home} puts the variable {names[0]} into the address of its data, which would send its value there. "
             "If you trust the run, pass --trust (in Python, trust=True)."
         )
     code = CodeRecord.model_validate_json(files[CODE_FILE]).load(home) if needed and CODE_FILE in files else Code()

@@ -1,15 +1,18 @@
 """The files of an exported MLflow model, and the loader that MLflow calls on them. Nothing in it is a pickle."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from raytrain.engine.progress import CONFIG_FILE
 from raytrain.engine.trained import MODEL_FILES, Trained, rebuilt
 from raytrain.engine.weights import AVERAGE_FILE, MODEL_FILE
 from raytrain.exports.answering import answerer_for
 from raytrain.exports.tensors import write_safetensors
+from raytrain.redaction import redact_settings
 from raytrain.runs.code import CODE_FILE, keep_code
 from raytrain.storage.location import Location
 
@@ -17,8 +20,15 @@ from raytrain.storage.location import Location
 def write_served_files(trained: Trained, folder: Path) -> None:
     folder.mkdir()
     write_safetensors(trained.task.model.state_dict(), folder / MODEL_FILE)
-    for name in trained.files.keys() - {MODEL_FILE, AVERAGE_FILE, *[CODE_FILE] * (not trained.code.sources)}:
+    for name in trained.files.keys() - {
+        MODEL_FILE,
+        AVERAGE_FILE,
+        CONFIG_FILE,
+        *[CODE_FILE] * (not trained.code.sources),
+    }:
         (folder / name).write_bytes(trained.files[name])
+    # An earlier release stored secret arguments in the clear.
+    (folder / CONFIG_FILE).write_text(json.dumps(redact_settings(json.loads(trained.files[CONFIG_FILE])), indent=1))
     keep_code(Location.of(folder), trained.code)
 
 

@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from raytrain.config.environment import supplied
 from raytrain.config.init import SourceSettings
 from raytrain.config.section import SettingError
 from raytrain.data.schema import SCHEMA_FILE, Schema, parse_schema
@@ -35,7 +36,7 @@ class Weights:
 
 
 def read_weights(source: SourceSettings, warn: Callable[[str], None]) -> Weights:
-    location = Location.of(source.source)
+    location = Location.of(supplied(source.source, "init", "source"))
     name = location.name.partition("?")[0].lower()
     if not name.endswith((".safetensors", ".npz", *_TORCH_SUFFIXES)):
         if (file := location / MODEL_FILE).info() and not CheckpointName.parse(location.name):
@@ -53,7 +54,7 @@ def open_checkpoint(
     source: SourceSettings, usual: str, wanted: Callable[[str], bool], warn: Callable[[str], None]
 ) -> tuple[RunFolder, Checkpoint]:
     """The source is a run, or one of its checkpoint folders."""
-    location = Location.of(source.source)
+    location = Location.of(supplied(source.source, "init", "source"))
     named = CheckpointName.parse(location.name)
     run = RunFolder(location.parent.parent if named else location)
     if (run.location.is_local and (run.location.info() or {}).get("type") == "file") or run.record() is None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from raytrain.config.comparing import differences
 from raytrain.config.data import SPLITS
+from raytrain.config.environment import supplied
 from raytrain.config.section import Custom, SettingError
 from raytrain.config.settings import Config
 from raytrain.data.sources import find_sources
@@ -72,7 +73,8 @@ def _paths(config: Config) -> dict[str, Path]:
     if not isinstance(config.data, Custom):
         return {}
     own = [Path.cwd(), Path(os.path.abspath(config.run.dir))]
-    texts = dict(_texts({"args": config.data.args, **config.data.given()}, "data"))
+    given = {"args": config.data.arguments(), **supplied(config.data.given(), config.data.kind)}
+    texts = dict(_texts(given, "data"))
     paths = {key: os.path.expanduser(text) for key, text in texts.items()}
     existing = {key: Path(os.path.abspath(path)) for key, path in paths.items() if os.path.exists(path)}
     return {key: path for key, path in existing.items() if not any(each.is_relative_to(path) for each in own)}

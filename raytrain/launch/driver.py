@@ -15,6 +15,7 @@ from raytrain.launch.job_folder import with_lasting_output
 from raytrain.launch.launcher import Launcher
 from raytrain.launch.on_ray.launcher import RayLauncher
 from raytrain.launch.planning import planned
+from raytrain.launch.stopping import stoppable
 from raytrain.runs.attempts import Ending
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.journal import JournalReader
@@ -44,11 +45,14 @@ def drive(config: Config, fresh: bool, allow_change: bool, terminal: Terminal) -
             launcher.assist()
         else:
             with terminal.live():
-                _Driver(config, launcher, terminal).train(fresh, allow_change)
+                driver = _Driver(config, launcher, terminal)
+                with stoppable(driver.run, driver.launch, interrupts):
+                    driver.train(fresh, allow_change)
     if interrupts.signal:
         raise Interrupted(interrupts.signal)
     with PATIENCE.lasting(config.cluster.outage_seconds):
-        return read_status(RunFolder(Location.of(config.run.dir)))
+        status = read_status(RunFolder(Location.of(config.run.dir)))
+    return status if status.attempts else Status(run=status.run, state="stopped")
 
 
 class _Driver:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raytrain.errors import InputError, RaytrainError, StorageError, TrainingError
+from raytrain.redaction import redact
 
 _LESS_MEMORY = (
     "Lower train.micro_batch_size, which leaves the batch as it is. If that is not enough, set "
@@ -32,6 +33,7 @@ class WorkerFailure(Exception):
     """A fault of the machine raises these kinds too. Any other would come back, since a run is deterministic."""
 
     def __post_init__(self) -> None:
+        self.message = redact(self.message)  # Ray logs it.
         self.args = (self.message,)
 
     @classmethod

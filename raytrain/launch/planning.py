@@ -25,7 +25,7 @@ from raytrain.launch.slices import Slices, Slicing
 from raytrain.modules.code import Code
 from raytrain.modules.importer import importable
 from raytrain.runs.attempts import DataOrigin
-from raytrain.runs.code import keep_code
+from raytrain.runs.code import keep_code, require_keepable
 from raytrain.runs.folder import DatasetFiles, RunFolder, RunRecord
 from raytrain.runs.initial import write_initial
 from raytrain.runs.processes import Process
@@ -116,6 +116,7 @@ def planned(
     run = RunFolder(Location.of(config.run.dir))
     code = code_of(config)
     history = read_history(config, run, fresh)
+    require_keepable(None if fresh else run.location, code)
     # A folder that never reached a checkpoint has nothing to protect.
     resumed = history if history and (history.live or run.checkpoints.ever_saved()) else None
     if resumed and trial:

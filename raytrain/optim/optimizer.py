@@ -122,7 +122,7 @@ class Optimizer:
         else:
             plain = len(groups) == 1 and len(groups[0]) == 1
             given = groups[0]["params"] if plain else groups
-            built = call(implementation(settings), settings.kind, (given,), {"lr": settings.lr, **settings.args})
+            built = call(implementation(settings), settings.kind, (given,), {"lr": settings.lr, **settings.arguments()})
         if not isinstance(built, torch.optim.Optimizer):
             raise SettingError("kind", f"must make a torch.optim.Optimizer, not a {type(built).__name__}.")
         return built

@@ -21,7 +21,7 @@ class OwnSchedule(Schedule[CustomScheduleSettings]):
         own = implementation(settings)
         self._facts = {"steps": self.steps, "steps_per_epoch": span.epoch_steps}
         self._function: Callable[..., Any] = own
-        self._arguments = settings.args
+        self._arguments = settings.arguments()
         if "optimizer" in inspect.signature(own).parameters:
             self._function, self._arguments = _Replay(settings, rate, self._facts), {}
         elif isinstance(own, type):

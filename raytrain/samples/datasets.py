@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, default_collate
 
 from raytrain.config.data import CustomDataSettings
+from raytrain.config.environment import supplied
 from raytrain.config.importing import call, implementation, resolve_own, wanted_by
 from raytrain.config.section import SettingError
 from raytrain.samples.seeds import CPU, reseed
@@ -24,14 +25,15 @@ def origins(settings: CustomDataSettings) -> dict[str, str]:
 
 def make_dataset(settings: CustomDataSettings, split: str) -> Any:
     """Under a fixed seed, so that one that makes or splits its data at random is the same on every worker."""
-    factory, own = implementation(settings), getattr(settings, split)
+    factory = implementation(settings)
+    own = supplied(getattr(settings, split), settings.kind, split)
     leading, arguments = ((own,), {}) if isinstance(own, str) else ((), own or {})
     offered = wanted_by(factory, {"split": split, "train": split == "train"})
     if leading:
         offered.pop(next(iter(inspect.signature(factory).parameters), ""), None)
     reseed(CPU, "dataset")
     try:
-        dataset = call(factory, settings.kind, leading, {**offered, **settings.args, **arguments})
+        dataset = call(factory, settings.kind, leading, {**offered, **settings.arguments(), **arguments})
     except OSError as error:
         raise SettingError(
             split, f"cannot be opened by {settings.kind}: {error}. Every node needs its files."

@@ -75,7 +75,7 @@ def own_augmentation(settings: CustomAugmentationSettings) -> Callable[[Tensor],
         require_fit(own, settings.kind, (None,), settings.args)
     except SettingError as error:
         raise SettingError(f"augmentation.{error.key}", error.problem) from None
-    return functools.partial(own, **settings.args)
+    return functools.partial(own, **settings.arguments())
 
 
 def _grey(images: Tensor) -> Tensor:

@@ -124,7 +124,7 @@ class RayLauncher(Launcher):
             train_on_worker,
             board,
             self._connection,
-            train_loop_config={"job": job.to_bytes().decode(), "board": board, "timeout": timeout},
+            train_loop_config={"job": job, "board": board, "timeout": timeout},
             torch_config=ProcessGroupConfig(needs.backend, timeout),
             scaling_config=ScalingConfig(
                 num_workers=needs.most, use_gpu=needs.gpus > 0, resources_per_worker=needs.bundle

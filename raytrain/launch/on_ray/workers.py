@@ -33,7 +33,7 @@ def train_on_worker(arguments: dict[str, Any]) -> None:
     from raytrain.engine.group import Group
     from raytrain.engine.worker import run_attempt
 
-    job = Job.model_validate_json(arguments["job"])
+    job: Job = arguments["job"]
     if (device := get_device()).type == "cuda":
         torch.cuda.set_device(device)  # Each thread has a current device of its own.
     group = Group(device, timeout=arguments["timeout"])
