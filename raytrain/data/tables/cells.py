@@ -30,10 +30,7 @@ _KINDS = {
 
 def classified(values: Sequence[Any]) -> tuple[Any, Array]:
     """The cells as Arrow's text, and the kind of each."""
-    cells = (
-        "" if each is None else "[]" if isinstance(each, list | dict | np.ndarray) else str(each) for each in values
-    )
-    text = pa.array((cell.encode(errors="replace") for cell in cells), pa.large_string())  # JSON allows half an emoji.
+    text = pa.array(map(_written, values), pa.large_string())
     text = pc.replace_substring(pc.utf8_trim_whitespace(text), "−", "-")
     kinds = np.full(len(text), "name", object)
     left = np.arange(len(text))
@@ -43,6 +40,12 @@ def classified(values: Sequence[Any]) -> tuple[Any, Array]:
             kinds[left[fits]] = kind
             left = left[~fits]
     return text, kinds
+
+
+def _written(value: Any) -> bytes:
+    if isinstance(value, list | dict) or getattr(value, "ndim", 0):
+        return b"[]"
+    return b"" if value is None else str(value).encode(errors="replace")  # JSON allows half an emoji.
 
 
 def as_numbers(text: Any, kinds: Array) -> Array:
