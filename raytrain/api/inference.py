@@ -111,12 +111,14 @@ def predict(
     with opened(run, checkpoint, weights, trust) as trained, trained.runtime.applied(), trained.runtime.autocast():
         if not isinstance(task := trained.task, Classification):
             raise InputError(f"{run} is not a classifier. Use `raytrain generate` or `raytrain eval`.")
-        if not isinstance(trained.schema, ImageSchema):
+        if not isinstance(schema := trained.schema, ImageSchema):
             raise InputError(f"Only the Dataset of {run} knows how to read an image. Use raytrain.load_model.")
         for start in range(0, len(images), _IMAGES_AT_ONCE):
             some = images[start : start + _IMAGES_AT_ONCE]
             with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch, torch.no_grad():
-                pixels = np.stack([to_pixels(file.fetch(Path(scratch)), str(file), task.schema.shape) for file in some])
+                pixels = np.stack(
+                    [to_pixels(file.fetch(Path(scratch)), str(file), schema.shape, schema.levels) for file in some]
+                )
                 rankings = task.ranked_classes(torch.tensor(pixels, device=trained.runtime.device))
             predictions += [
                 {

@@ -3,12 +3,13 @@
 import io
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 import torch
+from PIL import Image
 
 from raytrain.data.images.pixels import to_pixels
 from raytrain.data.images.schema import ImageSchema
@@ -84,9 +85,7 @@ class _Classifier(Answerer):
 
     def answer(self, columns: Mapping[Any, Any], options: Mapping[str, Any]) -> Mapping[Any, Any]:
         task = cast(Classification, self._trained.task)
-        pixels = np.stack(
-            [to_pixels(bytes(content), "that was sent", task.schema.shape) for content in columns["image"]]
-        )
+        pixels = _pixels(columns["image"], task.schema)
         ranked = task.ranked_classes(torch.tensor(pixels, device=self._device))
         return {
             "class": [each[0][0] for each in ranked],
@@ -132,7 +131,7 @@ class _Predictor(Answerer):
             }
         elif isinstance(schema, ImageSchema):
             self._keys, self.inputs = ["image"], _Classifier.inputs
-            as_picture(torch.zeros(1, 8, 8), plain=True).save(blank := io.BytesIO(), "PNG")
+            Image.new("I;16", (8, 8)).save(blank := io.BytesIO(), "PNG")  # A run on 16-bit images takes no other.
             example = {"image": [blank.getvalue()]}
         elif isinstance(schema, DatasetSchema) and schema.fields:
             fields = [each for each in schema.fields if each["key"] in (wanted or [schema.fields[0]["key"]])]
@@ -161,9 +160,7 @@ class _Predictor(Answerer):
             }
             rows = on_device(schema.joined(read, self._keys), self._device)
         elif isinstance(schema, ImageSchema):
-            pixels = np.stack(
-                [to_pixels(bytes(content), "that was sent", schema.shape) for content in columns["image"]]
-            )
+            pixels = _pixels(columns["image"], schema)
             rows = {"image": as_input(torch.tensor(pixels, device=self._device))}
         else:
             rows = on_device(
@@ -175,6 +172,10 @@ class _Predictor(Answerer):
         return {
             name: (each.float() if each.is_floating_point() else each).cpu().numpy() for name, each in named.items()
         }
+
+
+def _pixels(files: Iterable[Any], schema: ImageSchema) -> Array:
+    return np.stack([to_pixels(bytes(content), "that was sent", schema.shape, schema.levels) for content in files])
 
 
 def answerer_for(trained: Trained) -> Answerer:

@@ -13,6 +13,7 @@ from raytrain.config.section import SettingError
 from raytrain.data.images.schema import ImageSchema
 from raytrain.data.tokenizers.base import Tokenizer
 from raytrain.data.tokenizers.byte import ByteTokenizer
+from raytrain.data.tokenizers.counted import WordTokenizer
 from raytrain.data.tokenizers.subword import SubwordTokenizer
 from raytrain.engine.trained import Trained
 from raytrain.errors import InputError
@@ -106,9 +107,10 @@ def _write_text_files(
 def _equivalent(text: TypedText) -> Any:
     tokenizer = text.tokenizer
     ids = {token: index for index, token in enumerate(tokenizer.vocabulary)}
-    if tokenizer.name == "word":
+    if isinstance(tokenizer, WordTokenizer):
         made = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, tokenizer.unknown_token))
-        lines = normalizers.Replace(tokenizers.Regex(r"\s*\n\s*"), f" {tokenizer.vocabulary[tokenizer.end]} ")
+        line_end = r"\n" if tokenizer.keep_blank_lines else r"\s*\n\s*"
+        lines = normalizers.Replace(tokenizers.Regex(line_end), f" {tokenizer.vocabulary[tokenizer.end]} ")
         made.normalizer = normalizers.Sequence([normalizers.NFC(), *([] if text.ending == "record" else [lines])])
         made.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         return made

@@ -52,5 +52,5 @@ def _require_expressible(data: ImageSettings, schema: ImageSchema, size: dict[st
         raise refusal(step, f"with data.size={size['height']}")
     if data.channels == 1 and channels != 1:
         raise refusal("turns images grey", "without data.channels")
-    if getattr(schema, "levels", None):
+    if schema.levels:
         raise refusal("scales 16-bit or float images to 8 bits", "on 8-bit images")

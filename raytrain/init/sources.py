@@ -16,6 +16,7 @@ from torch import Tensor
 from raytrain.config.environment import supplied
 from raytrain.config.init import SourceSettings
 from raytrain.config.section import SettingError
+from raytrain.data.npz_arrays import read_array
 from raytrain.data.schema import SCHEMA_FILE, Schema, parse_schema
 from raytrain.engine.weights import AVERAGE_FILE, MODEL_FILE, Tensors, stored_weights
 from raytrain.errors import InputError
@@ -77,7 +78,7 @@ def _parse(location: Location, name: str) -> Tensors:
         if name.endswith(".safetensors"):
             return _unwrapped(safetensors.torch.load(content))
         if name.endswith(".npz"):
-            return {key: torch.from_numpy(each) for key, each in np.lib.npyio.NpzFile(io.BytesIO(content)).items()}
+            return _arrays(np.lib.npyio.NpzFile(io.BytesIO(content)), location)
         with warnings.catch_warnings(action="ignore"):
             return _unwrapped(_state_dict(torch.load(io.BytesIO(content), "cpu", weights_only=True), location))
     except pickle.UnpicklingError:
@@ -97,6 +98,12 @@ def _parse(location: Location, name: str) -> Tensors:
         reason = str(error).strip().partition(". ")[0][:200] or "it is cut short"
         problem = f"cannot be read: {reason}. Download or save it again"
     raise SettingError("source", f"is {location}, which {problem}.")
+
+
+def _arrays(archive: np.lib.npyio.NpzFile, location: Location) -> Tensors:
+    checked = {key: read_array(archive, key, str(location)) for key in archive}
+    # A scalar, such as a norm's count of batches, comes back as a row.
+    return {key: torch.from_numpy(archive[key] if each.size == 1 else each) for key, each in checked.items()}
 
 
 def _state_dict(saved: Any, location: Location) -> Tensors:

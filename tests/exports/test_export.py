@@ -66,7 +66,7 @@ def test_a_refused_export_changes_nothing(out, options, message):
         {**TRANSFORMER, "data.tokenizer": "bpe"},
         {"model.kind": "huggingface", "model.name": "tiny-gpt"},
         ROTARY,
-        {**ROTARY, "model.tied": False, "model.bias": True},
+        {**ROTARY, "model.tied": False, "model.bias": True, "data.keep_blank_lines": True},
     ],
     ids=["word", "char", "byte", "bpe", "pretrained", "rotary", "rotary-untied"],
 )
@@ -77,7 +77,7 @@ def test_transformers_gives_the_same_tokens_and_logits(settings):
     train(settings, "train.steps=5")
     raytrain.export("run", "out", format="huggingface")
     reader, tokenizer = raytrain.load_language_model("run"), transformers.AutoTokenizer.from_pretrained("out")
-    text = "the cat sat\nthe owl" + " é" * (reader.tokenizer.name in ("word", "byte", "subword"))
+    text = "the cat sat\n\nthe owl" + " é" * (reader.tokenizer.name in ("word", "byte", "subword"))
     assert tokenizer(text).input_ids == reader.encode(text)
     assert tokenizer.eos_token_id == reader.tokenizer.end
     assert reader.tokenizer.name == "word" or tokenizer.decode(reader.encode(text)) == text
@@ -173,3 +173,14 @@ def test_generate_replaces_only_its_own_output():
     before = snapshot()
     assert "is no earlier output" in cli("generate", "run", "--out", "train.txt", "--overwrite").stderr
     assert snapshot() == before
+
+
+def test_narrow_sixteen_bit_images_are_predicted_and_served_with_the_contrast_of_training():
+    for name, level in (("dim", 1000), ("lit", 1100)):
+        Path("scans", name).mkdir(parents=True)
+        for number in range(5):
+            Image.fromarray(np.full((8, 8), level + number, np.uint16)).save(f"scans/{name}/{number}.png")
+    train("model.kind=convnet", "data.train=scans", "data.valid_fraction=0", "optimizer.lr=0.01", config=IMAGES)
+    files = ["scans/dim/0.png", "scans/lit/0.png"]
+    assert [each["class"] for each in raytrain.predict("run", *files)] == ["dim", "lit"]
+    assert served().predict({"image": [Path(file).read_bytes() for file in files]})["class"].tolist() == ["dim", "lit"]
