@@ -1,5 +1,6 @@
 """The files of a Hugging Face model, by its name on the hub or its folder."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -22,7 +23,7 @@ def model_file(model: str, file: str) -> bytes | None:
     name, revision = name_and_revision(model)
     if os.path.isdir(name) or "://" in name:
         return (Location.of(name) / file).read()
-    from huggingface_hub import errors, hf_hub_download, utils
+    from huggingface_hub import errors, hf_hub_download, snapshot_download, utils
 
     utils.logging.set_verbosity_error()
     try:
@@ -30,6 +31,10 @@ def model_file(model: str, file: str) -> bytes | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:  # The hub's errors, its HTTP client's and the disk's share no base class.
+        if isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404:
+            # A mirror's bare 404 does not say what is missing. This caches the list of the model's files, which does.
+            with contextlib.suppress(Exception), utils.disable_progress_bars():
+                snapshot_download(name, revision=revision, allow_patterns=[file])
         if isinstance(error, errors.LocalEntryNotFoundError) and _is_known_absent(name, revision, file):
             return None
         raise unreachable(model, error, f"its {file}") from None

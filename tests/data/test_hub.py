@@ -1,3 +1,10 @@
+import http.server
+import json
+import os
+import subprocess
+import sys
+import threading
+
 import pytest
 from huggingface_hub import constants
 
@@ -45,3 +52,29 @@ def test_offline_the_list_of_a_models_files_says_which_are_absent(cached):
     assert model_file("someone/tiny", "chat_template.jinja") is None
     with pytest.raises(raytrain.InputError, match="hub does not give"):
         model_file("someone/tiny", "tokenizer.json")
+
+
+class Mirror(http.server.BaseHTTPRequestHandler):
+    """It lists a model's files, and answers every request for one with a bare 404."""
+
+    def do_GET(self):
+        listing = [{"type": "file", "path": "tokenizer.json", "size": 1, "oid": "b" * 40}]
+        body = json.dumps(listing if "/tree/" in self.path else {"id": "someone/tiny", "sha": COMMIT}).encode()
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def do_HEAD(self):
+        self.send_error(404)
+
+
+def test_a_mirrors_bare_404_means_absent_only_for_a_file_that_it_does_not_list(workspace):
+    script = "from raytrain.data.hub import model_file as f; print(f('a/b', 'no.json')); f('a/b', 'tokenizer.json')"
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        variables = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(workspace)}
+        result = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
+        server.shutdown()
+    assert result.stdout == "None\n"
+    assert "hub does not give its tokenizer.json" in result.stderr
