@@ -126,7 +126,7 @@ class _Predictor(Answerer):
                 for name, each in described.items()
             ]
             example = {
-                name: each.get("categories", [np.zeros(each["shape"], each["dtype"])])[:1]
+                name: each.get("categories", [np.zeros(each["shape"], each["dtype"]).tolist()])[:1]
                 for name, each in described.items()
             }
         elif isinstance(schema, ImageSchema):
