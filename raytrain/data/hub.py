@@ -24,6 +24,7 @@ def model_file(model: str, file: str) -> bytes | None:
     if os.path.isdir(name) or "://" in name:
         return (Location.of(name) / file).read()
     from huggingface_hub import errors, hf_hub_download, snapshot_download, utils
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     utils.logging.set_verbosity_error()
     try:
@@ -33,7 +34,7 @@ def model_file(model: str, file: str) -> bytes | None:
     except Exception as error:  # The hub's errors, its HTTP client's and the disk's share no base class.
         if isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404:
             # A mirror's bare 404 does not say what is missing. This caches the list of the model's files, which does.
-            with contextlib.suppress(Exception), utils.disable_progress_bars():
+            with contextlib.suppress(Exception), disable_progress_bars():
                 snapshot_download(name, revision=revision, allow_patterns=[file])
         if isinstance(error, errors.LocalEntryNotFoundError) and _is_known_absent(name, revision, file):
             return None
