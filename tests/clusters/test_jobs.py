@@ -107,3 +107,11 @@ def test_stop_ends_a_job_that_ray_has_not_started(cluster, job):
     wait_for(lambda: client.get_job_status(sent.job_id).is_terminal(), "the job's end")
     assert client.get_job_status(sent.job_id) == "STOPPED"
     assert Location.of(job.run).names() == []
+
+
+def test_stop_ends_a_new_run_that_is_waiting_for_workers(cluster, job):
+    job.start("cluster.resources={absent: 1}")
+    job.says("Waiting for")
+    assert raytrain.stop(job.run).state == "stopped"
+    assert job.ends() == 0
+    assert Location.of(job.run).names() == []
