@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from raytrain.data.shards import Array
+from raytrain.data.shuffle import permutation
 
 
 def hold_out(digests: Array, classes: Array, count: int, note: Callable[[str], None]) -> Array:
@@ -33,6 +34,14 @@ def hold_out(digests: Array, classes: Array, count: int, note: Callable[[str], N
     else:
         note("data.valid is unset, and too few examples differ to hold any out. There is no validation.")
     return rows
+
+
+def hold_out_at_random(digests: Array, count: int, note: Callable[[str], None]) -> Array:
+    """For rows that may be sorted."""
+    order = permutation(len(digests), "held out")
+    held = np.zeros(len(digests), bool)
+    held[order] = hold_out(digests[order], np.zeros_like(order), count, note)
+    return held
 
 
 def _quotas(totals: Array, count: int) -> Array:

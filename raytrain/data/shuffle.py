@@ -30,13 +30,6 @@ def uniform(start: int, stop: int, *key: int | str) -> Array:
     return (_hashes(start, stop, key) >> np.uint64(12)) / 2.0**52
 
 
-def held_out_rows(total: int, count: int) -> Array:
-    """Marks rows at random, since a file may be sorted. They are the same under every seed."""
-    held = np.zeros(total, bool)
-    held[permutation(total, "held out")[:count] if count else []] = True
-    return held
-
-
 def _hashes(start: int, stop: int, key: tuple[int | str, ...]) -> Array:
     """SplitMix64 (Steele, Lea and Flood, 2014)."""
     counters = np.arange(start + 1, stop + 1, dtype=np.uint64)

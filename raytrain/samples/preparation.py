@@ -1,18 +1,20 @@
 """Writes the index of a user's Dataset: each sample's number, and its class and weight where they are needed."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from raytrain.config.data import CustomDataSettings
 from raytrain.config.section import SettingError
 from raytrain.data.dataset import Dataset
+from raytrain.data.holding_out import hold_out_at_random
 from raytrain.data.schema import Schema
 from raytrain.data.shards import Array, Columns
-from raytrain.data.shuffle import held_out_rows
 from raytrain.data.sources import Source
 from raytrain.data.staging import Staging
 from raytrain.modules.tracebacks import own_faults_explained
@@ -33,21 +35,53 @@ def prepare_index(
         rows: dict[str, Columns] = {split: {"index": np.arange(len(each))} for split, each in datasets.items()}
         if schema is None:
             train = datasets["train"]
-            rows["train"] |= _sampling_columns(settings, train, staging)
+            labels, digests = _survey(settings, train, staging)
+            rows["train"] |= _sampling_columns(settings, train, labels)
             if own.get("valid") == "train":
-                rows |= _hold_out(settings, rows["train"], staging)
+                rows |= _hold_out(settings, rows["train"], digests, staging)
             schema = _describe(settings, train, rows["train"])
     for split, columns in rows.items():
         staging.writer(split).add(columns)
     return staging.finish(schema, {split: {"examples": len(columns["index"])} for split, columns in rows.items()})
 
 
-def _sampling_columns(settings: CustomDataSettings, dataset: Any, staging: Staging) -> Columns:
+def _survey(settings: CustomDataSettings, dataset: Any, staging: Staging) -> tuple[Array | None, Array]:
+    """Each sample's class, and a number that equal samples share. No Dataset is run through for the latter alone."""
+    labels = _attribute(dataset, "targets", "labels") if settings.labelled else None
+    lacks_labels = settings.labelled and labels is None
+    if not lacks_labels and not _is_in_memory(dataset):
+        return labels, np.arange(len(dataset))
+    if lacks_labels:
+        staging.note("Reading every sample for its class. A `targets` attribute on the Dataset would spare this.")
+    found = []
+    digests = bytearray()
+    for index in range(len(dataset)):
+        sample = dataset[index]
+        found.append(_label(sample) if lacks_labels else None)
+        digests += _digest(sample, index)
+    return np.array(found) if lacks_labels else labels, np.frombuffer(digests, "u8")
+
+
+def _is_in_memory(dataset: Any) -> bool:
+    if type(dataset) is ConcatDataset:
+        return all(map(_is_in_memory, dataset.datasets))
+    return _is_in_memory(dataset.dataset) if type(dataset) is Subset else type(dataset) in (TensorDataset, list)
+
+
+def _digest(sample: Any, index: int) -> bytes:
+    """A sample with an object of another kind in it equals no other."""
+    digest = hashlib.blake2b(digest_size=8)
+    for leaf in tree_leaves(sample):
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+            leaf = leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+        is_plain = isinstance(leaf, np.generic | str | bytes | int | float | None)
+        digest.update(leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf if is_plain else index).encode())
+    return digest.digest()
+
+
+def _sampling_columns(settings: CustomDataSettings, dataset: Any, labels: Array | None) -> Columns:
     columns: Columns = {}
-    if settings.labelled:
-        if (labels := _attribute(dataset, "targets", "labels")) is None:
-            staging.note("Reading every sample for its class. A `targets` attribute on the Dataset would spare this.")
-            labels = np.array([_label(dataset[index]) for index in range(len(dataset))])
+    if labels is not None:
         if labels.dtype.kind not in "biu" or labels.ndim != 1 or labels.min() < 0:
             raise SettingError(
                 "kind",
@@ -76,11 +110,10 @@ def _label(sample: Any) -> Any:
     return np.asarray(label).item() if np.asarray(label).ndim == 0 else None
 
 
-def _hold_out(settings: CustomDataSettings, train: Columns, staging: Staging) -> dict[str, Columns]:
-    total = len(train["index"])
-    if not (held := held_out_rows(total, settings.held_out(total))).any():
+def _hold_out(settings: CustomDataSettings, train: Columns, digests: Array, staging: Staging) -> dict[str, Columns]:
+    held = hold_out_at_random(digests, settings.held_out(len(digests)), staging.note)
+    if not held.any():
         return {}
-    staging.note(f"data.valid is unset, so {held.sum():,} of {total:,} samples are held out to validate.")
     return {"train": {name: column[~held] for name, column in train.items()}, "valid": {"index": train["index"][held]}}
 
 

@@ -58,7 +58,7 @@ def test_one_file_that_is_named_twice_is_scored_as_asked(capsys):
 
 def test_one_folder_serves_every_split_that_its_files_are_named_for():
     write("x.train-00001.jsonl", "x.valid-00000.jsonl", "x.test-00000.jsonl", "extra.jsonl")
-    assert documents(train="data") == {"train": 9}
+    assert documents(train="data") == documents(train="data/*.jsonl") == {"train": 9}
     assert documents(train="data", valid="data", test="data") == {"train": 9, "valid": 2, "test": 4}
 
 

@@ -11,7 +11,9 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import raytrain
+from raytrain.data.dataset import Dataset
 from raytrain.engine.loop import Loop
+from raytrain.storage.location import Location
 from tests.support.own import Points, own, seen
 from tests.support.ranks import finish_on, require_same_bits, train_on
 from tests.support.runs import curve, stored, train
@@ -79,6 +81,21 @@ def test_a_gathered_metric_is_scikit_learns_and_the_hook_changes_nothing_off_the
         "step-00000009-valid-a-picture.png",
         "step-00000009-valid-words.txt",
     }
+
+
+@pytest.mark.parametrize("task", ["classifier", "tests.support.own:Separating"])
+def test_equal_samples_fall_on_one_side_of_a_hold_out(task):
+    Path("twice.py").write_text(
+        "import torch\n"
+        "def rows():\n"
+        "    numbers = torch.arange(200) % 100\n"
+        "    return torch.utils.data.TensorDataset(numbers.view(-1, 1, 1, 1) / 100, numbers % 2)\n"
+    )
+    summary = raytrain.prepare(
+        {"data": {"kind": "twice:rows", "valid_fraction": 0.1}, "task": task, "model": "softmax"}
+    )
+    valid = Dataset.open(Location.of(summary["dir"])).splits["valid"].take(np.arange(20))["index"]
+    assert set(Counter(valid % 100).values()) == {2}
 
 
 def test_auroc_counts_ties_as_half():

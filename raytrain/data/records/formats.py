@@ -37,7 +37,7 @@ def data_files(files: list[Source], split: str, note: Callable[[str], None]) -> 
             skipped = [file.relative for file in own if _ABOUT_THE_DATA.fullmatch(file.location.name)]
             note(f"Skipped {', '.join(skipped[:3])}{' and more' * (len(skipped) > 3)} in data.{split}: not data.")
             own = data
-        if not own[0].named:
+        if len(own) > 1:
             folder = own[0].location.url.removesuffix(f"/{own[0].relative}")
             names = set(own_names([file.relative for file in own], split, folder, note, strictly=True))
             own = [file for file in own if file.relative in names]

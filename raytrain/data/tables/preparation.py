@@ -14,7 +14,7 @@ from raytrain.config.data import TableSettings
 from raytrain.config.formats import FORMATS
 from raytrain.config.section import SettingError, suggestion
 from raytrain.data.dataset import Dataset
-from raytrain.data.holding_out import hold_out
+from raytrain.data.holding_out import hold_out_at_random
 from raytrain.data.labels import (
     NO_LABEL,
     declared_classes,
@@ -26,7 +26,6 @@ from raytrain.data.records.formats import data_files, find_column, format_of, re
 from raytrain.data.records.segment import Segment
 from raytrain.data.schema import Schema
 from raytrain.data.shards import Array, Columns
-from raytrain.data.shuffle import permutation
 from raytrain.data.sources import Source
 from raytrain.data.staging import Staging
 from raytrain.data.tables.columns import Column, Where
@@ -66,8 +65,7 @@ def prepare_table(
         held = np.zeros(read, bool)
         if split == "train" and not known and settings.held_out(read):
             digests = np.concatenate([_digests(tensors, table) for tensors in labelled(split)])
-            order = permutation(len(digests), "held out")  # A file may be sorted.
-            held[order] = hold_out(digests[order], np.zeros_like(order), settings.held_out(len(order)), staging.note)
+            held = hold_out_at_random(digests, settings.held_out(len(digests)), staging.note)
         for tensors in labelled(split):
             is_held = held[kept : kept + len(next(iter(tensors.values())))]
             kept += len(is_held)
