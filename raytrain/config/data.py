@@ -4,7 +4,7 @@ import codecs
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
 from raytrain.config.formats import TEXT_FORMATS
 from raytrain.config.models import HuggingFaceSettings, ModelSettings
@@ -211,7 +211,9 @@ class ImageSettings(RowSettings):
     kind: Literal["images"] = "images"
     valid_limit: Count = Field(10_000, description="The most examples to hold out.")
     size: Annotated[tuple[Side, Side], BeforeValidator(_pair)] | None = Field(
-        None, description="One number, or `[height, width]`. Unset: the commonest size, shrunk to 224 at most."
+        None,
+        description="One number, or `[height, width]`. Unset: the commonest size, shrunk to 224 at most, and for a "
+        "Hugging Face model cropped to a square.",
     )
     channels: Literal[1, 3] | None = Field(None, description="1 or 3. Unset: 3 if any training image is in colour.")
     classes: Texts | None = Field(
@@ -223,6 +225,21 @@ class ImageSettings(RowSettings):
         [], description="Where a labels CSV's images are: a folder, or several. Unset: beside the CSV."
     )
     encoding: Encoding = Field("utf-8", description="Of a CSV or a file of class names.")
+
+    _square: bool = PrivateAttr(False)
+
+    @property
+    def square(self) -> bool:
+        """Whether an unset size is a square. A Hugging Face model takes one, and its export can crop to no other."""
+        return self._square
+
+    def fitted_to(self, task: TaskSettings, model: ModelSettings) -> Self:
+        fitted = super().fitted_to(task, model).model_copy()
+        fitted._square = isinstance(model, HuggingFaceSettings) and self.size is None
+        return fitted
+
+    def content_values(self) -> dict[str, Any]:
+        return super().content_values() | ({"square": True} if self._square else {})
 
 
 def _named(value: Any) -> Any:

@@ -118,6 +118,8 @@ def _choose_shape(settings: ImageSettings, shapes: Counter[Shape], note: Callabl
     size = settings.size
     if size is None:
         commonest = max(sizes, key=lambda size: (sizes[size], size), default=(1, 1))
+        if settings.square:
+            commonest = min(commonest), min(commonest)
         scale = min(1, _LARGEST_DEFAULT_SIDE / max(commonest))
         size = max(1, round(commonest[0] * scale)), max(1, round(commonest[1] * scale))
         if set(sizes) - {size}:
