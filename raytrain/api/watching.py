@@ -56,7 +56,7 @@ def status(run: str | os.PathLike[str], follow: bool = False) -> Status:
 
 
 def stop(run: str | os.PathLike[str], address: str | None = None) -> Status:
-    """Asks a run to save and stop, and waits until it has. It is an error if there was nothing to stop.
+    """Asks a run to save and stop, and waits until it has. One that has finished or stopped is left so.
 
     A pending job is looked for at `address`, which is by default the dashboard that this machine sent the run to.
     """

@@ -49,6 +49,10 @@ class Schema(ABC):
     def to_bytes(self) -> bytes:
         return json.dumps(self.to_json(), sort_keys=True).encode()
 
+    def identity(self) -> bytes:
+        """What the data's fingerprint takes from it."""
+        return self.to_bytes()
+
 
 def parse_schema(content: bytes) -> Schema:
     values = json.loads(content)

@@ -64,8 +64,11 @@ class Staging:
         """`remarks` join the summary. `corpora` are the lengths of the training split's parts, if they are mixed."""
         written = {split: self.shards.get(split) or self.writer(split).close() for split in counts}
         content = schema.to_bytes()
-        schema_sha256 = hashlib.sha256(content).hexdigest()
-        identity = [schema_sha256, {split: _digests(shards) for split, shards in written.items()}, corpora]
+        identity = [
+            hashlib.sha256(schema.identity()).hexdigest(),
+            {split: _digests(shards) for split, shards in written.items()},
+            corpora,
+        ]
         splits = {
             split: SplitManifest(
                 counts=counts[split], shards=_numbered(split, shards), corpora=corpora if split == "train" else None
@@ -74,7 +77,7 @@ class Staging:
         }
         manifest = DataManifest(
             fingerprint=hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:20],
-            schema_sha256=schema_sha256,
+            schema_sha256=hashlib.sha256(content).hexdigest(),
             summary={**schema.summary(), **(remarks or {})},
             splits=splits,
         )

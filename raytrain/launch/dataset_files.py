@@ -17,6 +17,7 @@ from raytrain.data.sources import find_sources
 from raytrain.errors import InputError
 from raytrain.launch.changes import NEW_RUN, describe
 from raytrain.launch.history import History
+from raytrain.launch.remote.key_files import holds_keys
 from raytrain.runs.folder import DatasetFiles, RunFolder
 
 # For each path. Every launch reads this much.
@@ -69,7 +70,7 @@ def _digest(path: Path, among: int) -> str:
 
 
 def _paths(config: Config) -> dict[str, Path]:
-    """By dotted key. A folder that holds the run, or the current folder, holds more than data."""
+    """By dotted key. A folder that holds the run, or the current folder, holds more than data. Keys get rotated."""
     if not isinstance(config.data, Custom):
         return {}
     own = [Path.cwd(), Path(os.path.abspath(config.run.dir))]
@@ -77,7 +78,8 @@ def _paths(config: Config) -> dict[str, Path]:
     texts = dict(_texts(given, "data"))
     paths = {key: os.path.expanduser(text) for key, text in texts.items()}
     existing = {key: Path(os.path.abspath(path)) for key, path in paths.items() if os.path.exists(path)}
-    return {key: path for key, path in existing.items() if not any(each.is_relative_to(path) for each in own)}
+    apart = {key: path for key, path in existing.items() if not any(each.is_relative_to(path) for each in own)}
+    return {key: path for key, path in apart.items() if not (path.is_file() and holds_keys(path))}
 
 
 def _texts(value: Any, key: str) -> Iterator[tuple[str, str]]:

@@ -59,7 +59,11 @@ def stop_run(run: RunFolder, address: str | None, note: Callable[[str], None]) -
     if not reached and not jobs.stopped:
         if run.record() is None:
             raise InputError(f"{run} has no run.json, and no command is starting a run there. {_PENDING}")
-        raise RaytrainError(f"Nothing was stopped: {run} is {status.state}, at step {status.step}. {_PENDING}")
+        outcome = f"Nothing was stopped: {run} is {status.state}, at step {status.step}. {_PENDING}"
+        newest = run.attempts.newest()
+        if status.state == "lost" and not (newest and newest[1].driver.is_known_dead()):  # It may only be silent.
+            raise RaytrainError(outcome)
+        note(outcome)
     if reached == "training" and status.state == "lost":
         raise RaytrainError(f"{run} fell silent before it had stopped. See whether its command still runs.")
     return status if status.attempts else Status(run=str(run), state="stopped")

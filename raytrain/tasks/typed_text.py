@@ -23,7 +23,7 @@ class TypedText:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, data: TokenSettings | None) -> "TypedText":
-        if data and (_names_records(data) or (data.tokenizer == "char" and not tokenizer.ends_lines)):
+        if tokenizer.read_records or (data and _names_records(data)):
             return cls(tokenizer, "record")
         if data and data.document == "line":
             return cls(tokenizer, "line")
@@ -54,6 +54,7 @@ class TypedText:
 
 
 def _names_records(data: TokenSettings) -> bool:
+    """For a schema that does not say."""
     if data.format:
         return data.format != "text"
     names = (name.partition("?")[0] if "://" in name else name for name in data.train)

@@ -287,7 +287,7 @@ def test_a_limited_loss_is_the_mean_over_its_tokens_and_keeps_the_same_bits():
         TRANSFORMER, "data.train=train.jsonl", "data.valid=valid.jsonl", "data.template={q} {a}", "data.loss_on=a"
     )
     reader = raytrain.load_language_model("run", "latest")
-    ids = torch.tensor([reader.tokenizer.end, *reader.encode(Path("valid.txt").read_text())])
+    ids = torch.tensor([reader.tokenizer.end, *reader.tokenizer.encode(Path("valid.txt").read_text())])
     losses = torch.cat([-reader.model(each[None])[0].log_softmax(1) for each in ids[:-1].split(6)])[range(155), ids[1:]]
     assert (status.metrics["valid/count"], status.metrics["valid/loss"]) == (
         62,

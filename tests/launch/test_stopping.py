@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import raytrain
-from raytrain.errors import RaytrainError, StorageError
+from raytrain.errors import StorageError
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.starting import StartingNotice
 from raytrain.storage.location import Location
@@ -39,12 +39,12 @@ def test_a_run_that_is_still_preparing_stops_with_success_and_leaves_nothing(any
     assert Location.of(anywhere).info() is None
 
 
-def test_it_is_an_error_to_have_stopped_nothing():
+def test_stop_says_when_it_has_stopped_nothing(capsys):
     with pytest.raises(raytrain.InputError, match="no command is starting a run there"):
         raytrain.stop("run")
     train("train.steps=1")
-    with pytest.raises(RaytrainError, match=r"Nothing was stopped: run is finished, at step 1\..*--address"):
-        raytrain.stop("run")
+    assert raytrain.stop("run").state == "finished"
+    assert "Nothing was stopped: run is finished, at step 1." in capsys.readouterr().err
     with pytest.raises(raytrain.InputError, match=r"may still be pending\. No Ray dashboard answers"):
         raytrain.stop("run", f"http://127.0.0.1:{free_port()}")
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -162,3 +163,13 @@ def test_a_line_break_is_the_end_token_where_lines_are_documents(tokenizer):
 def test_running_text_goes_on_past_the_ends_of_its_lines():
     train()
     assert raytrain.generate("run", tokens=30).count("\n") > 1
+
+
+def test_a_folder_of_records_is_scored_as_records():
+    Path("records").mkdir()
+    Path("records/a.jsonl").write_text('{"text": "the owl"}\n' * 40)
+    train("data.train=records", "data.tokenizer=byte", "train.steps=1")
+    shutil.rmtree("records")
+    reader = raytrain.load_language_model("run")
+    expected = reader.token_scores([*b"the", reader.tokenizer.end])
+    assert raytrain.score("run", ["the"])[0]["log_probability"] == pytest.approx(sum(score for _, score in expected))

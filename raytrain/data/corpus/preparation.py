@@ -36,6 +36,8 @@ def prepare_text(
     if not settings.text_column and not settings.template:
         files = _with_columns(settings, files, staging)
     tokenizer, unknown = fit_tokenizer(settings, files, staging, schema if isinstance(schema, Tokenizer) else None)
+    if schema is None:
+        tokenizer.read_records = all(stretch.segment.format != "text" for stretch in files["train"])
     holds_out = schema is None and settings.valid is None and settings.valid_fraction > 0
     skipped: Counter[str] = Counter()
     encoded = {

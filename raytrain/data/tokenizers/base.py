@@ -1,5 +1,6 @@
 """What every tokenizer does."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -33,6 +34,8 @@ class Tokenizer(Schema, ABC):
     """The id that ends a document."""
     ends_lines = False
     """Whether a line break in plain text becomes that id."""
+    read_records = False
+    """Whether the training files are known to have been records. A folder's name does not show that."""
 
     @abstractmethod
     def encode_stream(self, pieces: Iterable[str], before: str = "") -> Iterator[Sequence[int] | Array]:
@@ -79,10 +82,18 @@ class Tokenizer(Schema, ABC):
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind, "tokenizer": self.name}
 
+    def to_bytes(self) -> bytes:
+        return json.dumps({**self.to_json(), "read_records": self.read_records}, sort_keys=True).encode()
+
+    def identity(self) -> bytes:
+        """The same tokens are the same data, whatever files they came from."""
+        return super().to_bytes()
+
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Tokenizer":
-        arguments = {key: value for key, value in values.items() if key not in ("kind", "tokenizer")}
+        arguments = {key: value for key, value in values.items() if key not in ("kind", "tokenizer", "read_records")}
         tokenizer: Tokenizer = resolve(f"{__package__}.{_KINDS[values['tokenizer']]}")(**arguments)
+        tokenizer.read_records = values.get("read_records", False)
         return tokenizer
 
     def _encode_within_document(self, text: str) -> list[int]:
