@@ -1,5 +1,6 @@
 """Checks a tree of values, and words every mistake with its file, line and key."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,10 +12,13 @@ from raytrain.config.data import DataSettings
 from raytrain.config.merging import merge
 from raytrain.config.optimizers import OptimizerSettings
 from raytrain.config.origins import Key, Origins
+from raytrain.config.parsing import shortened
 from raytrain.config.section import Choice, Section, SettingError, suggestion
 from raytrain.config.settings import Config, show
 from raytrain.config.tasks import TaskSettings
 from raytrain.errors import InputError
+
+_MOST_PROBLEMS = 10
 
 # What other trainers call our settings.
 _SYNONYMS = {
@@ -38,17 +42,27 @@ def check(values: dict[str, Any], origins: Origins) -> Config:
     for error in _errors(Config, values):
         if error["type"] == "string_type" and error["input"] is not None and "[key]" not in error["loc"]:
             _restore_spelling(values, error["loc"], origins)
-    problems = list(_problems(Config, values, ()))
-    if not problems:
-        config = Config.model_validate(values)
-        shared = config.optimizer.values()
-        for name, changes in config.optimizer.phases.items():
-            own = merge(OptimizerSettings, shared, changes)
-            problems += _problems(OptimizerSettings, own, ("optimizer", "phases", name))
-    if problems:
-        raise InputError("\n".join(origins.describe(key, problem) for key, problem in problems))
+    # Wording a problem takes a search for what was meant, so only those that are shown are worded.
+    if problems := list(itertools.islice(_all_problems(values), _MOST_PROBLEMS + 1)):
+        lines = [origins.describe(key, problem) for key, problem in problems[:_MOST_PROBLEMS]]
+        if len(problems) > _MOST_PROBLEMS:
+            lines.append(f"These are the first {_MOST_PROBLEMS} mistakes, and there are more. Is this a config?")
+        raise InputError("\n".join(map(shortened, lines)))
+    config = Config.model_validate(values)
     config._origins = origins
     return config
+
+
+def _all_problems(values: dict[str, Any]) -> Iterator[tuple[Key, str]]:
+    try:
+        optimizer = Config.model_validate(values).optimizer
+    except ValidationError:
+        yield from _problems(Config, values, ())
+        return
+    shared = optimizer.values()
+    for name, changes in optimizer.phases.items():
+        own = merge(OptimizerSettings, {**shared, "phases": {}}, changes)
+        yield from _problems(OptimizerSettings, own, ("optimizer", "phases", name))
 
 
 def check_stored(values: dict[str, Any], run: object) -> Config:

@@ -7,23 +7,35 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from raytrain.config.origins import Key, Origins
 from raytrain.config.section import REFERENCE_KEYS
 from raytrain.errors import InputError
-from raytrain.modules.lifting import LiftError
+from raytrain.modules.values import LiftError
+from raytrain.redaction import redact
 
 MAX_BYTES = 1 << 20
+MAX_KEYS = 10_000
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
+_LONGEST_LINE = 800
 
 Override = str | Mapping[str, Any]
 
 _TAG = "tag:yaml.org,2002:"
 _CODE_KEYS = (*REFERENCE_KEYS, "data", "model", "task", "optimizer", "schedule", "augmentation")
 _PLAIN_WORD = re.compile(r"[\w.+~-]*")
+
+
+def shortened(line: str) -> str:
+    """A message's line without the middle of a huge key or value. Half a credential would no longer be recognised."""
+    if len(line) <= _LONGEST_LINE:
+        return line
+    line = redact(line)
+    return line if len(line) <= _LONGEST_LINE else f"{line[: _LONGEST_LINE // 2]} ... {line[-_LONGEST_LINE // 2 :]}"
 
 
 def parse_file(path: Path, origins: Origins) -> dict[str, Any]:
@@ -48,6 +60,8 @@ def parse_file(path: Path, origins: Origins) -> dict[str, Any]:
 def parse_overrides(overrides: Iterable[Override], origins: Origins) -> dict[str, Any]:
     """One tree from `key=value` strings, and from mappings whose keys may be dotted."""
     tree: dict[str, Any] = {}
+    if len(overrides := list(overrides)) > MAX_KEYS:
+        raise InputError(f"There are {len(overrides):,} overrides, and the limit is {MAX_KEYS:,}. Check the command.")
     for override in overrides:
         if isinstance(override, Mapping):
             for name, value in override.items():
@@ -57,7 +71,10 @@ def parse_overrides(overrides: Iterable[Override], origins: Origins) -> dict[str
         name, equals, text = override.partition("=")
         key = tuple(name.strip().split("."))
         if not equals or not all(key):
-            raise InputError(f"{override!r} is not an override. Write key=value, as in optimizer.lr=0.01.")
+            raise InputError(
+                f"{shortened(repr(override))} is not an override. Write key=value, as in optimizer.lr=0.01."
+            )
+        _require_shallow(key)
         origins.places.update({key[:length]: "command line" for length in range(len(key), 0, -1)})
         # Anything else is text as it stands: YAML would cut a path at " #" and split it at ": ".
         is_yaml = text.startswith(("[", "{", '"', "'")) or (_PLAIN_WORD.fullmatch(text) and text.strip("-."))
@@ -67,7 +84,13 @@ def parse_overrides(overrides: Iterable[Override], origins: Origins) -> dict[str
     return tree
 
 
+def _require_shallow(key: Key) -> None:
+    if len(key) > MAX_DEPTH:
+        raise InputError(f"{shortened('.'.join(key))} has over {MAX_DEPTH} levels. Make it smaller.")
+
+
 def _plain(value: Any, key: Key, origins: Origins) -> Any:
+    _require_shallow(key)
     origins.places[key] = "argument"
     origins.spellings.pop(key, None)
     if isinstance(value, Mapping):
@@ -96,10 +119,27 @@ def _insert(tree: dict[str, Any], key: Key, value: Any) -> None:
         tree[key[-1]] = value
 
 
+class _TooManyKeysError(Exception):
+    """Ends the reading of a file that is no config."""
+
+
+class _CountingComposer(Composer):
+    """Scanning is slow, so it stops at the first key too many."""
+
+    keys = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.keys += isinstance(parent, MappingNode) and index is None
+        if self.keys > MAX_KEYS:
+            raise _TooManyKeysError
+        return super().compose_node(parent, index)
+
+
 class _Reader:
     def __init__(self, name: str, origins: Origins, numbered: bool) -> None:
         self.name, self.origins, self.numbered = name, origins, numbered
         self.yaml = YAML(typ="safe", pure=True)
+        self.yaml.Composer = _CountingComposer
         self.count = 0
 
     def read(self, text: str, key: Key) -> Any:
@@ -112,6 +152,10 @@ class _Reader:
             raise InputError(f"{self._place(mark.line)}: this is not YAML: {error.problem}. {advice}") from None
         except YAMLError as error:
             raise InputError(f"{self.name}: this is not YAML: {str(error).splitlines()[0]}. Save as UTF-8.") from None
+        except _TooManyKeysError:
+            raise InputError(
+                f"{self.name} has over {MAX_KEYS:,} keys, so it is no config. Name a smaller one."
+            ) from None
         except RecursionError:
             raise self._too_big() from None
 
@@ -143,7 +187,9 @@ class _Reader:
         lines: dict[str, int] = {}
         # Merged anchors go first, so that the mapping's own keys win.
         for name_node, value_node in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
-            name, line = str(name_node.value), name_node.start_mark.line
+            line = name_node.start_mark.line
+            if not isinstance(name := name_node.value, str):
+                raise InputError(f"{self._place(line)}: a list or mapping stands where a key should. Write key: value.")
             if name == "<<" and isinstance(value_node, MappingNode):
                 values.update(self._value(value_node, key))
                 continue
