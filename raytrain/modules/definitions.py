@@ -1,14 +1,16 @@
 """The source of a class or function in a script or notebook, and the outside names that it uses."""
 
 import ast
+import contextlib
 import inspect
-import linecache
 import symtable
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
+
+from raytrain.modules.originals import Original, texts_behind
 
 
 @dataclass(frozen=True)
@@ -19,17 +21,21 @@ class Definition:
 
     @classmethod
     def of(cls, thing: Any) -> "Definition | None":
+        """For a class it is the likeliest, since only functions can be traced to their text."""
         functions = list(_functions(thing))
-        scope = dict(vars(sys.modules[thing.__module__])) if thing.__module__ in sys.modules else {}
+        closures = {name: value for each in functions for name, value in closure_of(each).items()}
+        closures.pop("__class__", None)
         for function in functions:
-            if text := _source(thing, "".join(linecache.getlines(function.__code__.co_filename)), function):
-                closures = {name: value for each in functions for name, value in _closure(each)}
-                return cls(text, {**function.__globals__, **closures})
-        # A class without methods has no line number. `In` is IPython's list of cells.
-        cells = scope["In"] if isinstance(scope.get("In"), list) else []
-        texts = [*reversed(cells), "".join(linecache.getlines(scope.get("__file__") or ""))]
-        text = next(filter(None, (_source(thing, each, None) for each in texts)), None)
-        return cls(text, scope) if text else None
+            original = Original.of(function)
+            if original and isinstance(thing, type):
+                original = _class_around(original, thing.__name__)
+            if original and getattr(original.node, "name", None) == thing.__name__:
+                return cls(original.source, {**function.__globals__, **closures})
+        if not isinstance(thing, type):
+            return None
+        scope = dict(vars(sys.modules[thing.__module__])) if thing.__module__ in sys.modules else {}
+        original = next(Original.classes_named(thing.__name__, texts_behind(scope)), None)
+        return cls(original.source, scope) if original else None
 
     def names(self, when_called: bool) -> list[str]:
         """Those that it needs when it is called, or else those that it needs to be defined."""
@@ -62,19 +68,17 @@ def _functions(thing: Any) -> Iterator[FunctionType]:
                 yield function
 
 
-def _closure(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        if name != "__class__":
-            yield name, cell.cell_contents
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            values[name] = cell.cell_contents
+    return values
 
 
-def _source(thing: Any, text: str, function: FunctionType | None) -> str | None:
-    try:
-        nodes = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ClassDef | ast.FunctionDef)]
-    except SyntaxError:
-        return None
-    for node in sorted(nodes, key=lambda node: -node.lineno):
-        first, last = min(each.lineno for each in (node, *node.decorator_list)), node.end_lineno or node.lineno
-        if node.name == thing.__name__ and (function is None or first <= function.__code__.co_firstlineno <= last):
-            return ast.unparse(node) if node.col_offset else "\n".join(text.split("\n")[first - 1 : last])
+def _class_around(method: Original, name: str) -> Original | None:
+    for candidate in Original.classes_named(name, [method.text]):
+        lines = range(candidate.node.lineno, (candidate.node.end_lineno or 0) + 1)
+        if candidate.text == method.text and method.node.lineno in lines:
+            return candidate
     return None

@@ -3,36 +3,36 @@
 Workers cannot import a notebook, importing a script would run it, and a pickle could not be kept in a run.
 """
 
-import argparse
-import ast
 import inspect
 import os
 import re
 import sys
 import sysconfig
-from pathlib import Path, PurePath
-from types import SimpleNamespace
+from pathlib import Path
 from typing import Any
 
+from raytrain.modules.code import collect
+from raytrain.modules.copies import Named, compare_with_copies
 from raytrain.modules.definitions import Definition
+from raytrain.modules.differences import ABSENT, Difference
+from raytrain.modules.originals import texts_behind
+from raytrain.modules.values import LiftError, Literal
 
 MODULE = "raytrain_main"
 _HEADER = '"""Definitions from the script or notebook that started this run."""\n\nfrom __future__ import annotations'
-_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD")
-_LONGEST_VALUE = 1 << 16
-
-
-class LiftError(Exception):
-    """Its text continues a sentence that starts with a setting's key."""
 
 
 class Lifter:
+    """Collects the definitions of one config."""
+
     def __init__(self) -> None:
         self.folders: list[str] = []
         """Where the modules lie that are neither installed nor lifted."""
         self._bound: dict[str, Any] = {}
         self._imports: set[str] = set()
         self._statements: list[str] = []
+        self._patched: set[str] = set()
+        self._scripts: set[str] = set()
 
     @property
     def written(self) -> dict[str, str]:
@@ -42,10 +42,45 @@ class Lifter:
     def reference(self, thing: Any) -> str:
         if not isinstance(thing, type) and not inspect.isroutine(thing):
             raise LiftError(f"is a {type(thing).__name__} object. Pass the class itself, and its arguments as args.")
-        if module := self._home(thing):
-            return f"{module}:{thing.__name__}"
-        self._bind(thing.__name__, thing, thing.__name__)
-        return f"{MODULE}:{thing.__name__}"
+        if (module := self._home(thing)) is None:
+            self._bind(thing.__name__, thing, thing.__name__)
+        named = Named(module or MODULE, thing.__name__, thing)
+        while differences := self._unsettled(named):
+            for difference in differences:
+                self._patch(difference, named.name)
+        return f"{named.module}:{named.name}"
+
+    def _unsettled(self, named: Named) -> list[Difference]:
+        """Where what a worker would import is not what the caller holds."""
+        folders = [*self.folders, os.getcwd()]
+        code = collect([named.module], folders, self.written)
+        return compare_with_copies(named, code, folders, MODULE) if code.sources else []
+
+    def _patch(self, difference: Difference, user: str) -> None:
+        """Repeats what was done to a lifted class after its definition. Anything else is refused."""
+        label, value = difference.label, difference.live
+        if difference.module != MODULE:
+            raise LiftError(
+                f"uses {difference.module}.{label}, which is not what that module's file says: the file was edited "
+                "after its import, or this was set from outside. Workers import the file. Restart, or import it again "
+                "with importlib.reload; pass a value of your own in args."
+            )
+        owner = difference.owner
+        if owner is None or self._bound.get(owner.__name__) is not owner or label in self._patched:
+            raise LiftError(
+                f"uses {label}, which is not what its source now gives: something that it was made from has changed "
+                f"since. Run the definition of {label} again, in a plain cell or a file."
+            )
+        self._patched.add(label)
+        self._statements.append(f"del {label}" if value is ABSENT else f"{label} = {self._member(label, value, user)}")
+
+    def _member(self, label: str, value: Any, user: str) -> str:
+        if isinstance(value, staticmethod | classmethod):
+            return f"{type(value).__name__}({self._member(label, value.__func__, user)})"
+        if isinstance(value, type) or inspect.isroutine(value):
+            self._bind(value.__name__, value, user)
+            return str(value.__name__)
+        return self._literal(label, value, user)
 
     def _home(self, thing: Any) -> str | None:
         """The module to import it from."""
@@ -93,8 +128,10 @@ class Lifter:
             return
         if (definition := Definition.of(thing)) is None:
             raise LiftError(
-                f"uses {name}, whose source Python has not kept. Put it in a file, or in a notebook's cell."
+                f"uses {name}, whose source Python has not kept, or has been edited since it ran. Define it again, "
+                "in a file or in a plain cell of a notebook."
             )
+        self._scripts.update(texts_behind(definition.scope))
         self._imports.update(f"__import__({module!r})" for module in definition.submodules())
         for used in definition.names(when_called=False):
             self._bind(used, definition.scope[used], name)
@@ -103,25 +140,7 @@ class Lifter:
             self._bind(used, definition.scope[used], name)
 
     def _literal(self, name: str, value: Any, user: str) -> str:
-        if isinstance(value, PurePath):
-            self._imports.add("import pathlib")
-            return f"pathlib.Path({str(value)!r})"
-        if isinstance(value, argparse.Namespace | SimpleNamespace):
-            self._imports.add("import types")
-            fields = (f"{key!r}: {self._literal(f'{name}.{key}', item, user)}" for key, item in vars(value).items())
-            return f"types.SimpleNamespace(**{{{', '.join(fields)}}})"
-        text = f"{{{', '.join(sorted(map(repr, value)))}}}" if isinstance(value, set) and value else repr(value)
-        if any(_SECRET_NAME.search(key) and len(secret) >= 8 and secret in text for key, secret in os.environ.items()):
-            raise LiftError(f"uses {name}, which holds a credential. Read it from os.environ inside {user}.")
-        try:
-            if len(text) <= _LONGEST_VALUE and type(ast.literal_eval(text)) is type(value):
-                return text
-        except (ValueError, SyntaxError):
-            pass
-        raise LiftError(
-            f"cannot be sent to workers: {user} uses the variable {name}, a {type(value).__name__}, and only code and "
-            f"small plain values travel. Make or load it inside {user}."
-        )
+        return Literal(name, user, "\n".join(self._scripts), self._imports.add).of(value)
 
 
 def _importable_from(name: str, value: Any) -> str | None:

@@ -1,0 +1,77 @@
+"""A script's or notebook's variable, as the source of an equal value."""
+
+import argparse
+import math
+import os
+import re
+from collections.abc import Callable
+from pathlib import PurePath
+from types import SimpleNamespace
+from typing import Any
+
+from raytrain.redaction import holds_credential
+
+_LONGEST = 1 << 16
+_SHORTEST_PRIVATE = 8
+
+
+class LiftError(Exception):
+    """Its text continues a sentence that starts with a setting's key."""
+
+
+class Literal:
+    """Writes one variable that `user` reads. `script` is the text that may have set it."""
+
+    def __init__(self, name: str, user: str, script: str, add_import: Callable[[str], None]) -> None:
+        self._name, self._user, self._script, self._add_import = name, user, script, add_import
+        self._room = _LONGEST
+
+    def of(self, value: Any) -> str:
+        try:
+            return self._written(value, self._name)
+        except (RecursionError, OverflowError, TypeError):
+            raise LiftError(
+                f"cannot be sent to workers: {self._user} uses the variable {self._name}, a {type(value).__name__}, "
+                f"and only code and small plain values travel. Make or load it inside {self._user}."
+            ) from None
+
+    def _written(self, value: Any, name: str) -> str:
+        kind = type(value)
+        self._room -= len(value) + 1 if kind in (str, bytes) else 1
+        if self._room < 0:
+            raise OverflowError
+        if isinstance(value, PurePath):
+            self._add_import("import pathlib")
+            return f"pathlib.Path({self._written(str(value), name)})"
+        if isinstance(value, argparse.Namespace | SimpleNamespace):
+            self._add_import("import types")
+            return f"types.SimpleNamespace(**{self._written(vars(value), name)})"
+        if kind is dict:
+            pairs = (f"{self._written(key, '')}: {self._written(item, str(key))}" for key, item in value.items())
+            return f"{{{', '.join(pairs)}}}"
+        if kind in (list, tuple, set) and value:
+            items = [self._written(item, name) for item in value]
+            if kind is set:
+                return f"{{{', '.join(sorted(items))}}}"
+            return f"[{', '.join(items)}]" if kind is list else f"({', '.join(items)}{',' * (len(items) == 1)})"
+        if kind is float and not math.isfinite(value):
+            return f"float('{value}')"
+        if kind in (str, bytes):
+            self._require_public(value if kind is str else value.decode(errors="replace"), name)
+        if value is None or kind in (bool, int, float, complex, str, bytes, list, tuple, set):
+            return repr(value)
+        raise TypeError
+
+    def _require_public(self, text: str, name: str) -> None:
+        """The source is kept in the run folder, and goes into manifests and exports."""
+        advice = f"Read it from os.environ inside {self._user}"
+        held = {key: value for key, value in os.environ.items() if len(value) >= _SHORTEST_PRIVATE and value in text}
+        if holds_credential(text, name) or any(holds_credential(value, key) for key, value in held.items()):
+            raise LiftError(f"uses {self._name}, which holds a credential. {advice}.")
+        for variable, value in held.items():
+            is_read = re.search(rf"""["']{re.escape(variable)}["']""", self._script) and value not in self._script
+            if is_read and not os.path.exists(value):
+                raise LiftError(
+                    f"uses {self._name}, which holds the environment's {variable}, and that is never stored. "
+                    f"{advice}, or pass it in args."
+                )
