@@ -7,6 +7,8 @@ from raytrain.engine.state import TrainingState
 from raytrain.runs.recorder import Recorder
 from raytrain.storage.retries import PATIENCE
 
+_QUICK_SAVE_SECONDS = 0.5
+
 
 class Saver:
     def __init__(self, state: TrainingState, recorder: Recorder | None, skips: Skips) -> None:
@@ -24,7 +26,11 @@ class Saver:
 
     def is_overdue(self) -> bool:
         seconds = self._settings.every_seconds
-        return self._recorder is not None and seconds is not None and time.monotonic() - self._saved_at > seconds
+        if self._recorder is None or seconds is None:
+            return False
+        age = time.monotonic() - self._saved_at
+        # The step would otherwise wait for the last save, on a store that is slow or has fallen silent.
+        return age > seconds and not (self._recorder.is_saving and age > _QUICK_SAVE_SECONDS)
 
     def is_blocked(self) -> bool:
         """While storage is down a routine save is put off, so that training goes on."""

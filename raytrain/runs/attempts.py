@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from raytrain.errors import SupersededError
+from raytrain.errors import StorageError, SupersededError, TrainingError
 from raytrain.runs.processes import Process
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError, Record
@@ -83,7 +83,15 @@ class Attempt:
 
     def end(self, state: Ending, error: str | None = None) -> None:
         """The first outcome stands."""
-        (self.location / "outcome.json").create(Outcome(state=state, time=time.time(), error=error).to_bytes())
+        file = self.location / "outcome.json"
+        content = Outcome(state=state, time=time.time(), error=error).to_bytes()
+        try:
+            file.create(content)
+        except StorageError:
+            if not file.is_local:
+                raise
+            (self.location / "heartbeat.json").remove()  # On a full disk, this makes room to say why the run ended.
+            file.create(content)
 
     def request_stop(self) -> None:
         (self.location / "stop").write(b"stop\n")
@@ -128,8 +136,14 @@ class Attempts:
                 return attempt
 
     def require_owner(self, attempt: Attempt, launch: str) -> None:
-        if self.owned_by(launch) != attempt:
-            raise self._superseded()
+        if self.owned_by(launch) == attempt:
+            return
+        if self.newest() is None:
+            raise TrainingError(
+                f"{self.location.parent} was deleted, moved or unmounted while it was being trained, so nothing can be "
+                "saved. Put it back and run the same command, or name its new place in run.dir."
+            )
+        raise self._superseded()
 
     def _superseded(self) -> SupersededError:
         run = self.location.parent

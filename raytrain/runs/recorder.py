@@ -18,6 +18,8 @@ from raytrain.storage.location import Location
 from raytrain.storage.retries import PATIENCE
 
 _HEARTBEAT_SECONDS = 2
+_GRACE_SECONDS = 10.0
+"""For a disk that is full for a moment. A remote store has had `cluster.outage_seconds` by the time it raises."""
 
 
 class Recorder:
@@ -86,6 +88,8 @@ class Recorder:
             return
         with PATIENCE.lasting(0), contextlib.suppress(RaytrainError):
             self._halt()
+            if isinstance(self._failure, StorageError):
+                return
             self._require_owner()
             self._flush()
             self._beat()
@@ -113,17 +117,24 @@ class Recorder:
             self.attempt.beat(Heartbeat(time=time.time(), step=step, epoch=epoch, metrics=metrics))
 
     def _keep_up(self) -> None:
+        """A run that cannot write could neither save nor be seen or stopped, so it ends before more steps are lost."""
+        is_local = self.run.location.is_local
         next_beat = 0.0
-        while not self._closing.wait(0.5 if self.run.location.is_local else 1):
+        failing_since: float | None = None
+        while not self._closing.wait(0.5 if is_local else 1):
+            started = time.monotonic()
             try:
-                if time.monotonic() >= next_beat:
+                beat_is_due = started >= next_beat
+                if beat_is_due or is_local:  # On a disk, any write would bring a deleted folder back.
                     self._require_owner()
+                if beat_is_due:
                     self._beat()
                     next_beat = time.monotonic() + _HEARTBEAT_SECONDS
                 self.stop_requested = self.stop_requested or self.attempt.stop_requested()
                 self._flush()
-            except StorageError:
-                continue  # Nothing is lost by trying again. If the fault lasts, the next save reports it.
+                failing_since = None
             except Exception as error:
-                self._failure = error
-                return
+                failing_since = failing_since or started
+                if not isinstance(error, StorageError) or time.monotonic() - failing_since > _GRACE_SECONDS:
+                    self._failure = error
+                    return

@@ -8,6 +8,7 @@ from raytrain.config.settings import CheckpointSettings
 from raytrain.errors import StorageError
 from raytrain.runs.checkpoints import MANIFEST, CheckpointName, Checkpoints, Contents, Manifest, Pointer, StoredFile
 from raytrain.runs.initial import remove_initial
+from raytrain.storage.disk import DRAFT_NAME
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError
 
@@ -37,7 +38,7 @@ class CheckpointWriter:
         self.require_owner()
         (folder / MANIFEST).write(manifest.to_bytes())
         self.point_at(name, manifest)
-        self._prune()
+        self._prune(set(files))
         if not self._has_saved:
             remove_initial(self.checkpoints.run)
             self._has_saved = True
@@ -56,19 +57,34 @@ class CheckpointWriter:
         pointer = Pointer(folder=f"checkpoints/{name}", step=manifest.step, epoch=manifest.epoch, batch=manifest.batch)
         (self.checkpoints.run / file).write(pointer.to_bytes())
 
-    def _prune(self) -> None:
+    def _prune(self, usual_files: set[str]) -> None:
         folders = self.checkpoints.folders()
-        sound = [item for item in self.checkpoints.committed(self._kept) if item[0] not in self.unsound]
+        committed = list(self.checkpoints.committed(self._kept))
+        sound = [item for item in committed if item[0] not in self.unsound]
         self._kept |= {name: manifest for name, manifest in sound if manifest.kept}
         spared: set[str | None] = set(map(str, self._kept))
         # A resume may fall back to any of the newest, and will then need the best that it names.
         for name, manifest in sound[: self.settings.keep]:
             spared |= {str(name), manifest.best, manifest.scheduled_best}
+        own_files = {name: usual_files | set(manifest.files) for name, manifest in committed}
         for name in folders:
             if str(name) not in spared and name.attempt <= self.attempt:
                 self.require_owner()
-                (self.checkpoints.location(name) / MANIFEST).remove()
-                self.checkpoints.location(name).remove()
+                _delete(self.checkpoints.location(name), own_files.get(name, usual_files))
+
+
+def _delete(folder: Location, own_files: set[str]) -> None:
+    """What a user has put in a checkpoint's folder stays, and so does a checkpoint that they have linked to."""
+    if folder.is_link:
+        return
+    (folder / MANIFEST).remove()
+    present = folder.names()
+    own = [name for name in present if name in own_files or DRAFT_NAME.fullmatch(name)]
+    if own == present:
+        folder.remove()
+    else:
+        for name in own:
+            (folder / name).remove()
 
 
 def _write_files(folder: Location, files: Contents) -> None:

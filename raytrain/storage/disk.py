@@ -1,11 +1,14 @@
 """What fsspec does not do on a local disk: writes that are whole or absent, and listings that miss nothing."""
 
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+DRAFT_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
 
 
 @contextmanager

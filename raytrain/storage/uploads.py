@@ -6,8 +6,8 @@ import socket
 from collections.abc import AsyncIterator
 from typing import Any
 
-from aiobotocore.httpsession import AIOHTTPSession
-from botocore.exceptions import ReadTimeoutError
+from aiobotocore.httpsession import AIOHTTPSession  # type: ignore[import-untyped]
+from botocore.exceptions import ReadTimeoutError  # type: ignore[import-untyped]
 
 _PIECE_BYTES = 1 << 18
 _COPY_PATIENCE = 4

@@ -1,8 +1,10 @@
 """Training against storage that throttles, goes down or fills up."""
 
+import errno
 import json
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,9 @@ import pytest
 import raytrain
 from raytrain.engine.loop import Loop
 from raytrain.errors import StorageError
+from raytrain.runs import recorder
 from raytrain.runs.checkpoints import Pointer
+from raytrain.storage import filesystems, retries
 from raytrain.storage.location import Location
 from raytrain.storage.retries import PATIENCE
 from tests.support.proxy import HANG_UP, SLOW_DOWN, Proxy
@@ -150,3 +154,74 @@ def test_a_run_copied_between_disk_and_s3_resumes_without_its_sources(bucket, to
     status = train(f"run.dir={target.url}")
     assert (status.weights_sha256, status.attempts) == (unbroken.weights_sha256, 2)
     assert (target.parent / "prepared").names()
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(filesystems, "SILENT_SECONDS", 0.5)
+    monkeypatch.setattr(retries, "_SLOW_TRIES_SECONDS", 0)
+
+
+@pytest.mark.parametrize(
+    ("silent_at", "action"),
+    [
+        ("before_continue", lambda place: place.write(b"small")),
+        ("read_body", lambda place: place.write(bytes(30 << 20))),
+        ("rule", lambda place: place.create(b"small")),
+        ("rule", Location.read),
+        ("rule", Location.names),
+    ],
+)
+def test_a_request_that_is_never_answered_ends(s3, impatient, silent_at, action):
+    setattr(s3, silent_at, s3.never_answer)
+    with pytest.raises(StorageError, match="Read timeout"):
+        action(Location(f"{s3.run}/file"))
+
+
+def test_an_upload_that_moves_may_outlast_the_limit_on_silence(s3, impatient, monkeypatch):
+    monkeypatch.setattr(filesystems, "SILENT_SECONDS", 2)
+    sizes = []
+
+    def slowly(request, size):
+        sizes.append(size)
+        return b"".join(time.sleep(0.04) or request.rfile.read(1 << 16) for _ in range(size >> 16))
+
+    s3.read_body = slowly
+    (target := Location(f"{s3.run}/file")).write(content := bytes(range(256)) * (20 << 10))
+    assert sizes == [len(content)]
+    assert target.read() == content
+
+
+def test_a_run_whose_save_is_never_answered_fails_and_says_why(s3, impatient):
+    s3.before_continue = lambda request: s3.never_answer() if is_save(request, 20) else None
+    with pytest.raises(raytrain.TrainingError, match=r"Cannot write .*step-00000020.*cluster.outage_seconds"):
+        train(f"run.dir={s3.run}", "checkpoint.keep_every_steps=10", "cluster.outage_seconds=1")
+    status = raytrain.status(s3.run)
+    assert (status.state, status.checkpoint_step) == ("failed", 10)
+
+
+def train_with_no_save_due(monkeypatch, at_step_3):
+    step = Loop.step
+
+    def step_with_fault(loop):
+        if loop.progress.step == 3:
+            at_step_3()
+        step(loop)
+
+    monkeypatch.setattr(Loop, "step", step_with_fault)
+    monkeypatch.setattr(recorder, "_GRACE_SECONDS", 0.5)
+    train("train.steps=10000000", "eval.every_steps=10000000", "log.every_steps=10000000")
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_the_heartbeat_ends_a_run_that_can_no_longer_write(monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, errno.errorcode[code])
+
+    with pytest.raises(raytrain.TrainingError, match=f"Cannot write .*run/.*: {errno.errorcode[code]}"):
+        train_with_no_save_due(monkeypatch, lambda: monkeypatch.setattr("os.fsync", refuse))
+
+
+def test_a_run_whose_folder_has_gone_ends_and_says_so(monkeypatch):
+    with pytest.raises(raytrain.TrainingError, match="run was deleted, moved or unmounted"):
+        train_with_no_save_due(monkeypatch, lambda: Path("run").rename("elsewhere"))

@@ -14,6 +14,10 @@ class Proxy:
 
     def __init__(self, target):
         self.rule, proxy = (lambda request: None), self
+        self.before_continue = lambda request: None
+        """Called when only the headers have been read, before `Expect: 100-continue` is answered."""
+        self.read_body = lambda request, size: request.rfile.read(size)
+        self._closing = threading.Event()
 
         class Request(BaseHTTPRequestHandler):
             protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
@@ -22,8 +26,12 @@ class Proxy:
                 with contextlib.suppress(OSError, http.client.HTTPException):
                     super().handle()
 
+            def handle_expect_100(self):
+                proxy.before_continue(self)
+                return super().handle_expect_100()
+
             def relay(self):
-                self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                self.body = proxy.read_body(self, int(self.headers.get("Content-Length", 0)))
                 status, body, *headers = proxy.rule(self) or self.forward()
                 if not status:
                     self.close_connection = True
@@ -54,7 +62,13 @@ class Proxy:
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
         return self
 
+    def never_answer(self, *_):
+        """Holds the connection open and silent."""
+        self._closing.wait()
+        raise ConnectionAbortedError
+
     def __exit__(self, *_):
+        self._closing.set()
         self._server.shutdown()
         self._server.server_close()
 
