@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ import raytrain
 from raytrain.launch import machine
 from tests.support.gpus import pretending
 from tests.support.runs import COMMAND, LSTM, cli, train
-from tests.support.servers import wait_for
+from tests.support.servers import kill_tree, wait_for
 
 pytestmark = pytest.mark.usefixtures("corpus")
 
@@ -133,3 +134,21 @@ def test_one_process_on_a_machine_of_many_gpus_says_what_would_use_them(monkeypa
     monkeypatch.setattr("raytrain.launch.in_process.usable_gpus", lambda: 8)
     train("cluster.gpus_per_worker=null", "train.steps=1")
     assert "7 of 8 GPUs stay idle. cluster.launcher=ray cluster.workers=auto would use more." in capsys.readouterr().err
+
+
+def test_ctrl_c_saves_and_ends_the_command_while_rays_head_is_frozen():
+    command = [*COMMAND, "train", "job.yaml", "cluster.workers=1", "train.steps=100000"]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as driver:
+        try:
+            next(line for line in driver.stderr if line.startswith("epoch"))
+            family = driver.children(recursive=True)
+            next(process for process in family if process.name() == "gcs_server").suspend()
+            next(line for line in driver.stderr if " valid " in line)
+            driver.send_signal(signal.SIGINT)
+            driver.communicate()
+        finally:
+            if driver.poll() is None:
+                kill_tree(driver.pid)
+    status = raytrain.status("run")
+    assert (driver.returncode, status.state, status.checkpoint_step) == (130, "stopped", status.step)
+    wait_for(lambda: not any(map(is_alive, family)), "Ray's processes to end")

@@ -1,11 +1,14 @@
 """The driver's judgement of a group of workers, on a clock that the test moves."""
 
+import threading
+from dataclasses import replace
+
 import pytest
 
 from raytrain.config.cluster import ClusterSettings
 from raytrain.errors import InputError, TrainingError
 from raytrain.launch.failures import WorkerFailure
-from raytrain.launch.on_ray import recovery
+from raytrain.launch.on_ray import answers, recovery
 from raytrain.launch.on_ray.board import ControllerNote, News, WorkerNote
 
 
@@ -91,3 +94,31 @@ def test_workers_that_twice_fail_to_start_alike_end_the_run():
     assert "did not start" in restarts.after_failure(news(start_problem="no NCCL"), [])
     with pytest.raises(TrainingError, match="cannot start: no NCCL"):
         restarts.after_failure(news(start_problem="no NCCL"), [])
+
+
+@pytest.mark.parametrize(
+    ("worker", "silent", "controller_silent", "fails"),
+    [({}, 0, 500, False), ({}, 100, 1, False), ({}, 100, 500, True), ({"ending": "regrouped"}, 0, 500, True)],
+)
+def test_a_frozen_controller_fails_the_run_once_it_is_needed(monkeypatch, worker, silent, controller_silent, fails):
+    seen = replace(news(worker, silent={0: silent}), controller_silent_seconds=controller_silent)
+    watch = recovery.ControllerWatch()
+    for now in (0, 30):
+        monkeypatch.setattr(recovery.time, "monotonic", lambda now=now: now)
+        watch.require_answer(seen, aborting=False)
+    monkeypatch.setattr(recovery.time, "monotonic", lambda: 61)
+    if fails:
+        with pytest.raises(TrainingError, match="controller has not answered for 500 s"):
+            watch.require_answer(seen, aborting=False)
+    else:
+        watch.require_answer(seen, aborting=False)
+
+
+def test_a_call_that_ray_never_answers_is_given_up_sooner_after_a_signal(monkeypatch):
+    monkeypatch.setattr(answers, "_HURRIED_SECONDS", 0.1)
+    calls, thawed = answers.Answers(), threading.Event()
+    with calls.hurried_when(lambda: True):
+        assert calls.awaited(abs)(-1) == 1
+        with pytest.raises(TrainingError, match="Ray has not answered for 1 s"):
+            calls.awaited(thawed.wait)()
+        thawed.set()

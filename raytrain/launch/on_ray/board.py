@@ -62,12 +62,14 @@ class News:
     controller: ControllerNote | None
     workers: dict[int, WorkerNote]
     silent_seconds: dict[int, float]
+    controller_silent_seconds: float = 0
 
 
 class Board:
     def __init__(self) -> None:
         self._orders = Orders()
         self._controller: ControllerNote | None = None
+        self._controller_at = time.monotonic()
         self._workers: dict[int, tuple[WorkerNote, float]] = {}
 
     def orders(self) -> Orders:
@@ -80,6 +82,7 @@ class Board:
 
     def from_controller(self, note: ControllerNote) -> Orders:
         self._controller = note
+        self._controller_at = time.monotonic()
         return self._orders
 
     def from_driver(self, orders: Orders) -> News:
@@ -87,4 +90,6 @@ class Board:
             self._workers = {}
         self._orders = orders
         notes = {rank: note for rank, (note, _) in sorted(self._workers.items())}
-        return News(self._controller, notes, {rank: time.monotonic() - at for rank, (_, at) in self._workers.items()})
+        now = time.monotonic()
+        silences = {rank: now - at for rank, (_, at) in self._workers.items()}
+        return News(self._controller, notes, silences, now - self._controller_at)

@@ -7,6 +7,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raytrain.engine.job import Job
 from raytrain.launch.node_checks import problem_here, versions
+from raytrain.launch.on_ray.answers import ANSWERS
 from raytrain.launch.on_ray.room import Place
 
 
@@ -19,6 +20,7 @@ class NodeChecks:
     def have_passed(self, places: list[Place]) -> bool:
         return all(place.node_id in self._passed for place in places)
 
+    @ANSWERS.awaited
     def problems(self, places: list[Place], patient: bool) -> dict[str, str]:
         """Starts the checks that these places need, and returns what the finished ones found, by node. Never waits."""
         for place in places:

@@ -1,6 +1,8 @@
 """Joins the Ray cluster that this command runs on, or starts a private one."""
 
+import atexit
 import contextlib
+import ctypes
 import logging
 import os
 import socket
@@ -9,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from raytrain.errors import InputError
+from raytrain.launch.on_ray.answers import ANSWERS, UnansweredError
 from raytrain.launch.on_ray.private import PrivateRay, private_ray
 
 # Read by Ray Train's controller. Its defaults take seconds to notice a dead worker.
@@ -65,7 +68,7 @@ class Connection:
                 handler.setStream(sys.stderr)
         if self.borrowed:
             return
-        self._cleanup.callback(ray.shutdown)
+        self._cleanup.callback(_leave)
         if self.private:
             ray.init(self.private.address())
         else:
@@ -76,6 +79,19 @@ class Connection:
 def connection() -> Iterator[Connection]:
     with contextlib.ExitStack() as cleanup:
         yield Connection(cleanup)
+
+
+def _leave() -> None:
+    import ray
+
+    try:
+        ANSWERS.awaited(ray.shutdown)()
+    except UnansweredError:
+        atexit.unregister(ray.shutdown)
+        # Ray's threads run on, and C++'s destructors would crash under them. glibc can skip those and keep the status.
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "on_exit"):
+            libc.on_exit(libc["_exit"], None)
 
 
 def _is_connected() -> bool:

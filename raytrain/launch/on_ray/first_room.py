@@ -3,12 +3,10 @@
 import time
 from dataclasses import replace
 
-import ray
-
 from raytrain.config.cluster import ClusterSettings
 from raytrain.errors import InputError
 from raytrain.launch.machine import unusable_gpus
-from raytrain.launch.on_ray.nodes import has_node_groups, node_resources
+from raytrain.launch.on_ray.nodes import has_node_groups, node_resources, taken_gpus
 from raytrain.launch.on_ray.room import Room
 from raytrain.launch.on_ray.sizing import Sizing
 from raytrain.launch.slices import Slices, Slicing, idle_workers
@@ -35,7 +33,7 @@ def take_here(room: Room, sizing: Sizing, terminal: Terminal) -> Slices:
 def wait_on_cluster(room: Room, cluster: ClusterSettings, slicing: Slicing, terminal: Terminal) -> Slices:
     """The nodes are counted again as they come. A cluster that scales from zero shows its GPUs only then."""
     started = time.monotonic()
-    taken = ray.cluster_resources().get("GPU", 0) - ray.available_resources().get("GPU", 0)
+    taken = taken_gpus()
     announced = False
     _warn_of_idle_workers(Sizing.of(cluster, slicing, list(node_resources().values())), terminal)
     while True:

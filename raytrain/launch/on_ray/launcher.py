@@ -3,7 +3,6 @@
 import contextlib
 import os
 import tempfile
-import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any
@@ -14,6 +13,7 @@ from raytrain.engine.job import Job
 from raytrain.errors import TrainingError
 from raytrain.launch.interrupts import Interrupts
 from raytrain.launch.launcher import Launcher
+from raytrain.launch.on_ray.answers import ANSWERS, UnansweredError, in_background
 from raytrain.launch.on_ray.board import BOARD_VARIABLE, Board, Orders
 from raytrain.launch.on_ray.connection import Connection, connection
 from raytrain.launch.on_ray.log import RayLog
@@ -41,7 +41,7 @@ class RayLauncher(Launcher):
         super().__init__(config, terminal, interrupts)
         self._log = RayLog()
         self._resources = contextlib.ExitStack()
-        self._fitting: Future[None] = Future()
+        self._fitting: Future[Any] = Future()
         self._warm = False
         self._private_sizing: Sizing | None = None
 
@@ -52,6 +52,7 @@ class RayLauncher(Launcher):
         if self._warm:
             return
         self._warm = True
+        self._resources.enter_context(ANSWERS.hurried_when(self.interrupts.requested))
         self._connection = self._resources.enter_context(connection())
         if private := self._connection.private:
             sizing = self._private_sizing = on_this_machine(self.config.cluster, slicing)
@@ -70,7 +71,7 @@ class RayLauncher(Launcher):
             self._connection.connect()
             self.interrupts.install()  # ray.init has replaced the handler for SIGTERM.
             self._room = room.Room()
-            self._resources.callback(self._room.release)
+            self._resources.callback(self._release_room)
             if self._private_sizing:
                 slices = first_room.take_here(self._room, self._private_sizing, self.terminal)
             else:
@@ -91,13 +92,12 @@ class RayLauncher(Launcher):
         self._resources.enter_context(self._log.kept_in(run.location))
         scratch = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-"))
         environment = {"env_vars": {BOARD_VARIABLE: "1"}} if self._connection.private else {}
-        board = ray.remote(num_cpus=0, label_selector={"ray.io/node-id": own_node}, runtime_env=environment)(
-            Board
-        ).remote()
+        actor = ray.remote(num_cpus=0, label_selector={"ray.io/node-id": own_node}, runtime_env=environment)(Board)
+        board = ANSWERS.awaited(actor.remote)()
         trainer = self._trainer(job, board, scratch)
         self._resources.callback(self._wind_down, trainer)
         self.interrupts.deferred = True
-        threading.Thread(target=self._fit, args=(trainer,), name="raytrain-fit", daemon=True).start()
+        self._fitting = in_background(trainer.fit)
 
         notice = WaitingNotice(run, job.launch)
         checks = NodeChecks(job, needs.gpus, trusted={own_node} if self._connection.private else set())
@@ -111,6 +111,9 @@ class RayLauncher(Launcher):
         except ray.exceptions.RayError as error:
             if not self.interrupts.requested():  # A signal to the whole process group ends a private Ray too.
                 raise self._ray_failed(error) from None
+        except UnansweredError:
+            if not self.interrupts.requested():
+                raise
 
     def _trainer(self, job: Job, board: Any, scratch: str) -> "DirectedTrainer":
         from ray.train import RunConfig, ScalingConfig
@@ -133,13 +136,6 @@ class RayLauncher(Launcher):
             run_config=RunConfig(name=f"raytrain-{job.launch}", storage_path=scratch),
         )
 
-    def _fit(self, trainer: "DirectedTrainer") -> None:
-        try:
-            trainer.fit()
-            self._fitting.set_result(None)
-        except BaseException as error:
-            self._fitting.set_exception(error)
-
     def _require_controller(self) -> None:
         if self._fitting.done() and (error := self._fitting.exception()):
             raise self._ray_failed(error)
@@ -151,11 +147,21 @@ class RayLauncher(Launcher):
             f"Ray failed: {first_line}\nIts log is {self._log.location}. The same command resumes the run."
         )
 
+    def _release_room(self) -> None:
+        with contextlib.suppress(UnansweredError):
+            self._room.release()
+
     def _wind_down(self, trainer: "DirectedTrainer") -> None:
         import ray
 
-        with contextlib.suppress(ray.exceptions.RayError):
+        unanswered = contextlib.suppress(ray.exceptions.RayError, UnansweredError)
+        with unanswered:
             ray.get(trainer.board.from_driver.remote(Orders(action="end")), timeout=5)
-            if not wait([self._fitting], _WIND_DOWN_SECONDS).done and trainer.controller:
-                ray.kill(trainer.controller)
-            ray.kill(trainer.board)
+            wait([self._fitting], _WIND_DOWN_SECONDS)
+        # In a session that the caller keeps, they would otherwise hold their workers for good.
+        with unanswered:
+            if trainer.controller and not self._fitting.done():
+                ANSWERS.awaited(ray.kill)(trainer.controller)
+            ANSWERS.awaited(ray.kill)(trainer.board)
+        trainer.abandoned.set()
+        wait([self._fitting], 2)

@@ -11,6 +11,7 @@ from typing import TextIO
 
 from raytrain.errors import StorageError
 from raytrain.redaction import redact
+from raytrain.storage.filesystems import explained
 from raytrain.storage.location import Location
 
 
@@ -39,16 +40,17 @@ class RayLog(io.TextIOBase):
         self.location = run / "logs" / f"ray-{time.strftime('%Y%m%d-%H%M%S')}.log"
         with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
             path = Path(self.location.url) if run.is_local else Path(scratch, "ray.log")
-            path.parent.mkdir(exist_ok=True)
+            with explained("write", str(path)):
+                path.parent.mkdir(exist_ok=True)
+                file = path.open("a", encoding="utf-8", errors="replace")
+            earlier = self._swap(file)
+            self.write(earlier.getvalue() if isinstance(earlier, io.StringIO) else "")
             try:
-                with path.open("a", encoding="utf-8", errors="replace") as file:
-                    earlier = self._swap(file)
-                    self.write(earlier.getvalue() if isinstance(earlier, io.StringIO) else "")
-                    try:
-                        yield
-                    finally:
-                        self._swap(io.StringIO())
+                yield
             finally:
+                self._swap(io.StringIO())
+                with contextlib.suppress(OSError):  # What a full disk did not take must not hide the run's own error.
+                    file.close()
                 with contextlib.suppress(StorageError):
                     if not run.is_local:
                         self.location.upload(path)

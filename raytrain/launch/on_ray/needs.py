@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from raytrain.config.cluster import ClusterSettings, sharers
 from raytrain.errors import TrainingError
+from raytrain.launch.on_ray.answers import ANSWERS
 from raytrain.tracking.formatting import counted
 
 Resources = Mapping[str, float]
@@ -75,6 +76,7 @@ class Needs:
             f"{self.supply()}. {less}, or raise cluster.wait_seconds."
         )
 
+    @ANSWERS.awaited
     def supply(self, with_cpus: bool = True) -> str:
         """What the cluster has of each thing that is needed."""
         import ray

@@ -13,6 +13,7 @@ from raytrain.config.settings import Config
 from raytrain.data.staging import Map
 from raytrain.errors import RaytrainError, TrainingError
 from raytrain.launch.machine import cores
+from raytrain.launch.on_ray.answers import ANSWERS
 from raytrain.launch.on_ray.connection import cluster_address, connection
 from raytrain.launch.on_ray.log import RayLog
 from raytrain.storage.location import Location
@@ -50,10 +51,10 @@ def _nodes_that_see(urls: list[str]) -> dict[str, float]:
     """With their CPUs."""
     import ray
 
-    free = ray._private.state.available_resources_per_node()
+    free = ANSWERS.awaited(ray._private.state.available_resources_per_node)()
     nodes = {
         node["NodeID"]: node["Resources"]["CPU"]
-        for node in ray.nodes()
+        for node in ANSWERS.awaited(ray.nodes)()
         if node["Alive"] and free.get(node["NodeID"], {}).get("CPU", 0) >= 1
     }
     expected, probe = _sizes(urls), ray.remote(num_cpus=0)(_sizes)
@@ -76,13 +77,15 @@ def _ray_map(
     """In order, and never far ahead. Ray runs a task again if its worker or node dies."""
     import ray
 
+    from raytrain.launch.on_ray.nodes import live_nodes
+
     task = ray.remote(num_cpus=1, label_selector={"ray.io/node-id": f"in({','.join(sorted(nodes))})"})(_run)
     submitted = (task.remote(function, part, patience) for part in parts)
     under_way = deque(itertools.islice(submitted, at_once))
     try:
         while under_way:
             while not ray.wait([under_way[0]], timeout=10)[0]:
-                if not any(node["Alive"] and node["NodeID"] in nodes for node in ray.nodes()):
+                if not nodes & live_nodes():
                     raise TrainingError("The nodes that were preparing the data have gone. The same command continues.")
             result = ray.get(under_way.popleft())
             under_way.extend(itertools.islice(submitted, 1))

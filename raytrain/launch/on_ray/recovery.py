@@ -5,10 +5,13 @@ import time
 from raytrain.config.cluster import ClusterSettings
 from raytrain.errors import TrainingError
 from raytrain.launch.failures import WorkerFailure
+from raytrain.launch.on_ray.answers import ANSWER_SECONDS, UnansweredError
 from raytrain.launch.on_ray.board import News, WorkerNote
 
 # Importing, building and loading take this long on a slow machine, however quick the steps are.
 START_SECONDS = 300
+# A worker that is saving still answers, however long it takes.
+SILENT_SECONDS = 10
 _RESUMES = "The same command resumes from the last checkpoint."
 
 
@@ -35,6 +38,25 @@ class HangWatch:
             return None
         stuck = [note for note in notes if note.activity == "working"] or notes
         return f"{_names(stuck)} has been stuck for {limit:g} s{_at(stuck[0].step)}, in {stuck[0].place}."
+
+
+class ControllerWatch:
+    """Workers train without Ray Train's controller, but only it can end them and start others."""
+
+    def __init__(self) -> None:
+        self._needed_since: float | None = None
+
+    def require_answer(self, news: News, aborting: bool) -> None:
+        has_left = any(note.ending or note.failure for note in news.workers.values())
+        has_gone_silent = any(seconds > SILENT_SECONDS for seconds in news.silent_seconds.values())
+        if not (aborting or has_left or has_gone_silent):
+            self._needed_since = None
+        elif self._needed_since is None:
+            self._needed_since = time.monotonic()
+        # It is silent as it starts the workers too, so that time does not count.
+        elif min(news.controller_silent_seconds, time.monotonic() - self._needed_since) > ANSWER_SECONDS:
+            raise_own_failure(news)
+            raise UnansweredError("Ray Train's controller", news.controller_silent_seconds)
 
 
 class Restarts:

@@ -7,6 +7,7 @@ from typing import Literal
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
+from raytrain.launch.on_ray.answers import ANSWERS
 from raytrain.launch.on_ray.needs import Needs
 from raytrain.launch.on_ray.nodes import is_beyond_the_autoscaler, node_resources
 
@@ -49,6 +50,7 @@ class Room:
         self._avoided.discard(node_id)
         self.release()
 
+    @ANSWERS.awaited
     def holds_fewest(self) -> bool:
         """The fewest are asked for as one, or two jobs could each hold half of what both need."""
         if not self._groups:
@@ -61,6 +63,7 @@ class Room:
             self.release()
         return False
 
+    @ANSWERS.awaited
     def places(self, running: int = 0) -> list[Place]:
         """The places held for workers beyond those that are running. The first call asks for them."""
         if not running and not self.holds_fewest():
@@ -75,7 +78,7 @@ class Room:
         groups, self._groups = self._groups, []
         for group in groups if ray.is_initialized() else ():
             with contextlib.suppress(ray.exceptions.RayError):
-                remove_placement_group(group)
+                ANSWERS.awaited(remove_placement_group)(group)
 
     def _ask(self, count: int) -> None:
         bundle = self.needs.bundle_of_any_type if self._any_type == "asking" else self.needs.bundle

@@ -11,17 +11,23 @@ import ray
 
 from raytrain.errors import TrainingError
 from raytrain.launch.interrupts import Interrupts
+from raytrain.launch.on_ray.answers import ANSWERS, UnansweredError
 from raytrain.launch.on_ray.board import Action, News, Orders
 from raytrain.launch.on_ray.needs import Needs
 from raytrain.launch.on_ray.nodes import draining_nodes
-from raytrain.launch.on_ray.recovery import START_SECONDS, HangWatch, Restarts, raise_own_failure
+from raytrain.launch.on_ray.recovery import (
+    SILENT_SECONDS,
+    START_SECONDS,
+    ControllerWatch,
+    HangWatch,
+    Restarts,
+    raise_own_failure,
+)
 from raytrain.launch.on_ray.vacancies import Vacancies
 from raytrain.runs.waiting import WaitingNotice
 from raytrain.tracking.terminal import Terminal
 
 _POLL_SECONDS, _POLL_SECONDS_IN_TRAINING = 0.1, 0.5
-# A worker that is saving still answers, however long it takes.
-_SILENT_SECONDS_AFTER_STOP = 10
 
 
 class _Over(Exception):
@@ -44,9 +50,21 @@ class Supervisor:
         self._require_controller = require_controller
         self._restarts, self._orders = Restarts(needs.cluster), Orders()
         self._draining: set[str] = set()
+        self._giving_up = False
         self._had_workers_at = time.monotonic()
 
     def run(self) -> None:
+        try:
+            self._train()
+        except UnansweredError:
+            # The board reaches the workers without Ray's head, so they may still save.
+            self._giving_up = True
+            if self._orders.size and self._orders.action in ("train", "stop"):
+                with contextlib.suppress(_Over, UnansweredError):
+                    self._watch()
+            raise
+
+    def _train(self) -> None:
         reason = None
         with contextlib.suppress(_Over):
             while True:
@@ -75,6 +93,7 @@ class Supervisor:
     def _watch(self) -> str | None:
         """Follows one group until its workers are gone, and says why they went."""
         hangs, started, reason = HangWatch(self._cluster.hang_seconds), time.monotonic(), None
+        controller = ControllerWatch()
         while True:
             news = self._news()
             if any(note.ending in ("finished", "stopped") for note in news.workers.values()):
@@ -86,6 +105,7 @@ class Supervisor:
             if news.controller and news.controller.ended == self._orders.group:
                 return self._after_group(news, reason)
             self._require_controller()
+            controller.require_answer(news, self._orders.action == "abort")
             training = self._orders.action == "train" and any(note.step is not None for note in news.workers.values())
             if training:
                 self._notice.text = None
@@ -126,6 +146,8 @@ class Supervisor:
 
     def _stopping(self) -> bool:
         """The driver cannot outlive its own node, so a notice there is taken as SIGTERM is."""
+        if self._giving_up:
+            return True
         if not self._interrupts.requested():
             self._draining = draining_nodes()
             if ray.get_runtime_context().get_node_id() in self._draining:
@@ -134,7 +156,7 @@ class Supervisor:
         return self._interrupts.requested() or self._notice.stop_requested
 
     def _stop(self, news: News, hung: bool) -> None:
-        silent = max(news.silent_seconds.values(), default=0) > _SILENT_SECONDS_AFTER_STOP
+        silent = max(news.silent_seconds.values(), default=0) > SILENT_SECONDS
         if not news.workers or hung or silent or self._orders.action == "abort":
             self._order("end")  # Workers that are still starting see this, and claim no attempt.
             raise _Over
@@ -157,9 +179,10 @@ class Supervisor:
             self._notice.text = text
             self._terminal.waiting(text)
 
+    @ANSWERS.awaited
     def _news(self) -> News:
         """Also posts the orders."""
-        news: News = ray.get(self._board.from_driver.remote(self._orders), timeout=60)
+        news: News = ray.get(self._board.from_driver.remote(self._orders))
         return news
 
 

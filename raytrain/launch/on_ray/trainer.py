@@ -1,5 +1,6 @@
 """A TorchTrainer that the driver directs."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,8 @@ class DirectedTrainer(TorchTrainer):
         super().__init__(train, **options)
         self.board = board
         self.controller: Any = None
+        self.abandoned = threading.Event()
+        """Ends `fit` without the controller. A thread that still waits in Ray would crash the process's exit."""
         self._connection = connection
 
     def _create_default_callbacks(self) -> list[Any]:
@@ -38,5 +41,9 @@ class DirectedTrainer(TorchTrainer):
             runtime_env={} if self._connection.private else {"env_vars": get_env_vars_to_propagate()},
         )(TrainController)
         self.controller = actor.remote(**arguments)
-        ray.get(self.controller.run.remote())
+        running = self.controller.run.remote()
+        while not ray.wait([running], timeout=0.5)[0]:
+            if self.abandoned.is_set():
+                raise TimeoutError("The controller did not end.")
+        ray.get(running)
         return ray.get(self.controller.get_result.remote())
