@@ -78,7 +78,7 @@ def test_a_resume_names_the_files_that_changed_but_not_their_line_ends(lab, caps
     train("train.steps=3", config=lab)
     assert "changed" not in capsys.readouterr().err
     Path("lab/parts/sizes.py").write_text("WIDTH = 2 + 3\n")
-    train("train.steps=4", config=lab)
+    train("train.steps=4", config=lab, allow_change=True)
     assert "parts/sizes.py changed since step 3" in capsys.readouterr().err
 
 
