@@ -11,6 +11,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from raytrain.modules.code import Code
+from raytrain.modules.originals import is_unchanged
 
 
 @contextlib.contextmanager
@@ -52,7 +53,9 @@ class _Finder(MetaPathFinder, ExecutionLoader):
             ]
         except (OSError, AttributeError, ValueError, SyntaxError):
             return False
-        return bool(loaded) and texts == list(map(self.get_source, loaded))
+        # A file that is newer than this process may have been imported as it was before.
+        is_current = all(is_unchanged(str(sys.modules[name].__file__)) for name in loaded)
+        return bool(loaded) and is_current and texts == list(map(self.get_source, loaded))
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in self._paths and name not in self._packages:

@@ -154,3 +154,9 @@ def test_text_from_the_environment_is_never_stored_but_a_path_or_number_is(noteb
     assert on_a_worker(notebook(reading, NET.format("D and W"))) == 6
     with pytest.raises(raytrain.InputError, match="uses L, which holds the environment's LAB_LOGIN"):
         on_a_worker(notebook(NET.format("L")))
+
+
+def test_a_module_that_is_named_is_read_from_its_file_though_an_older_one_was_imported(imported):
+    Path("sizes.py").write_text("W = 2 * 4\n")
+    with importable(code_of(load_config(LSTM, ["model=net:Net"])), []):
+        assert resolve("net:Net")().width() == 8
