@@ -23,6 +23,7 @@ from raytrain.errors import InputError
 from raytrain.modules.importer import importable
 from raytrain.runs.attempts import AttemptRecord, Ending
 from raytrain.runs.checkpoints import Checkpoint
+from raytrain.runs.code import CodeRecord
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.initial import read_initial
 from raytrain.runs.recorder import Recorder
@@ -124,6 +125,7 @@ class _Worker:
             started=time.time(),
             driver=job.driver,
             config=self.config.stored_values(),
+            code=CodeRecord.of(job.code),
             data=job.data,
             workers=self.group.size,
             slice_size=job.slice_size,

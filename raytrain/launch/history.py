@@ -33,17 +33,19 @@ class History:
 
 @dataclass(frozen=True)
 class Saved:
-    """The small files of the newest checkpoint."""
+    """How far the newest checkpoint has come, and with which code."""
 
     progress: Progress
     code: CodeRecord | None
 
     @classmethod
-    def of(cls, run: RunFolder) -> "Saved | None":
+    def of(cls, run: RunFolder, history: History) -> "Saved | None":
         checkpoint = run.checkpoints.load_latest(lambda _: None, (STATE_FILE, CODE_FILE).__contains__)
         if checkpoint is None:
             return None
         code = CodeRecord.model_validate_json(checkpoint.files[CODE_FILE]) if CODE_FILE in checkpoint.files else None
+        if history.has_ended and history.last and history.last.code:
+            code = history.last.code  # An attempt that only ran the final test has saved nothing.
         progress = Progress.model_validate_json(checkpoint.files[STATE_FILE])
         return cls(progress, code)
 

@@ -125,7 +125,7 @@ def planned(
                 f"{describe(run, changes)} So `raytrain train` would not simply resume it. Use a new run.dir."
             )
         history = resumed = None
-    saved = Saved.of(run) if resumed else None
+    saved = Saved.of(run, resumed) if resumed else None
     edited = saved.edited_modules(run, code) if saved else []
     if resumed:
         _require_resumable(config, run, resumed, edited, allow_change)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from raytrain.errors import StorageError, SupersededError, TrainingError
+from raytrain.runs.code import CodeRecord
 from raytrain.runs.processes import Process
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError, Record
@@ -28,6 +29,7 @@ class AttemptRecord(Record):
     started: float
     driver: Process
     config: dict[str, Any]
+    code: CodeRecord | None = None
     data: DataOrigin
     workers: int
     slice_size: int

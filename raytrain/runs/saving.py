@@ -65,7 +65,7 @@ class CheckpointWriter:
         spared: set[str | None] = set(map(str, self._kept))
         # A resume may fall back to any of the newest, and will then need the best that it names.
         for name, manifest in sound[: self.settings.keep]:
-            spared |= {str(name), manifest.best, manifest.scheduled_best}
+            spared |= {str(name), manifest.best, manifest.scheduled_best, *manifest.earlier_bests}
         own_files = {name: usual_files | set(manifest.files) for name, manifest in committed}
         for name in folders:
             if str(name) not in spared and name.attempt <= self.attempt:

@@ -43,7 +43,7 @@ def classified(values: Sequence[Any]) -> tuple[Any, Array]:
 
 
 def _written(value: Any) -> bytes:
-    if isinstance(value, list | dict) or getattr(value, "ndim", 0):
+    if isinstance(value, list | dict) or (isinstance(value, np.ndarray) and value.ndim):
         return b"[]"
     return b"" if value is None else str(value).encode(errors="replace")  # JSON allows half an emoji.
 
