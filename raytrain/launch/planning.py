@@ -14,9 +14,9 @@ from raytrain.config.settings import Config
 from raytrain.data.store import READER_VERSION, DataStore, Prepared
 from raytrain.engine.job import Job
 from raytrain.launch.changes import describe, require_resumable, training_changes
-from raytrain.launch.dataset_files import dataset_files, require_same_dataset
 from raytrain.launch.history import History, Saved, is_finished, read_history
 from raytrain.launch.job_folder import as_workers_see, job_folder
+from raytrain.launch.named_files import named_files, require_same_files
 from raytrain.launch.on_ray.preparing import parallel_map
 from raytrain.launch.ownership import config_file, require_own_run, require_same_code, require_same_result
 from raytrain.launch.rehearsal import Rehearsal, rehearse
@@ -26,7 +26,7 @@ from raytrain.modules.code import Code
 from raytrain.modules.importer import importable
 from raytrain.runs.attempts import DataOrigin
 from raytrain.runs.code import keep_code, require_keepable
-from raytrain.runs.folder import DatasetFiles, RunFolder, RunRecord
+from raytrain.runs.folder import NamedFiles, RunFolder, RunRecord
 from raytrain.runs.initial import write_initial
 from raytrain.runs.processes import Process
 from raytrain.storage.location import Location
@@ -43,7 +43,7 @@ class Plan:
     """None for a run that starts anew."""
     store: DataStore
     data: Prepared
-    dataset_files: DatasetFiles | None
+    named_files: NamedFiles | None
     """None if those that the run has recorded still stand."""
     code: Code
     rehearsal: Rehearsal
@@ -75,8 +75,8 @@ class Plan:
     def _update_run(self, old: RunRecord) -> RunRecord:
         record = old.model_copy()
         record.schedule_steps = old.schedule_steps or self.rehearsal.steps  # 0 if it was only evaluated so far.
-        if self.dataset_files is not None:
-            record.dataset_files = self.dataset_files
+        if self.named_files is not None:
+            record.named_files = self.named_files
         if record != old:
             (self.run.location / "run.json").write(record.to_bytes())
         return record
@@ -93,7 +93,7 @@ class Plan:
             folder=os.getcwd(),
             config_file=config_file(self.config),
             reader_version=READER_VERSION,
-            dataset_files=self.dataset_files or {},
+            named_files=self.named_files or {},
         )
         self.run.create(record)
         return record
@@ -145,8 +145,8 @@ def planned(
                 f"The old is in {run.location / 'code' / saved.code.digest}."
             )
         _require_learning(config, history, saved, rehearsal)
-        has_other_files = not resumed or allow_change or not resumed.record.dataset_files
-        files = dataset_files(config, began) if has_other_files and not finished and not trial else None
+        has_other_files = not resumed or allow_change or not resumed.record.named_files
+        files = named_files(config, began) if has_other_files and not finished and not trial else None
         yield Plan(config, run, history, store, data, files, code, rehearsal, _slicing(config, history), finished)
 
 
@@ -154,7 +154,7 @@ def _require_resumable(config: Config, run: RunFolder, history: History, edited:
     require_own_run(config, run, history, edited)
     require_resumable(run, history.config, config, allow_change)
     if not allow_change:
-        require_same_dataset(config, run, history)
+        require_same_files(config, run, history)
     if history.has_ended and not allow_change:
         require_same_code(run, edited)
     if run.location.is_local and not history.live:

@@ -27,8 +27,8 @@ _PARTS = (
 )
 _EARLIER = "earlier"
 
-DatasetFiles = dict[str, dict[str, str]]
-"""For each setting that gives a Dataset a path, the digests of files there."""
+NamedFiles = dict[str, dict[str, str]]
+"""For each setting that names a Dataset's files or the first weights, the digests of files there."""
 
 
 class RunRecord(Record):
@@ -47,7 +47,7 @@ class RunRecord(Record):
     """A path from that folder, or a shipped config's name."""
     reader_version: int = 2
     """Of the readers that made its rows. Another version may make other rows of the same files."""
-    dataset_files: DatasetFiles = {}
+    named_files: NamedFiles = {}
 
 
 @dataclass(frozen=True)

@@ -142,6 +142,16 @@ def test_a_dataset_may_move_but_other_files_of_the_same_length_need_leave():
     assert train("train.steps=5", config=changed).step == 5
 
 
+def test_a_finished_run_does_not_stand_for_first_weights_that_were_replaced():
+    tuning = ["init.source=base", "train.steps=2"]
+    train("run.dir=base", "train.steps=1")
+    first = train(*tuning)
+    train("run.dir=base", "train.steps=2")
+    assert train(*tuning) == first
+    train("run.dir=base", "train.steps=2", "run.seed=1", fresh=True)
+    assert "in init.source.0, has changed since run began" in refusal(*tuning)
+
+
 def test_eval_reads_a_file_as_it_is_now_and_the_runs_copy_once_it_is_gone():
     own = train("train.steps=2").metrics["test/loss"]
     Path("test.txt").write_text(OTHER_TEXT)

@@ -1,4 +1,4 @@
-"""Notices a change in the files that a Dataset's arguments name. A run keeps no copy of them to go on with."""
+"""Notices a change in the files that a run keeps no copy of: a Dataset's, and those of its first weights."""
 
 import contextlib
 import hashlib
@@ -18,19 +18,20 @@ from raytrain.errors import InputError
 from raytrain.launch.changes import NEW_RUN, describe
 from raytrain.launch.history import History
 from raytrain.launch.remote.key_files import holds_keys
-from raytrain.runs.folder import DatasetFiles, RunFolder
+from raytrain.launch.remote.parcel import other_inputs
+from raytrain.runs.folder import NamedFiles, RunFolder
 
 # For each path. Every launch reads this much.
 _MOST_FILES = 1000
 _MOST_BYTES = 128 << 20
 
-_WAYS_ON = f"{NEW_RUN} To go on with this run on the new files, pass --allow-change."
+_WAYS_ON = f"{NEW_RUN} To go on with this run all the same, pass --allow-change."
 
 
-def dataset_files(config: Config, written_before: float) -> DatasetFiles:
+def named_files(config: Config, written_before: float) -> NamedFiles:
     """A file that is newer than the command is the Dataset's own work, such as a cache or a lock."""
-    found: DatasetFiles = {}
-    for key, root in _paths(config).items():
+    found: NamedFiles = {}
+    for key, root in (_dataset_paths(config) | _weights_paths(config)).items():
         with contextlib.suppress(InputError, SettingError):
             sources = find_sources({key: [str(root)]})[key]
             files = [Path(each.location.url) for each in sources if (each.modified or 0) < written_before]
@@ -39,13 +40,12 @@ def dataset_files(config: Config, written_before: float) -> DatasetFiles:
     return found
 
 
-def require_same_dataset(config: Config, run: RunFolder, history: History) -> None:
-    if not isinstance(config.data, Custom):
-        return
-    recorded = history.record.dataset_files
-    paths = _paths(config)
+def require_same_files(config: Config, run: RunFolder, history: History) -> None:
+    """The first weights have done their work, so they matter only where a finished run stands for them."""
+    recorded = history.record.named_files
+    paths = _dataset_paths(config) | (_weights_paths(config) if history.has_ended else {})
     for key, pair in differences(history.config, config).items():
-        if key.removeprefix("data.") not in SPLITS:
+        if not isinstance(config.data, Custom) or key.removeprefix("data.") not in SPLITS:
             continue
         is_copy = key in paths and recorded.get(key) and all(same for _, same in _compared(paths[key], recorded[key]))
         if not is_copy:
@@ -69,7 +69,15 @@ def _digest(path: Path, among: int) -> str:
         return "unreadable"
 
 
-def _paths(config: Config) -> dict[str, Path]:
+def _weights_paths(config: Config) -> dict[str, Path]:
+    """A run may train on after it has given its weights. Its run.json tells it from one that took its place."""
+    names = {key: name for key, name in other_inputs(config).items() if not key.startswith("data.")}
+    paths = {key: Path(os.path.abspath(os.path.expanduser(name))) for key, name in names.items()}
+    existing = {key: path for key, path in paths.items() if os.path.exists(path)}
+    return {key: path / "run.json" if os.path.exists(path / "run.json") else path for key, path in existing.items()}
+
+
+def _dataset_paths(config: Config) -> dict[str, Path]:
     """By dotted key. A folder that holds the run, or the current folder, holds more than data. Keys get rotated."""
     if not isinstance(config.data, Custom):
         return {}
