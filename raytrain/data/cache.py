@@ -10,16 +10,12 @@ from filelock import FileLock, Timeout
 
 from raytrain.data.manifest import Shard
 from raytrain.data.shards import file_sha256
+from raytrain.storage.cache_folder import cache_folder
 from raytrain.storage.filesystems import explained
 from raytrain.storage.location import Location
 
 _POLL_SECONDS = 0.005
 _OWN_NAME = re.compile(r"[0-9a-f]{64}\.(arrow|partial)")
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "raytrain"
-    return Path(os.environ.get("RAYTRAIN_CACHE_DIR") or default)
 
 
 class ShardCache:

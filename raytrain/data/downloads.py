@@ -9,9 +9,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from raytrain.data.cache import cache_folder
 from raytrain.data.shards import file_sha256
 from raytrain.errors import InputError
+from raytrain.storage.cache_folder import cache_folder
 from raytrain.storage.filesystems import explained
 from raytrain.storage.location import Location
 

@@ -8,6 +8,7 @@ from raytrain.config.section import SettingError
 from raytrain.data.sources import Files, Source
 from raytrain.data.split_names import splits_among
 
+NOT_HELD_OUT = "data.{} is the training file, so its figures are not of held-out data."
 _ARCHIVES = (".npz", ".tar", ".tar.gz", ".tgz")
 
 Entry = tuple[str, int]
@@ -34,6 +35,18 @@ def without_overlaps(files: Files, note: Callable[[str], None]) -> Files:
     return kept
 
 
+def is_named_twice(train: list[Source], other: list[Source]) -> bool:
+    """Naming the one training file again is how people check that a model can learn at all."""
+    return (
+        len(train) == len(other) == 1 and train[0].named and other[0].named and train[0].identity == other[0].identity
+    )
+
+
+def is_archive(name: str) -> bool:
+    """Only its reader can tell whether it holds several splits."""
+    return name.lower().endswith(_ARCHIVES)
+
+
 def _lost_files(files: Files) -> dict[Entry, set[Hashable]]:
     found: dict[Entry, set[Hashable]] = defaultdict(set)
     for split, listed in files.items():
@@ -54,11 +67,10 @@ def _check_shared(split: str, held_out: list[Source], train: list[Source], note:
     """Both may name one archive or folder that holds several splits. Each reader then takes its own part."""
     trained = {file.identity for file in train}
     names = [file.relative for file in held_out if file.identity in trained]
-    if not names or splits_among(names, strictly=True) or any(name.lower().endswith(_ARCHIVES) for name in names):
+    if not names or splits_among(names, strictly=True) or any(map(is_archive, names)):
         return
-    # Naming the one training file again is how people check that a model can learn at all.
-    if len(train) == len(held_out) == 1 and train[0].named and held_out[0].named:
-        note(f"data.{split} is the training file, so its figures are not of held-out data.")
+    if is_named_twice(train, held_out):
+        note(NOT_HELD_OUT.format(split))
         return
     raise SettingError(
         split,

@@ -92,7 +92,7 @@ def test_workers_share_the_cache_fetch_only_what_they_read_and_clear_what_a_kill
     monkeypatch.setattr(Location, "download", lambda *arguments: (fetched.append(arguments[0]), download(*arguments)))
     first, second = (prepared(bucket, cache_gb=4000 / 2**30) for _ in range(2))
     (cache := Path(os.environ["RAYTRAIN_CACHE_DIR"], "shards")).mkdir(parents=True)
-    for name in (first.manifest.splits["train"].shards[0].sha256, "other"):
+    for name in (first.manifest.splits["train"].shards[0].sha256, "0" * 64):
         (cache / f"{name}.partial").write_bytes(bytes(3900))
     with ThreadPoolExecutor(2) as pool:
         rows = list(

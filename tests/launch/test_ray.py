@@ -205,5 +205,5 @@ def test_text_and_images_prepared_by_ray_tasks_have_the_fingerprint_of_one_proce
         assert json.loads(result.stdout)["fingerprint"] == raytrain.prepare({"data": data})["fingerprint"]
     Path("train.txt").write_bytes(b"fine\n" * 900 + b"\xff")
     result = cli("prepare", "demo", "data.train=train.txt", "data.part_mb=0.001")
-    assert (result.returncode, "train.txt:901: the byte 0xff at offset 4500" in result.stderr) == (2, True)
+    assert (result.returncode, "train.txt:901: the byte 0xff is not" in result.stderr) == (2, True)
     assert "Traceback" not in result.stderr

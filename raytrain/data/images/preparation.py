@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from raytrain.data.images.levels import choose_levels
 from raytrain.data.images.readers import is_image, read_examples
 from raytrain.data.images.schema import ImageSchema, Shape
 from raytrain.data.labels import note_look_alikes
+from raytrain.data.overlaps import NOT_HELD_OUT, is_archive, is_named_twice
 from raytrain.data.schema import Schema
 from raytrain.data.shards import Array
 from raytrain.data.sources import Source
@@ -53,10 +55,18 @@ def prepare_images(
 
     held_out: set[Hashable] = set()
     whites: dict[float, str] = {}
-    for example in (each for split in sources if split != "train" and not known for each in examples(split)):
-        held_out.add(example.origin)
-        if isinstance(example.picture, np.ndarray) and example.picture.dtype != np.uint8:
-            whites[example.white] = example.name
+    for split in [] if known else [split for split in sources if split != "train"]:
+        origins = set()
+        for example in examples(split):
+            origins.add(example.origin)
+            if isinstance(example.picture, np.ndarray) and example.picture.dtype != np.uint8:
+                whites[example.white] = example.name
+        archive = is_archive(sources[split][0].relative)
+        # Whoever names an archive for data.test too expects it to have a test split.
+        if not is_named_twice(sources["train"], sources[split]) or (archive and split == "test"):
+            held_out |= origins
+        elif archive and any(each.origin in origins for each in islice(examples("train"), 1)):
+            note(NOT_HELD_OUT.format(split))
 
     def own(split: str) -> Iterator[Example]:
         return _without(examples(split), held_out, note) if split == "train" and held_out else examples(split)
@@ -99,7 +109,7 @@ def prepare_images(
 
 
 def _without(examples: Iterable[Example], held_out: set[Hashable], note: Callable[[str], None]) -> Iterator[Example]:
-    """Two lists may name one image, and two keys one archive that has no splits."""
+    """Two lists may name one image."""
     is_held: Counter[bool] = Counter()
     for example in examples:
         is_held[held := example.origin in held_out] += 1

@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from raytrain.data.cache import cache_folder
 from raytrain.errors import InputError
+from raytrain.storage.cache_folder import cache_folder
 from raytrain.storage.location import Location
 
 RUN_KEY = "raytrain.run_dir"
