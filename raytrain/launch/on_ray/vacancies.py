@@ -10,6 +10,8 @@ from raytrain.launch.on_ray.room import Room
 
 # Places are granted one by one, and nodes often come several at a time.
 _SETTLE_SECONDS, _SETTLE_SECONDS_TO_GROW = 0.5, 3.0
+# The places of workers that have just left come free late on a busy node.
+_SETTLE_SECONDS_AFTER_GROWING = 15.0
 _SECONDS_BETWEEN_CALLS_ON_LOST = 5.0
 
 
@@ -21,6 +23,7 @@ class Vacancies:
         self._held_since = self._next_call = 0.0
         self._lost: set[str] = set()
         self._has_trained = False
+        self._growing_to = 0
 
     def count(self, running: int) -> int:
         """0 until no more are coming and their nodes have passed. It never waits for either."""
@@ -35,9 +38,12 @@ class Vacancies:
             places = []
         if len(places) != self.held:
             self.held, self._held_since = len(places), time.monotonic()
-        settled = time.monotonic() - self._held_since > (_SETTLE_SECONDS_TO_GROW if running else _SETTLE_SECONDS)
+        settled = time.monotonic() - self._held_since > self._settle_seconds(running)
         complete = settled or running + len(places) == self._most
-        return len(places) if complete and self._checks.have_passed(places) else 0
+        if not (places and complete and self._checks.have_passed(places)):
+            return 0
+        self._growing_to = running + len(places) if running else 0
+        return len(places)
 
     def hand_over(self) -> dict[str, str]:
         """Frees the places for Ray Train to take. Returns the label selector that keeps it off the avoided nodes."""
@@ -53,6 +59,11 @@ class Vacancies:
         self._lost.update(lost)
         self._next_call = time.monotonic() + _SECONDS_BETWEEN_CALLS_ON_LOST
         return sorted(lost.values())
+
+    def _settle_seconds(self, running: int) -> float:
+        if running:
+            return _SETTLE_SECONDS_TO_GROW
+        return _SETTLE_SECONDS_AFTER_GROWING if self.held < self._growing_to else _SETTLE_SECONDS
 
     def _admit_nodes_that_answer(self) -> None:
         if self._lost and time.monotonic() > self._next_call:
