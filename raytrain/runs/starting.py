@@ -10,6 +10,7 @@ from pathlib import Path
 from raytrain.errors import InputError
 from raytrain.runs.attempts import STALE_SECONDS
 from raytrain.runs.folder import RunFolder
+from raytrain.runs.keeping_up import running_beside
 from raytrain.runs.processes import Process
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError, Record
@@ -50,14 +51,8 @@ class StartingNotice:
     def kept_up(self) -> Iterator[None]:
         if not self._run.location.is_local:
             self._run.location.names()  # This imports the store's client, which two threads must not do at once.
-        closing = threading.Event()
-        thread = threading.Thread(target=self._keep_up, args=(closing,), name="raytrain-starting", daemon=True)
-        thread.start()
-        try:
+        with running_beside(self._keep_up, "raytrain-starting"):
             yield
-        finally:
-            closing.set()
-            thread.join(10)
 
     def _keep_up(self, closing: threading.Event) -> None:
         notice, request = _files(self._run, self._launch)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from raytrain.errors import StorageError
 from raytrain.runs.attempts import STALE_SECONDS
 from raytrain.runs.folder import RunFolder
+from raytrain.runs.keeping_up import running_beside
 from raytrain.runs.processes import Process
 from raytrain.storage.records import DamagedError, Record
 
@@ -45,14 +46,8 @@ class WaitingNotice:
 
     @contextlib.contextmanager
     def kept_up(self) -> Iterator[None]:
-        closing = threading.Event()
-        thread = threading.Thread(target=self._keep_up, args=(closing,), name="raytrain-waiting", daemon=True)
-        thread.start()
-        try:
+        with running_beside(self._keep_up, "raytrain-waiting"):
             yield
-        finally:
-            closing.set()
-            thread.join(10)
 
     def _keep_up(self, closing: threading.Event) -> None:
         due = 0.0
