@@ -35,9 +35,10 @@ def prepare_index(
         rows: dict[str, Columns] = {split: {"index": np.arange(len(each))} for split, each in datasets.items()}
         if schema is None:
             train = datasets["train"]
-            labels, digests = _survey(settings, train, staging)
+            holds_out = own.get("valid") == "train"
+            labels, digests = _survey(settings, train, holds_out, staging)
             rows["train"] |= _sampling_columns(settings, train, labels)
-            if own.get("valid") == "train":
+            if holds_out:
                 rows |= _hold_out(settings, rows["train"], digests, staging)
             schema = _describe(settings, train, rows["train"])
     for split, columns in rows.items():
@@ -45,11 +46,13 @@ def prepare_index(
     return staging.finish(schema, {split: {"examples": len(columns["index"])} for split, columns in rows.items()})
 
 
-def _survey(settings: CustomDataSettings, dataset: Any, staging: Staging) -> tuple[Array | None, Array]:
+def _survey(
+    settings: CustomDataSettings, dataset: Any, holds_out: bool, staging: Staging
+) -> tuple[Array | None, Array]:
     """Each sample's class, and a number that equal samples share. No Dataset is run through for the latter alone."""
     labels = _attribute(dataset, "targets", "labels") if settings.labelled else None
     lacks_labels = settings.labelled and labels is None
-    if not lacks_labels and not _is_in_memory(dataset):
+    if not lacks_labels and not (holds_out and _is_in_memory(dataset)):
         return labels, np.arange(len(dataset))
     if lacks_labels:
         staging.note("Reading every sample for its class. A `targets` attribute on the Dataset would spare this.")

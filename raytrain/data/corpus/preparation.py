@@ -81,11 +81,10 @@ def _require_fit(settings: TokenSettings, sources: Files, staging: Staging) -> N
 
 def _with_columns(settings: TokenSettings, files: Files, staging: Staging) -> Files:
     """Each file of records, with the text column of the entry that found it."""
-
-    names = settings.sources()
+    names = {split: list(map(redact, listed)) for split, listed in settings.sources().items()}
 
     def source(split: str, file: Stretch) -> str:
-        return redact(names[split][file.segment.file.entry])
+        return names[split][file.segment.file.entry]
 
     sizes: dict[str, Counter[str]] = defaultdict(Counter)
     for split, own in files.items():
