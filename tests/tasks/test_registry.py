@@ -1,70 +1,22 @@
 """Every registered task and model is held to the promise. A new one joins these tests by being registered."""
 
-from typing import get_args
-
 import numpy as np
 import pytest
 import torch
-from pydantic import ValidationError
 
 import raytrain
 from raytrain.config.loading import load_config, shipped_configs
 from raytrain.config.models import ModelSettings
-from raytrain.config.section import CUSTOM
 from raytrain.config.tasks import TaskSettings
 from raytrain.data.images.schema import ImageSchema, Shape
 from raytrain.data.tokenizers.counted import CharacterTokenizer
 from raytrain.engine.building import best_metric, build_task
-from tests.support.images import IMAGES, coloured
+from tests.support.images import coloured
 from tests.support.ranks import KillAfter, finish_on, train_on
-from tests.support.runs import LSTM, train
+from tests.support.registry import combinations
+from tests.support.runs import train
 
-BASES = {"tokens": {**LSTM, "task": {}, "model": {}}, "images": IMAGES}
-# For whichever of these keys a task or a model has: small, and with every source of randomness on.
-SMALL = {
-    "window": 6,
-    "crop_padding": 1,
-    "flip": True,
-    "attack": {"epsilon": 0.03, "steps": 2},
-    "ramp_epochs": 1,
-    "repeats": {"discriminator": 2},
-    "resized_crop": 0.9,
-    "color_jitter": 0.1,
-    "hidden": 16,
-    "embedding": 12,
-    "width": 4,
-    "widen": 1,
-    "latent": 4,
-    **dict.fromkeys(["dropout", "input_dropout", "layer_dropout", "weight_drop"], 0.1),
-    "conditional": True,
-}
 STEPS = 28
-
-
-def small(kind, settings):
-    values = {"kind": kind, **{key: value for key, value in SMALL.items() if key in settings.model_fields}}
-    for layers in range(1, 20) if "layers" in settings.model_fields else ():
-        try:
-            return settings.model_validate(values | {"layers": layers}) and values | {"layers": layers}
-        except ValidationError:
-            continue
-    return values
-
-
-def combinations():
-    for task_kind, task in TaskSettings.kinds().items():
-        if task_kind == CUSTOM:
-            continue
-        models = [small(*item) for item in ModelSettings.kinds().items() if item[1].family == task.model_family]
-        assert models
-        losses = get_args(task.model_fields["loss"].annotation) if "loss" in task.model_fields else ()
-        cases = [({}, model) for model in models] + [({"loss": loss}, models[0]) for loss in losses[1:]]
-        cases += [({}, model | {"positions": "rotary"}) for model in models if model["kind"] == "transformer"]
-        for variant, model in cases:
-            settings = {"task": small(task_kind, task) | variant, "model": model}
-            settings["optimizer.lr"] = 0.03 if task_kind == "lm" else 0.01
-            name = "-".join([task_kind, model["kind"], *variant.values(), *filter(None, [model.get("positions")])])
-            yield pytest.param(BASES[task.data_kind], settings, id=name)
 
 
 def error_of(run):
