@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Ray and botocore probe cloud metadata addresses. Where this wrapper works, nothing leaves the machine.
 ISOLATE ?= $(shell ../shared/tools/loopback-only true 2>/dev/null && echo ../shared/tools/loopback-only)
 WITH_TOOLS = PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin" $(ISOLATE)
-ENGINE_TESTS := $(addprefix tests/,engine init models optim samples tasks launch/test_failures.py launch/test_private_ray.py)
+ENGINE_TESTS := $(addprefix tests/,engine warm_start models optim user_dataset tasks launch/test_failures.py launch/test_private_ray.py)
 
 .PHONY: demo test test-clusters test-installs test-gpu test-torch lint docs setup
 

@@ -21,7 +21,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 
-from raytrain.engine.saver import Saver
+from raytrain.engine.checkpoint.saver import Saver
 from tests.support.ranks import finish_on
 from tests.support.runs import write_corpus
 from tests.support.servers import Minio

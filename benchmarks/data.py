@@ -24,11 +24,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import s3fs
 
 import raytrain
-from raytrain.data.batches import Position
-from raytrain.data.dataset import Dataset
-from raytrain.data.manifest import Shard
-from raytrain.data.split import Split
-from raytrain.data.token_batches import ShuffledWindows
+from raytrain.data.batches.base import Position
+from raytrain.data.batches.tokens import ShuffledWindows
+from raytrain.data.prepared.dataset import Dataset
+from raytrain.data.prepared.manifest import Shard
+from raytrain.data.prepared.split import Split
 from raytrain.storage.location import Location
 from tests.support.runs import COMMAND, curve
 from tests.support.servers import Minio

@@ -20,8 +20,12 @@ class Mutation(NamedTuple):
 
 
 MUTATIONS = {
-    "recurrent state dropped at a resume": Mutation("engine/state.py", "_of_phase(carries, name))", "{})", RESUME),
-    "recurrent state dropped between steps": Mutation("engine/update.py", "batch.position.batch == 0", "True", PLAIN),
+    "recurrent state dropped at a resume": Mutation(
+        "engine/checkpoint/state.py", "_of_phase(carries, name))", "{})", RESUME
+    ),
+    "recurrent state dropped between steps": Mutation(
+        "engine/step/update.py", "batch.position.batch == 0", "True", PLAIN
+    ),
     "a checkpoint's checksum skipped": Mutation(
         "runs/checkpoints.py",
         "StoredFile.of(content) != manifest.files[file]",
@@ -29,27 +33,31 @@ MUTATIONS = {
         "tests/runs/test_checkpoints.py",
     ),
     "a shard's checksum skipped": Mutation(
-        "data/dataset.py", " and file_sha256(path) == shard.sha256", "", "tests/data/test_dataset.py"
+        "data/prepared/dataset.py", " and file_sha256(path) == shard.sha256", "", "tests/data/test_dataset.py"
     ),
     "a resumed position off by one": Mutation(
-        "engine/state.py", "self.progress.fit_epoch(batches)", "self.progress.batch += 1", RESUME
+        "engine/checkpoint/state.py", "self.progress.fit_epoch(batches)", "self.progress.batch += 1", RESUME
     ),
     "a window's position off by one": Mutation(
-        "data/token_batches.py",
+        "data/batches/tokens.py",
         "position.batch * self.window,",
         "position.batch * self.window + 1,",
         "tests/data/test_batches.py",
     ),
     "an unseeded slice": Mutation(
-        "engine/update.py",
+        "engine/step/update.py",
         "reseed(self._runtime.device, self._seed, step, self.phase.name, repeat, index)",
         "pass",
         RANKS,
     ),
-    "one seed for all slices": Mutation("engine/update.py", "name, repeat, index)", "name, repeat)", "tests/engine"),
-    "buffers not restored between slices": Mutation("engine/update.py", "if first and buffers:", "if False:", RANKS),
+    "one seed for all slices": Mutation(
+        "engine/step/update.py", "name, repeat, index)", "name, repeat)", "tests/engine"
+    ),
+    "buffers not restored between slices": Mutation(
+        "engine/step/update.py", "if first and buffers:", "if False:", RANKS
+    ),
     "gradients added in any order": Mutation(
-        "engine/update.py", "_slices, self._runtime.exact)", "_slices, False)", RANKS
+        "engine/step/update.py", "_slices, self._runtime.exact)", "_slices, False)", RANKS
     ),
 }
 

@@ -24,8 +24,8 @@ import torch
 
 import raytrain
 from raytrain.config.loading import load_config
-from raytrain.data.batches import Position
-from raytrain.data.dataset import Dataset
+from raytrain.data.batches.base import Position
+from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.building import build_batches, build_task
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.journal import JournalReader

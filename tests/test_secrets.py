@@ -8,9 +8,9 @@ import pytest
 
 import raytrain
 from raytrain.config.loading import load_config
-from raytrain.modules import credentials
 from raytrain.redaction import HIDDEN
 from raytrain.runs import code
+from raytrain.user_code import credentials
 from tests.support.mlflow import only_run
 from tests.support.runs import snapshot, train
 

@@ -22,8 +22,8 @@ def check(config: ConfigSource, *overrides: Override, steps: int = 6, quiet: boo
         raise InputError(f"--steps cannot be {steps}. Use 2 or more.")
     with planned(settings, terminal, trial=True) as plan:
         from raytrain.engine.assembly import Blueprint
+        from raytrain.engine.dry_run import trial_run
         from raytrain.engine.runtime import Runtime, local_device
-        from raytrain.engine.trial_run import trial_run
 
         workers, slices = _workers_here(settings, plan.slicing)
         if idle := idle_workers(slices, workers):

@@ -6,15 +6,15 @@ from typing import Any
 from raytrain.config.data import SPLITS
 from raytrain.config.origins import Origins
 from raytrain.config.parsing import Override, parse_overrides
-from raytrain.data.batches import LaneSizes
+from raytrain.data.batches.base import LaneSizes
+from raytrain.engine.checkpoint.trained import Trained, open_trained
+from raytrain.engine.distributed.group import Group
 from raytrain.engine.evaluation import Evaluator, Trial
-from raytrain.engine.group import Group
-from raytrain.engine.trained import Trained, open_trained
 from raytrain.launch.failures import WorkerFailure
 from raytrain.launch.scored_data import scored_data
 from raytrain.runs.folder import RunFolder
-from raytrain.samples.loading import loaders_for
 from raytrain.tracking.terminal import Terminal
+from raytrain.user_dataset.loading import loaders_for
 
 
 def evaluate(

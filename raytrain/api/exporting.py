@@ -9,9 +9,9 @@ from typing import Any
 from raytrain.api.watching import tracking_settings
 from raytrain.config.parsing import Override
 from raytrain.config.section import suggestion
+from raytrain.engine.checkpoint.trained import MODEL_FILES, ON_CPU, rebuilt, require_average, weights_override
+from raytrain.engine.checkpoint.weights import AVERAGE_FILE, stored_weights
 from raytrain.engine.progress import CONFIG_FILE
-from raytrain.engine.trained import MODEL_FILES, ON_CPU, rebuilt, require_average, weights_override
-from raytrain.engine.weights import AVERAGE_FILE, stored_weights
 from raytrain.errors import InputError
 from raytrain.exports.huggingface import write_huggingface
 from raytrain.exports.tensors import write_npz, write_safetensors

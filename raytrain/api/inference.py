@@ -15,14 +15,14 @@ from torch import nn
 
 from raytrain.config.parsing import Override
 from raytrain.config.section import SettingError
+from raytrain.data.files.sources import Source, find_sources
 from raytrain.data.images.pixels import to_pixels
 from raytrain.data.images.readers import is_image
 from raytrain.data.images.schema import ImageSchema
-from raytrain.data.sources import Source, find_sources
-from raytrain.engine.trained import ON_CPU, Trained, open_trained, require_average, weights_override
+from raytrain.engine.checkpoint.trained import ON_CPU, Trained, open_trained, require_average, weights_override
 from raytrain.errors import InputError
+from raytrain.rng import reseed
 from raytrain.runs.folder import RunFolder
-from raytrain.samples.seeds import reseed
 from raytrain.tasks.classifier import Classification
 from raytrain.tasks.gan import Gan
 from raytrain.tasks.language import LanguageModelling

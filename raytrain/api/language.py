@@ -10,9 +10,9 @@ from typing import Any
 from raytrain.api.inference import opened, warn_of_unknown_words
 from raytrain.config.data import known_encoding
 from raytrain.config.section import SettingError
-from raytrain.data.sources import find_sources
-from raytrain.data.text import lines_of, read_text
-from raytrain.engine.trained import ON_CPU, Trained
+from raytrain.data.files.decoding import lines_of, read_text
+from raytrain.data.files.sources import find_sources
+from raytrain.engine.checkpoint.trained import ON_CPU, Trained
 from raytrain.errors import InputError
 from raytrain.tasks.language import LanguageModelling
 from raytrain.tasks.reading import LanguageModel

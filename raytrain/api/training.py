@@ -6,9 +6,9 @@ from typing import Any
 from raytrain.config.importing import code_of
 from raytrain.config.loading import ConfigSource, load_config
 from raytrain.config.parsing import Override
-from raytrain.modules.importer import importable
 from raytrain.runs.status import Status
 from raytrain.tracking.terminal import Terminal
+from raytrain.user_code.importer import importable
 
 
 def train(
@@ -28,7 +28,7 @@ def train(
 def prepare(config: ConfigSource, *overrides: Override, quiet: bool = False) -> dict[str, Any]:
     """Turns the config's data files into shards, unless that has been done, and describes them."""
     settings = load_config(config, overrides)
-    from raytrain.data.store import DataStore
+    from raytrain.data.prepared.store import DataStore
     from raytrain.launch.job_folder import with_lasting_output
     from raytrain.launch.on_ray.preparing import parallel_map
 

@@ -109,8 +109,8 @@ class DataSettings(Choice):
 class TokenSettings(DataSettings):
     """Text, as one stream of tokens: plain, or in JSON Lines, CSV, Parquet or Arrow; compressed or not."""
 
-    target = "raytrain.data.corpus.preparation:prepare_text"
-    companions = "raytrain.data.tokenizers.existing:tokenizer_files"
+    target = "raytrain.data.text.preparation:prepare_text"
+    companions = "raytrain.data.text.tokenizers.existing:tokenizer_files"
     usual_task = "lm"
     replaces: ClassVar = {
         "train": ("valid", "test", "weights"),
@@ -269,7 +269,7 @@ SplitArguments = Annotated[Text | Arguments, one_message("should be a path, or a
 class CustomDataSettings(RowSettings, Custom):
     """Your own map-style `Dataset`. A split is a path for its first argument, or a mapping of further `args`."""
 
-    target = "raytrain.samples.preparation:prepare_index"
+    target = "raytrain.user_dataset.preparation:prepare_index"
     usual_task = "classifier"
     train: SplitArguments = Field({})  # type: ignore[assignment]
     valid: SplitArguments | None = Field(None)  # type: ignore[assignment]

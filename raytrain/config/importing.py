@@ -9,7 +9,7 @@ from typing import Any
 
 from raytrain.config.section import Choice, Custom, SettingError
 from raytrain.config.settings import Config
-from raytrain.modules.code import Code, collect
+from raytrain.user_code.code import Code, collect
 
 
 def custom_modules(config: Config) -> list[str]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from raytrain.modules.lifting import Lifter
+from raytrain.user_code.lifting import Lifter
 
 Key = tuple[str, ...]
 

@@ -14,8 +14,8 @@ from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 from raytrain.config.origins import Key, Origins
 from raytrain.config.section import REFERENCE_KEYS
 from raytrain.errors import InputError
-from raytrain.modules.values import LiftError
 from raytrain.redaction import redact
+from raytrain.user_code.values import LiftError
 
 MAX_BYTES = 1 << 20
 MAX_KEYS = 10_000

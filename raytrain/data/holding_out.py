@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from raytrain.data.shards import Array
-from raytrain.data.shuffle import permutation
+from raytrain.data.batches.shuffle import permutation
+from raytrain.data.prepared.shards import Array
 
 
 def hold_out(digests: Array, classes: Array, count: int, note: Callable[[str], None]) -> Array:

@@ -4,12 +4,12 @@ import numpy as np
 
 from raytrain.config.data import RowSettings
 from raytrain.config.section import SettingError, suggestion
-from raytrain.data.batches import Position
-from raytrain.data.row_batches import ShuffledRows
-from raytrain.data.schema import Schema
-from raytrain.data.shards import Array, Columns
-from raytrain.data.shuffle import uniform
-from raytrain.data.split import Split
+from raytrain.data.batches.base import Position
+from raytrain.data.batches.rows import ShuffledRows
+from raytrain.data.batches.shuffle import uniform
+from raytrain.data.prepared.schema import Schema
+from raytrain.data.prepared.shards import Array, Columns
+from raytrain.data.prepared.split import Split
 
 
 class WeightedRows(ShuffledRows):

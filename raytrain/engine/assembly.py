@@ -8,22 +8,22 @@ import safetensors.torch
 
 from raytrain.config.comparing import scoring_changes
 from raytrain.config.settings import Config
-from raytrain.data.batches import LaneSizes
-from raytrain.data.dataset import Dataset
+from raytrain.data.batches.base import LaneSizes
+from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.building import best_metric, build_batches, build_task
+from raytrain.engine.checkpoint.state import TrainingState
+from raytrain.engine.checkpoint.weights import MODEL_FILE
+from raytrain.engine.distributed.group import Group
 from raytrain.engine.evaluation import Trial
-from raytrain.engine.feed import Feed
-from raytrain.engine.group import Group
 from raytrain.engine.progress import ARCHITECTURE_FILE, CONFIG_FILE, STATE_FILE, Progress
-from raytrain.engine.recomputing import recompute_blocks
 from raytrain.engine.runtime import Runtime
-from raytrain.engine.state import TrainingState
-from raytrain.engine.update import Updater
-from raytrain.engine.weights import MODEL_FILE
-from raytrain.modules.code import Code
+from raytrain.engine.step.activation_checkpointing import recompute_blocks
+from raytrain.engine.step.feed import Feed
+from raytrain.engine.step.update import Updater
 from raytrain.optim.schedules import Span
-from raytrain.samples.loading import loaders_for
 from raytrain.tasks.task import Task
+from raytrain.user_code.code import Code
+from raytrain.user_dataset.loading import loaders_for
 
 
 @dataclass(frozen=True)

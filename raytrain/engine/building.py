@@ -11,17 +11,17 @@ from raytrain.config.data import RowSettings
 from raytrain.config.importing import construct
 from raytrain.config.section import Choice, SettingError, suggestion
 from raytrain.config.settings import Config
-from raytrain.data.batches import Batches
-from raytrain.data.dataset import Dataset
+from raytrain.data.batches.base import Batches
 from raytrain.data.images.schema import ImageSchema
+from raytrain.data.prepared.dataset import Dataset
+from raytrain.data.prepared.schema import Schema
 from raytrain.data.sampling import WeightedRows, row_weights
-from raytrain.data.schema import Schema
 from raytrain.engine.out_of_memory import is_out_of_memory
-from raytrain.modules.tracebacks import own_faults_explained
 from raytrain.optim.optimizer import Optimizer, Parameters
 from raytrain.optim.schedules import Span
-from raytrain.samples.seeds import CPU, reseed
+from raytrain.rng import CPU, reseed
 from raytrain.tasks.task import Mode, Task
+from raytrain.user_code.tracebacks import own_faults_explained
 
 
 def build_task(

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from raytrain.data.batches import Lanes
-from raytrain.engine.carry import packed_rows
-from raytrain.engine.group import Group
+from raytrain.data.batches.base import Lanes
+from raytrain.engine.distributed.group import Group
 from raytrain.engine.runtime import Runtime
-from raytrain.engine.sums import COUNT, Sums, means_of, terms_of
+from raytrain.engine.step.carry import packed_rows
+from raytrain.engine.step.sums import COUNT, Sums, means_of, terms_of
 from raytrain.engine.transfer import on_device
 from raytrain.nested import unpack
-from raytrain.samples.loading import Loader, Request
-from raytrain.samples.seeds import reseed
+from raytrain.rng import reseed
 from raytrain.tasks.modes import evaluation_mode
 from raytrain.tasks.task import Review, Slice, Task
+from raytrain.user_dataset.loading import Loader, Request
 
 _SECONDS_BETWEEN_VOTES = 1.0
 

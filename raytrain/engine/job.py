@@ -4,11 +4,11 @@ from typing import Any
 
 from pydantic import Field
 
-from raytrain.modules.code import Code
 from raytrain.runs.attempts import DataOrigin
 from raytrain.runs.checkpoints import StoredFile
 from raytrain.runs.processes import Process
 from raytrain.storage.records import Record
+from raytrain.user_code.code import Code
 
 
 class Job(Record):

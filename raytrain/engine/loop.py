@@ -6,16 +6,16 @@ from functools import partial
 import torch
 
 from raytrain.engine.assembly import Training
-from raytrain.engine.census import Census
+from raytrain.engine.checkpoint.saver import Saver
 from raytrain.engine.evaluation import StopRequested
-from raytrain.engine.judging import Judge
-from raytrain.engine.profiling import Profile
-from raytrain.engine.reporting import Reporter
-from raytrain.engine.saver import Saver
-from raytrain.engine.skips import Skips
+from raytrain.engine.monitoring.profiling import Profile
+from raytrain.engine.monitoring.reporting import Reporter
+from raytrain.engine.monitoring.system import Census
+from raytrain.engine.step.nonfinite import Skips
+from raytrain.engine.validation import Judge
+from raytrain.rng import reseed
 from raytrain.runs.attempts import Ending
 from raytrain.runs.recorder import Recorder
-from raytrain.samples.seeds import reseed
 
 
 class Loop:

@@ -4,7 +4,7 @@ import math
 from typing import Any, Literal
 
 from raytrain.config.settings import Config, EvalSettings
-from raytrain.data.batches import Position
+from raytrain.data.batches.base import Position
 from raytrain.storage.records import Record
 
 STATE_FILE = "state.json"

@@ -11,8 +11,8 @@ import torch
 import torch.utils.deterministic
 
 from raytrain.config.settings import Config
-from raytrain.data.shuffle import ORDER_VERSION
-from raytrain.samples.seeds import generators_restored
+from raytrain.data.batches.shuffle import ORDER_VERSION
+from raytrain.rng import generators_restored
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

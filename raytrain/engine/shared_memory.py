@@ -9,7 +9,7 @@ import uuid
 import torch
 from torch import Tensor
 
-from raytrain.engine.group import Group
+from raytrain.engine.distributed.group import Group
 
 # Less gains nothing. And each worker reads every other's gradient, which more workers would make dearer than gloo.
 _LEAST_BYTES, _MOST_WORKERS = 1 << 19, 4

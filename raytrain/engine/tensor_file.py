@@ -9,7 +9,7 @@ import json
 import safetensors.torch
 import torch
 
-from raytrain.engine.weights import Tensors
+from raytrain.engine.checkpoint.weights import Tensors
 
 _ALIGNMENT = 8
 

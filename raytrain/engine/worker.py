@@ -9,18 +9,17 @@ from typing import Any
 import torch
 
 from raytrain.config.settings import Config, show
-from raytrain.data.dataset import Dataset
+from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.allocator import keep_freed_memory
 from raytrain.engine.assembly import Blueprint, assemble
-from raytrain.engine.census import Census
-from raytrain.engine.group import Group
+from raytrain.engine.checkpoint.state import TrainingState
+from raytrain.engine.distributed.group import Group
 from raytrain.engine.job import Job
 from raytrain.engine.link import Link
 from raytrain.engine.loop import Loop
+from raytrain.engine.monitoring.system import Census
 from raytrain.engine.runtime import Runtime
-from raytrain.engine.state import TrainingState
 from raytrain.errors import InputError
-from raytrain.modules.importer import importable
 from raytrain.runs.attempts import AttemptRecord, Ending
 from raytrain.runs.checkpoints import Checkpoint
 from raytrain.runs.code import CodeRecord
@@ -29,6 +28,7 @@ from raytrain.runs.initial import read_initial
 from raytrain.runs.recorder import Recorder
 from raytrain.storage.location import Location
 from raytrain.storage.retries import PATIENCE
+from raytrain.user_code.importer import importable
 from raytrain.version import __version__
 
 

@@ -13,19 +13,19 @@ from PIL import Image
 
 from raytrain.data.images.pixels import to_pixels
 from raytrain.data.images.schema import ImageSchema
-from raytrain.data.shards import Array
+from raytrain.data.prepared.shards import Array
 from raytrain.data.tables.schema import TableSchema
-from raytrain.engine.trained import Trained
+from raytrain.engine.checkpoint.trained import Trained
 from raytrain.engine.transfer import on_device
 from raytrain.errors import InputError
-from raytrain.samples.schema import DatasetSchema
-from raytrain.samples.seeds import reseed
+from raytrain.rng import reseed
 from raytrain.tasks.classifier import Classification
 from raytrain.tasks.gan import Gan
 from raytrain.tasks.images import as_input
 from raytrain.tasks.language import LanguageModelling
 from raytrain.tasks.pictures import as_picture
 from raytrain.tasks.task import Slice
+from raytrain.user_dataset.schema import DatasetSchema
 
 _ROWS_AT_ONCE = 64
 _MOST_TOKENS = 100_000

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from raytrain.config.models import TransformerSettings
-from raytrain.data.tokenizers.base import Tokenizer
-from raytrain.engine.weights import Tensors
+from raytrain.data.text.tokenizers.base import Tokenizer
+from raytrain.engine.checkpoint.weights import Tensors
 from raytrain.models.transformer import ROTARY_BASE
 
 _OURS = ("attention_norm", "attention_in", "attention_out", "mlp_norm", "mlp_in", "mlp_out")

@@ -11,11 +11,11 @@ from raytrain.config.data import FITTED_TOKENIZERS, TokenSettings
 from raytrain.config.models import HuggingFaceSettings, TransformerSettings
 from raytrain.config.section import SettingError
 from raytrain.data.images.schema import ImageSchema
-from raytrain.data.tokenizers.base import Tokenizer
-from raytrain.data.tokenizers.byte import ByteTokenizer
-from raytrain.data.tokenizers.counted import WordTokenizer
-from raytrain.data.tokenizers.subword import SubwordTokenizer
-from raytrain.engine.trained import Trained
+from raytrain.data.text.tokenizers.base import Tokenizer
+from raytrain.data.text.tokenizers.byte import ByteTokenizer
+from raytrain.data.text.tokenizers.counted import WordTokenizer
+from raytrain.data.text.tokenizers.subword import SubwordTokenizer
+from raytrain.engine.checkpoint.trained import Trained
 from raytrain.errors import InputError
 from raytrain.exports.architectures import as_known_architecture
 from raytrain.exports.image_processor import image_processor

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from raytrain.engine.checkpoint.trained import MODEL_FILES, Trained, rebuilt
+from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE
 from raytrain.engine.progress import CONFIG_FILE
-from raytrain.engine.trained import MODEL_FILES, Trained, rebuilt
-from raytrain.engine.weights import AVERAGE_FILE, MODEL_FILE
 from raytrain.exports.answering import answerer_for
 from raytrain.exports.tensors import write_safetensors
 from raytrain.redaction import redact_settings

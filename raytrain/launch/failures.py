@@ -15,7 +15,7 @@ _LESS_MEMORY = (
     "Lower train.micro_batch_size, which leaves the batch as it is. If that is not enough, set "
     "train.activation_checkpointing=true or train.shard_optimizer=true, or raise cluster.gpu_memory_fraction."
 )
-_OWN_CODE = tuple(str(Path(__file__).parents[1] / layer) for layer in ("launch", "engine", "samples"))
+_OWN_CODE = tuple(str(Path(__file__).parents[1] / layer) for layer in ("launch", "engine", "user_dataset"))
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
 
 

@@ -17,7 +17,7 @@ from raytrain.launch.slices import Slices, Slicing, gpus_turned_off, idle_device
 from raytrain.tracking.terminal import Terminal
 
 if TYPE_CHECKING:
-    from raytrain.engine.group import Group
+    from raytrain.engine.distributed.group import Group
 
 
 class LocalLauncher(Launcher):
@@ -27,7 +27,7 @@ class LocalLauncher(Launcher):
 
     @contextlib.contextmanager
     def ready(self, slicing: Slicing) -> Iterator[Slices]:
-        from raytrain.engine.group import Group
+        from raytrain.engine.distributed.group import Group
         from raytrain.engine.runtime import local_device
 
         self.group = Group(local_device(self.config), alone=True)
@@ -74,7 +74,7 @@ class TorchrunLauncher(LocalLauncher):
         import torch
         import torch.distributed as dist
 
-        from raytrain.engine.group import Group
+        from raytrain.engine.distributed.group import Group
         from raytrain.engine.runtime import local_device
 
         device = local_device(self.config, int(os.environ.get("LOCAL_RANK", self.rank)))

@@ -8,14 +8,14 @@ import uuid
 
 from raytrain.config.importing import custom_modules
 from raytrain.config.settings import Config
-from raytrain.data.dataset import Dataset
+from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.job import Job
 from raytrain.errors import InputError
 from raytrain.launch.machine import cuda_problem
-from raytrain.modules.importer import importable
 from raytrain.runs.folder import RunFolder
 from raytrain.storage.location import Location
 from raytrain.storage.retries import PATIENCE
+from raytrain.user_code.importer import importable
 from raytrain.version import __version__
 
 

@@ -11,19 +11,17 @@ from dataclasses import dataclass
 from raytrain.config.importing import code_of
 from raytrain.config.section import Custom
 from raytrain.config.settings import Config
-from raytrain.data.store import READER_VERSION, DataStore, Prepared
+from raytrain.data.prepared.store import READER_VERSION, DataStore, Prepared
 from raytrain.engine.job import Job
 from raytrain.launch.changes import describe, require_resumable, training_changes
-from raytrain.launch.history import History, Saved, is_finished, read_history
 from raytrain.launch.job_folder import as_workers_see, job_folder
 from raytrain.launch.named_files import named_files, require_same_files
 from raytrain.launch.on_ray.preparing import parallel_map
 from raytrain.launch.ownership import config_file, require_own_run, require_same_code, require_same_result
-from raytrain.launch.rehearsal import Rehearsal, rehearse
+from raytrain.launch.preflight import Rehearsal, rehearse
+from raytrain.launch.resume import History, Saved, is_finished, read_history
 from raytrain.launch.run_data import run_data
 from raytrain.launch.slices import Slices, Slicing
-from raytrain.modules.code import Code
-from raytrain.modules.importer import importable
 from raytrain.runs.attempts import DataOrigin
 from raytrain.runs.code import keep_code, require_keepable
 from raytrain.runs.folder import NamedFiles, RunFolder, RunRecord
@@ -31,6 +29,8 @@ from raytrain.runs.initial import write_initial
 from raytrain.runs.processes import Process
 from raytrain.storage.location import Location
 from raytrain.tracking.terminal import Terminal
+from raytrain.user_code.code import Code
+from raytrain.user_code.importer import importable
 
 
 @dataclass(frozen=True)

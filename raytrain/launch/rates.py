@@ -5,8 +5,8 @@ from typing import Any
 from raytrain.config.importing import resolve
 from raytrain.config.settings import Config
 from raytrain.engine.building import explained
-from raytrain.modules.tracebacks import own_faults_explained
 from raytrain.optim.schedules import SPENT, Schedule, Span
+from raytrain.user_code.tracebacks import own_faults_explained
 
 _MOST_PROBES = 1000
 

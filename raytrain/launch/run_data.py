@@ -8,11 +8,11 @@ from raytrain.config.comparing import differences
 from raytrain.config.data import SPLITS
 from raytrain.config.section import Custom
 from raytrain.config.settings import Config
-from raytrain.data.sources import WEB
-from raytrain.data.store import READER_VERSION, DataStore, Prepared
+from raytrain.data.files.sources import WEB
+from raytrain.data.prepared.store import READER_VERSION, DataStore, Prepared
 from raytrain.errors import InputError, StorageError
 from raytrain.launch.changes import NEW_RUN, describe, ways_on
-from raytrain.launch.history import History
+from raytrain.launch.resume import History
 from raytrain.runs.folder import RunFolder
 from raytrain.storage.location import Location
 from raytrain.tracking.terminal import Terminal

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 
 from raytrain.config.comparing import differences
 from raytrain.config.data import SPLITS, STORAGE_KEYS, CustomDataSettings
-from raytrain.data.dataset import Dataset
-from raytrain.data.store import READER_VERSION, DataStore
-from raytrain.engine.trained import Trained
+from raytrain.data.prepared.dataset import Dataset
+from raytrain.data.prepared.store import READER_VERSION, DataStore
+from raytrain.engine.checkpoint.trained import Trained
 from raytrain.errors import InputError
 from raytrain.runs.attempts import DataOrigin
 from raytrain.runs.folder import RunFolder, RunRecord
-from raytrain.samples.datasets import origins
 from raytrain.storage.location import Location
+from raytrain.user_dataset.datasets import origins
 
 
 @contextlib.contextmanager

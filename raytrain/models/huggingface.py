@@ -12,8 +12,8 @@ from raytrain.config.models import HuggingFaceSettings
 from raytrain.config.section import SettingError, suggestion
 from raytrain.data.hub import json_file, name_and_revision, unreachable
 from raytrain.data.images.schema import ImageSchema
-from raytrain.data.schema import Schema
-from raytrain.data.tokenizers.base import Tokenizer
+from raytrain.data.prepared.schema import Schema
+from raytrain.data.text.tokenizers.base import Tokenizer
 from raytrain.errors import InputError
 from raytrain.models.text_conventions import end_tokens, text_conventions
 from raytrain.models.transformers_import import quiet_transformers

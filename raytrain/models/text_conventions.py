@@ -4,8 +4,8 @@ from typing import Any
 
 from raytrain.config.models import HuggingFaceSettings
 from raytrain.data.hub import json_file, model_file, name_and_revision, unreachable
-from raytrain.data.tokenizers.base import Tokenizer
-from raytrain.data.tokenizers.subword import SubwordTokenizer
+from raytrain.data.text.tokenizers.base import Tokenizer
+from raytrain.data.text.tokenizers.subword import SubwordTokenizer
 from raytrain.models.transformers_import import quiet_transformers
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")

@@ -1,9 +1,9 @@
 """The copy of users' modules in a run folder. Each version has a folder, and each checkpoint names its version."""
 
-from raytrain.modules.code import Code
-from raytrain.modules.credentials import credentials_in, require_no_credentials
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError, Record
+from raytrain.user_code.code import Code
+from raytrain.user_code.credentials import credentials_in, require_no_credentials
 
 CODE_FILE = "code.json"
 

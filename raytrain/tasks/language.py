@@ -10,10 +10,9 @@ from torch.nn import functional as F
 from raytrain.config.data import TokenSettings
 from raytrain.config.section import SettingError
 from raytrain.config.tasks import LanguageSettings
-from raytrain.data.batches import Batches, Lanes, LaneSizes
-from raytrain.data.mixing import MixedStreams, MixedWindows
-from raytrain.data.split import Split
-from raytrain.data.token_batches import (
+from raytrain.data.batches.base import Batches, Lanes, LaneSizes
+from raytrain.data.batches.mixing import MixedStreams, MixedWindows
+from raytrain.data.batches.tokens import (
     UNTRAINED,
     Backwards,
     ParallelStreams,
@@ -23,7 +22,8 @@ from raytrain.data.token_batches import (
     stream_lanes,
     window_lanes,
 )
-from raytrain.data.tokenizers.base import Tokenizer
+from raytrain.data.prepared.split import Split
+from raytrain.data.text.tokenizers.base import Tokenizer
 from raytrain.models.kernels import likeliest
 from raytrain.tasks.flops import token_flops
 from raytrain.tasks.reading import LanguageModel, logits_of

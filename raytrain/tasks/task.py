@@ -8,9 +8,9 @@ from typing import Any, Literal
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from raytrain.data.batches import Batches, Lanes, LaneSizes
-from raytrain.data.row_batches import ShuffledRows, row_lanes
-from raytrain.data.split import Split
+from raytrain.data.batches.base import Batches, Lanes, LaneSizes
+from raytrain.data.batches.rows import ShuffledRows, row_lanes
+from raytrain.data.prepared.split import Split
 
 Mode = Literal["min", "max"]
 Sample = str | Image | Tensor

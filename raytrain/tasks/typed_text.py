@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from raytrain.config.data import TokenSettings
-from raytrain.data.records.formats import format_of
-from raytrain.data.sources import Source
-from raytrain.data.tokenizers.base import Tokenizer
+from raytrain.data.files.records.formats import format_of
+from raytrain.data.files.sources import Source
+from raytrain.data.text.tokenizers.base import Tokenizer
 from raytrain.storage.location import Location
 
 Ending = Literal["record", "line", "running line", "file"]

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from raytrain.engine.trained import Trained
+from raytrain.engine.checkpoint.trained import Trained
 from raytrain.errors import RaytrainError
 from raytrain.exports import serving
 from raytrain.exports.answering import Field, answerer_for
-from raytrain.modules.tracebacks import own_faults_explained
 from raytrain.tracking.address import TrackingAddress
 from raytrain.tracking.mlflow_run import connect, quiet_mlflow
+from raytrain.user_code.tracebacks import own_faults_explained
 
 _NEEDED = (
     "mlflow",

@@ -5,13 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain.data.batches import LaneSizes, Position
-from raytrain.data.manifest import Shard
-from raytrain.data.mixing import MixedStreams, MixedWindows
-from raytrain.data.row_batches import ShuffledRows, row_lanes
-from raytrain.data.shuffle import GROUP_BLOCKS, Shuffle
-from raytrain.data.split import Split
-from raytrain.data.token_batches import (
+from raytrain.data.batches.base import LaneSizes, Position
+from raytrain.data.batches.mixing import MixedStreams, MixedWindows
+from raytrain.data.batches.rows import ShuffledRows, row_lanes
+from raytrain.data.batches.shuffle import GROUP_BLOCKS, Shuffle
+from raytrain.data.batches.tokens import (
     ParallelStreams,
     ShuffledWindows,
     VariableStreams,
@@ -19,6 +17,8 @@ from raytrain.data.token_batches import (
     stream_lanes,
     window_lanes,
 )
+from raytrain.data.prepared.manifest import Shard
+from raytrain.data.prepared.split import Split
 
 END = -1
 small = st.integers(1, 7)

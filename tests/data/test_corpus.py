@@ -26,13 +26,13 @@ from hypothesis import strategies as st
 
 import raytrain
 from raytrain.config.data import TokenSettings
-from raytrain.data import text as text_module
-from raytrain.data.corpus import work
-from raytrain.data.corpus.parts import whole
-from raytrain.data.dataset import Dataset
 from raytrain.data.digests import Digest
-from raytrain.data.sources import find_sources
-from raytrain.data.tokenizers.byte import ByteTokenizer
+from raytrain.data.files import decoding as text_module
+from raytrain.data.files.sources import find_sources
+from raytrain.data.prepared.dataset import Dataset
+from raytrain.data.text import work
+from raytrain.data.text.parts import whole
+from raytrain.data.text.tokenizers.byte import ByteTokenizer
 from raytrain.storage.location import Location
 from tests.support.pretrained import write_tokenizer
 from tests.support.ranks import require_same_bits

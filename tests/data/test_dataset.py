@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import raytrain
-from raytrain.data.cache import ShardCache
-from raytrain.data.dataset import Dataset
-from raytrain.data.manifest import Shard
-from raytrain.data.shards import map_shard
-from raytrain.data.split import Split
+from raytrain.data.prepared.cache import ShardCache
+from raytrain.data.prepared.dataset import Dataset
+from raytrain.data.prepared.manifest import Shard
+from raytrain.data.prepared.shards import map_shard
+from raytrain.data.prepared.split import Split
 from raytrain.storage.location import Location
 from tests.support.runs import LSTM
 

@@ -15,9 +15,9 @@ import pytest
 from PIL import Image, ImageOps
 
 import raytrain
-from raytrain.data.dataset import Dataset
 from raytrain.data.images.pixels import measure, to_pixels
 from raytrain.data.images.schema import Shape
+from raytrain.data.prepared.dataset import Dataset
 from raytrain.storage.location import Location
 from tests.support.runs import shared_data, snapshot
 

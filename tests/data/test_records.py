@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import raytrain
-from raytrain.data import text
-from raytrain.data.records import separated
+from raytrain.data.files import decoding as text
+from raytrain.data.files.records import separated
 from raytrain.storage.compression import zstd
 from tests.support.texts import documents, json_lines, prepare
 

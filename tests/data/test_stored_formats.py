@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import raytrain
-from raytrain.data.dataset import Dataset
+from raytrain.data.prepared.dataset import Dataset
 from raytrain.storage.location import Location
 from tests.support.runs import ROOT
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raytrain
-from raytrain.data.dataset import Dataset
+from raytrain.data.prepared.dataset import Dataset
 from raytrain.storage.location import Location
 
 COLUMNS = {"age": [31, 4, 57], "size": [1.5, 0.25, -2.0], "town": ["Łódź", "Bath", "Łódź"], "ill": [True, False, True]}

@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import raytrain
-from raytrain.data.dataset import Dataset
-from raytrain.data.text import read_text
-from raytrain.data.tokenizers.counted import COUNTED, WordTokenizer
+from raytrain.data.files.decoding import read_text
+from raytrain.data.prepared.dataset import Dataset
+from raytrain.data.text.tokenizers.counted import COUNTED, WordTokenizer
 from raytrain.storage.location import Location
 from tests.support.runs import cli, shared_data, snapshot, train
 from tests.support.servers import free_port

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from raytrain.data.corpus import holding_out
+from raytrain.data.text import holding_out
 from tests.support.texts import columns, documents, json_lines, prepare
 
 TEXTS = [f"text number {index} of the corpus" for index in range(200)]

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import raytrain
-from raytrain.data.batches import Position
-from raytrain.data.dataset import Dataset
-from raytrain.data.token_batches import ShuffledWindows
+from raytrain.data.batches.base import Position
+from raytrain.data.batches.tokens import ShuffledWindows
+from raytrain.data.prepared.dataset import Dataset
 from raytrain.storage.location import Location
 from tests.support.ranks import finish_on
 from tests.support.runs import LSTM, TRANSFORMER, curve, stored, train

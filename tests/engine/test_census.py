@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from raytrain.engine import census
-from raytrain.engine.census import Reading, slow_workers
+from raytrain.engine.monitoring import system as census
+from raytrain.engine.monitoring.system import Reading, slow_workers
 from tests.support.ranks import finish_on
 from tests.support.runs import warnings
 

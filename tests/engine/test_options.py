@@ -14,11 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode, _FlopCounterMode
 
 import raytrain
-from raytrain.engine import reporting
 from raytrain.engine.loop import Loop
 from raytrain.engine.loss_scale import LossScale
+from raytrain.engine.monitoring import reporting
 from raytrain.engine.peaks import peak_of
-from raytrain.engine.recomputing import recompute_blocks
+from raytrain.engine.step.activation_checkpointing import recompute_blocks
 from raytrain.engine.tensor_file import TensorFile
 from tests.support.images import IMAGES, image_slice, image_task
 from tests.support.ranks import KillAfter, finish_on, require_same_bits, train_on

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import raytrain
-from raytrain.engine import update
+from raytrain.engine.step import update
 from tests.support.ranks import KillAfter, finish_on, train_on
 from tests.support.runs import TRANSFORMER, curve, entries, stored, train, warnings
 from tests.support.toys import toy, witnessed

@@ -3,12 +3,12 @@ from pathlib import Path
 import pytest
 
 from raytrain.config.loading import load_config
-from raytrain.engine.group import Group
+from raytrain.engine.distributed.group import Group
 from raytrain.engine.link import Link
 from raytrain.engine.worker import run_attempt
 from raytrain.launch.node_checks import problem_here, versions
 from raytrain.launch.planning import planned
-from raytrain.samples.seeds import CPU
+from raytrain.rng import CPU
 from raytrain.tracking.terminal import Terminal
 from tests.support.runs import LSTM
 

@@ -9,7 +9,7 @@ from raytrain.config.cluster import ClusterSettings
 from raytrain.errors import InputError, TrainingError
 from raytrain.launch.failures import WorkerFailure
 from raytrain.launch.on_ray import answers, recovery
-from raytrain.launch.on_ray.board import ControllerNote, News, WorkerNote
+from raytrain.launch.on_ray.coordinator import ControllerNote, News, WorkerNote
 
 
 def news(*workers, silent=(), **controller):

@@ -9,7 +9,7 @@ import pytest
 import raytrain
 from raytrain.config.loading import load_config, shipped_configs
 from raytrain.launch.job_folder import as_workers_see, with_lasting_output
-from raytrain.launch.remote.parcel import CONFIG_FILE, settings_text
+from raytrain.launch.remote.job_bundle import CONFIG_FILE, settings_text
 from raytrain.launch.remote.upload import staged
 from tests.support.runs import LSTM, snapshot, train
 from tests.support.servers import free_port

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from raytrain.launch.on_ray import vacancies
+from raytrain.launch.on_ray import capacity as vacancies
 
 
 @pytest.mark.parametrize(("granted", "seconds", "started"), [(3, 0, 3), (2, 20, 2)])

@@ -4,7 +4,7 @@ from torch import nn
 
 import raytrain
 from raytrain.config.loading import load_config
-from raytrain.data.tokenizers.counted import CharacterTokenizer
+from raytrain.data.text.tokenizers.counted import CharacterTokenizer
 from raytrain.engine.building import build_task
 from raytrain.models.awd import Qrnn, WeightDroppedLstm
 from raytrain.tasks.task import Slice

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import raytrain
-from raytrain.data.dataset import Dataset
+from raytrain.data.prepared.dataset import Dataset
 from raytrain.storage.location import Location
 
 

@@ -9,11 +9,11 @@ from torch.distributions import Normal, kl_divergence
 
 import raytrain
 from raytrain.config.loading import load_config
-from raytrain.data.batches import Position
-from raytrain.data.dataset import Dataset
-from raytrain.data.row_batches import ShuffledRows
-from raytrain.data.shuffle import derive_seed
-from raytrain.engine.judging import Judge
+from raytrain.data.batches.base import Position
+from raytrain.data.batches.rows import ShuffledRows
+from raytrain.data.batches.shuffle import derive_seed
+from raytrain.data.prepared.dataset import Dataset
+from raytrain.engine.validation import Judge
 from raytrain.storage.location import Location
 from tests.support.images import IMAGES, as_floats, image_slice, image_task
 from tests.support.ranks import finish_on

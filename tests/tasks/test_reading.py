@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import raytrain
-from raytrain.data.tokenizers.base import Document
+from raytrain.data.text.tokenizers.base import Document
 from raytrain.tasks.reading import draw
 from tests.support.pretrained import write_language_model, write_tokenizer
 from tests.support.runs import ROTARY, TRANSFORMER, cli, train

@@ -9,7 +9,7 @@ from raytrain.config.loading import load_config, shipped_configs
 from raytrain.config.models import ModelSettings
 from raytrain.config.tasks import TaskSettings
 from raytrain.data.images.schema import ImageSchema, Shape
-from raytrain.data.tokenizers.counted import CharacterTokenizer
+from raytrain.data.text.tokenizers.counted import CharacterTokenizer
 from raytrain.engine.building import best_metric, build_task
 from tests.support.images import coloured
 from tests.support.ranks import KillAfter, finish_on, train_on

@@ -7,8 +7,8 @@ from typing import IO
 
 import numpy as np
 
+from raytrain.data.files.sources import Source
 from raytrain.data.images.examples import Example, Reading
-from raytrain.data.sources import Source
 from raytrain.errors import InputError
 
 _IMAGE_BYTES = 3 * 32 * 32

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from raytrain.config.data import ImageSettings
 from raytrain.config.section import SettingError, suggestion
+from raytrain.data.files.decoding import read_text
+from raytrain.data.files.sources import Source, find_sources
 from raytrain.data.images.examples import Example, Label
 from raytrain.data.labels import NO_LABEL, as_name, minus_one_is_a_class, require_single_labels
-from raytrain.data.sources import Source, find_sources
-from raytrain.data.text import read_text
 from raytrain.errors import InputError
 
 

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from raytrain.data.files.sources import Source
 from raytrain.data.images.examples import Example
 from raytrain.data.images.levels import Depth
 from raytrain.data.images.pixels import Picture, measure, to_pixels
 from raytrain.data.images.schema import Levels, Shape
-from raytrain.data.sources import Source
-from raytrain.data.staging import Staging
+from raytrain.data.prepared.staging import Staging
 from raytrain.storage.location import Location
 
 _MOST_IMAGES, _MOST_BYTES = 1024, 1 << 24

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from raytrain.data.files.sources import Source
 from raytrain.data.images.examples import Example, Reading
 from raytrain.data.images.pixels import MAX_PIXELS
-from raytrain.data.sources import Source
 from raytrain.errors import InputError
 
 

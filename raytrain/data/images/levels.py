@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raytrain.data.images.schema import Levels
-from raytrain.data.shards import Array
+from raytrain.data.prepared.shards import Array
 from raytrain.errors import InputError
 
 SIXTEEN_BITS = (0.0, 65535.0)

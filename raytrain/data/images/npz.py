@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from raytrain.data.files.npz_arrays import read_array
+from raytrain.data.files.sources import Source
 from raytrain.data.images.examples import (
     IMAGE_COLUMNS,
     LABEL_COLUMNS,
@@ -14,9 +16,7 @@ from raytrain.data.images.examples import (
     known_columns,
 )
 from raytrain.data.images.pixels import MAX_PIXELS
-from raytrain.data.npz_arrays import read_array
-from raytrain.data.shards import Array
-from raytrain.data.sources import Source
+from raytrain.data.prepared.shards import Array
 from raytrain.data.split_names import split_of
 from raytrain.errors import InputError
 

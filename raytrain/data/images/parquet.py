@@ -6,9 +6,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raytrain.data.files.sources import Source
 from raytrain.data.images.examples import LABEL_COLUMNS, Example, Reading, as_label, choose_column, known_columns
 from raytrain.data.labels import declared_classes
-from raytrain.data.sources import Source
 from raytrain.errors import InputError
 
 

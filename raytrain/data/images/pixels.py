@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from raytrain.data.images.levels import SIXTEEN_BITS, Depth
 from raytrain.data.images.schema import Levels, Shape
-from raytrain.data.shards import Array
+from raytrain.data.prepared.shards import Array
 from raytrain.errors import InputError
 
 MAX_PIXELS = 150_000_000

@@ -12,7 +12,8 @@ import numpy as np
 
 from raytrain.config.data import ImageSettings
 from raytrain.config.section import SettingError
-from raytrain.data.dataset import Dataset
+from raytrain.data.files.overlaps import NOT_HELD_OUT, is_archive, is_named_twice
+from raytrain.data.files.sources import Source
 from raytrain.data.holding_out import hold_out
 from raytrain.data.images.classes import ClassMap, given_names
 from raytrain.data.images.decoding import decoded, measured
@@ -21,11 +22,10 @@ from raytrain.data.images.levels import choose_levels
 from raytrain.data.images.readers import is_image, read_examples
 from raytrain.data.images.schema import ImageSchema, Shape
 from raytrain.data.labels import note_look_alikes
-from raytrain.data.overlaps import NOT_HELD_OUT, is_archive, is_named_twice
-from raytrain.data.schema import Schema
-from raytrain.data.shards import Array
-from raytrain.data.sources import Source
-from raytrain.data.staging import Staging
+from raytrain.data.prepared.dataset import Dataset
+from raytrain.data.prepared.schema import Schema
+from raytrain.data.prepared.shards import Array
+from raytrain.data.prepared.staging import Staging
 
 _LARGEST_DEFAULT_SIDE = 224
 _CHUNK_BYTES = 1 << 22

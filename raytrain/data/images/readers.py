@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from raytrain.config.data import ImageSettings
 from raytrain.config.section import SettingError
+from raytrain.data.files.sources import Source
 from raytrain.data.images.cifar import names_beside, read_cifar_archive, read_cifar_batch
 from raytrain.data.images.classes import names_source
 from raytrain.data.images.examples import Example, Reading
@@ -20,7 +21,6 @@ from raytrain.data.images.listing import listed_images, read_listing
 from raytrain.data.images.npz import read_npz
 from raytrain.data.images.parquet import read_parquet
 from raytrain.data.images.pixels import SUFFIXES
-from raytrain.data.sources import Source
 from raytrain.errors import InputError
 
 Reader = Callable[[Source, Reading], Iterator[Example]]

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from raytrain.data.schema import Schema
+from raytrain.data.prepared.schema import Schema
 
 Levels = tuple[float, float]
 """The values of a 16-bit or float image that become black and white."""

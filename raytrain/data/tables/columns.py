@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from raytrain.data.labels import NO_LABEL, as_name
-from raytrain.data.shards import Array
+from raytrain.data.prepared.shards import Array
 from raytrain.data.tables.cells import as_array, as_numbers, classified
 from raytrain.data.tables.precision import at_risk, needs_float64
 from raytrain.errors import InputError

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from raytrain.data.shards import Array
+from raytrain.data.prepared.shards import Array
 
 _SINGLE = np.finfo(np.float32)
 

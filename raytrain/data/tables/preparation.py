@@ -13,7 +13,9 @@ import pyarrow.parquet as pq
 from raytrain.config.data import TableSettings
 from raytrain.config.formats import FORMATS
 from raytrain.config.section import SettingError, suggestion
-from raytrain.data.dataset import Dataset
+from raytrain.data.files.records.formats import data_files, find_column, format_of, read_records
+from raytrain.data.files.records.segment import Segment
+from raytrain.data.files.sources import Source
 from raytrain.data.holding_out import hold_out_at_random
 from raytrain.data.labels import (
     NO_LABEL,
@@ -22,12 +24,10 @@ from raytrain.data.labels import (
     note_look_alikes,
     require_single_labels,
 )
-from raytrain.data.records.formats import data_files, find_column, format_of, read_records
-from raytrain.data.records.segment import Segment
-from raytrain.data.schema import Schema
-from raytrain.data.shards import Array, Columns
-from raytrain.data.sources import Source
-from raytrain.data.staging import Staging
+from raytrain.data.prepared.dataset import Dataset
+from raytrain.data.prepared.schema import Schema
+from raytrain.data.prepared.shards import Array, Columns
+from raytrain.data.prepared.staging import Staging
 from raytrain.data.tables.columns import Column, Where
 from raytrain.data.tables.schema import TableSchema
 from raytrain.errors import InputError

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from raytrain.data.schema import Schema
-from raytrain.data.shards import Array, Columns
+from raytrain.data.prepared.schema import Schema
+from raytrain.data.prepared.shards import Array, Columns
 from raytrain.data.tables.columns import Column
 from raytrain.errors import InputError
 

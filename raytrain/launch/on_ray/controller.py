@@ -16,7 +16,7 @@ from ray.train.v2._internal.execution.failure_handling import FailureDecision, F
 from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision, ScalingPolicy
 from ray.train.v2._internal.execution.worker_group import WorkerGroup, state, worker_group
 
-from raytrain.launch.on_ray.board import ControllerNote, Orders
+from raytrain.launch.on_ray.coordinator import ControllerNote, Orders
 
 _EAGER_SECONDS = 1.0  # Orders mostly follow at once, and without them the controller rests before it asks again.
 

@@ -14,8 +14,8 @@ from raytrain.errors import TrainingError
 from raytrain.launch.interrupts import Interrupts
 from raytrain.launch.launcher import Launcher
 from raytrain.launch.on_ray.answers import ANSWERS, UnansweredError, in_background
-from raytrain.launch.on_ray.board import BOARD_VARIABLE, Board, Orders
 from raytrain.launch.on_ray.connection import Connection, connection
+from raytrain.launch.on_ray.coordinator import BOARD_VARIABLE, Board, Orders
 from raytrain.launch.on_ray.log import RayLog
 from raytrain.launch.on_ray.sizing import Sizing, on_this_machine
 from raytrain.launch.slices import Slices, Slicing
@@ -83,9 +83,9 @@ class RayLauncher(Launcher):
         """Ray winds down only when `ready` ends, so that the outcome is recorded and tracked first."""
         import ray
 
+        from raytrain.launch.on_ray.capacity import Vacancies
         from raytrain.launch.on_ray.checking import NodeChecks
         from raytrain.launch.on_ray.supervisor import Supervisor
-        from raytrain.launch.on_ray.vacancies import Vacancies
 
         run, own_node = RunFolder(Location(job.run)), ray.get_runtime_context().get_node_id()
         needs = self._room.needs

@@ -3,7 +3,7 @@
 import os
 
 from raytrain.collector import collector_paused
-from raytrain.launch.on_ray.board import BOARD_VARIABLE
+from raytrain.launch.on_ray.coordinator import BOARD_VARIABLE
 
 if BOARD_VARIABLE not in os.environ:
     with collector_paused():

@@ -10,7 +10,7 @@ from typing import Any
 
 from raytrain.config.data import TokenSettings
 from raytrain.config.settings import Config
-from raytrain.data.staging import Map
+from raytrain.data.prepared.staging import Map
 from raytrain.errors import RaytrainError, TrainingError
 from raytrain.launch.machine import cores
 from raytrain.launch.on_ray.answers import ANSWERS

@@ -6,7 +6,7 @@ from raytrain.config.cluster import ClusterSettings
 from raytrain.errors import TrainingError
 from raytrain.launch.failures import WorkerFailure
 from raytrain.launch.on_ray.answers import ANSWER_SECONDS, UnansweredError
-from raytrain.launch.on_ray.board import News, WorkerNote
+from raytrain.launch.on_ray.coordinator import News, WorkerNote
 
 # Importing, building and loading take this long on a slow machine, however quick the steps are.
 START_SECONDS = 300

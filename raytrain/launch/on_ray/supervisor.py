@@ -12,7 +12,8 @@ import ray
 from raytrain.errors import TrainingError
 from raytrain.launch.interrupts import Interrupts
 from raytrain.launch.on_ray.answers import ANSWERS, UnansweredError
-from raytrain.launch.on_ray.board import Action, News, Orders
+from raytrain.launch.on_ray.capacity import Vacancies
+from raytrain.launch.on_ray.coordinator import Action, News, Orders
 from raytrain.launch.on_ray.needs import Needs
 from raytrain.launch.on_ray.nodes import draining_nodes
 from raytrain.launch.on_ray.recovery import (
@@ -23,7 +24,6 @@ from raytrain.launch.on_ray.recovery import (
     Restarts,
     raise_own_failure,
 )
-from raytrain.launch.on_ray.vacancies import Vacancies
 from raytrain.runs.waiting import WaitingNotice
 from raytrain.tracking.terminal import Terminal
 

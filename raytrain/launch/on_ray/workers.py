@@ -12,12 +12,12 @@ import ray
 from raytrain.engine.job import Job
 from raytrain.engine.link import Link, Request
 from raytrain.launch.failures import WorkerFailure, place_of
-from raytrain.launch.on_ray.board import Orders, WorkerNote
+from raytrain.launch.on_ray.coordinator import Orders, WorkerNote
 from raytrain.launch.on_ray.nodes import node_names
 from raytrain.storage.retries import PATIENCE
 
 if TYPE_CHECKING:
-    from raytrain.engine.group import Group
+    from raytrain.engine.distributed.group import Group
 
 _SECONDS_BETWEEN_NOTES = 0.5  # Each note takes milliseconds from a core, which CPU workers then wait for.
 
@@ -30,7 +30,7 @@ def train_on_worker(arguments: dict[str, Any]) -> None:
     import torch
     from ray.train.torch import get_device
 
-    from raytrain.engine.group import Group
+    from raytrain.engine.distributed.group import Group
     from raytrain.engine.worker import run_attempt
 
     job: Job = arguments["job"]

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from raytrain.modules.credentials import credentials_in
 from raytrain.redaction import holds_credential
+from raytrain.user_code.credentials import credentials_in
 
 _NAMES = GitIgnoreSpec.from_lines(
     [

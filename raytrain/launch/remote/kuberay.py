@@ -11,10 +11,10 @@ from raytrain.config.cluster import ClusterSettings
 from raytrain.config.data import CustomDataSettings
 from raytrain.config.settings import Config
 from raytrain.errors import InputError
-from raytrain.launch.remote.lasting import data_folder, require_lasting
-from raytrain.launch.remote.parcel import CONFIG_FILE, STOP_WAIT_VARIABLE, command, modules, settings_text
+from raytrain.launch.remote.job_bundle import CONFIG_FILE, STOP_WAIT_VARIABLE, command, modules, settings_text
 from raytrain.launch.remote.patching import patched
 from raytrain.launch.remote.pods import FOLDER, Site, head_group, worker_group, workers_in_a_full_pod
+from raytrain.launch.remote.volumes import data_folder, require_lasting
 from raytrain.launch.remote.yaml_text import yaml_text
 from raytrain.launch.slices import Slices
 from raytrain.storage.location import Location

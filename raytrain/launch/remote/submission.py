@@ -15,7 +15,7 @@ from raytrain.config.settings import Config
 from raytrain.errors import InputError, RaytrainError, StorageError, TrainingError
 from raytrain.launch.outputs import require_outside_job_folder
 from raytrain.launch.remote.dashboard import RUN_KEY, Dashboard
-from raytrain.launch.remote.parcel import STOP_WAIT_VARIABLE, command
+from raytrain.launch.remote.job_bundle import STOP_WAIT_VARIABLE, command
 from raytrain.launch.remote.upload import staged
 from raytrain.runs.status import Status
 from raytrain.storage.location import Location

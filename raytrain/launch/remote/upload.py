@@ -13,10 +13,9 @@ from pathspec import GitIgnoreSpec
 from raytrain.config.importing import resolve
 from raytrain.config.section import SettingError
 from raytrain.config.settings import Config
-from raytrain.data.sources import find_sources
+from raytrain.data.files.sources import find_sources
 from raytrain.errors import InputError
-from raytrain.launch.remote.key_files import has_key_name, holds_keys
-from raytrain.launch.remote.parcel import (
+from raytrain.launch.remote.job_bundle import (
     CONFIG_FILE,
     argument_texts,
     is_found_by_the_job,
@@ -24,6 +23,7 @@ from raytrain.launch.remote.parcel import (
     other_inputs,
     settings_text,
 )
+from raytrain.launch.remote.key_files import has_key_name, holds_keys
 from raytrain.storage.disk import files_below
 from raytrain.storage.filesystems import explained
 

@@ -1,0 +1,1 @@
+"""Users' files: finding, downloading, unpacking and decoding them."""

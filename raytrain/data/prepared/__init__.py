@@ -1,0 +1,1 @@
+"""Prepared data: Arrow shards, and the store that holds them."""

@@ -1,0 +1,1 @@
+"""The training state to files, and back."""

@@ -1,0 +1,1 @@
+"""What a run reports: its metrics, how busy its nodes are, and profiles."""

@@ -1,0 +1,1 @@
+"""One update: a batch's slices, their losses, and the optimizer's step."""

@@ -1,0 +1,121 @@
+"""Finds the source files behind a config's `module:name` kinds."""
+
+import ast
+import hashlib
+import importlib.util
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from raytrain.errors import InputError
+from raytrain.user_code.credentials import credentials_in
+
+MAX_BYTES = 8 << 20
+
+_CODING = re.compile(r"\A((?:#.*\n|\n)??[ \t]*#.*?coding[:=][ \t]*)[-\w.]+")
+
+
+class Code(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+    sources: dict[str, str] = {}
+    """Text, by its path below the folder that it is imported from."""
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.sources, sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
+    def top_names(self) -> set[str]:
+        return {path.partition("/")[0].removesuffix(".py") for path in self.sources}
+
+    @property
+    def imported_names(self) -> list[str]:
+        return sorted({name for text in self.sources.values() for name in _imports(text)} - self.top_names)
+
+    def changed_since(self, before: "Code") -> list[str]:
+        paths = self.sources.keys() | before.sources.keys()
+        return sorted(path for path in paths if self.sources.get(path) != before.sources.get(path))
+
+
+def collect(names: Iterable[str], folders: Iterable[str], written: Mapping[str, str]) -> Code:
+    """These modules, and those that they import, as far as they lie in `folders` or are `written` already."""
+    homes, named = [Path(folder) for folder in folders], list(names)
+    waiting = sorted({name.partition(".")[0] for name in named})
+    for name in waiting:
+        if name in sys.stdlib_module_names and _files(name, homes):
+            raise InputError(f"{name}.py has the name of one of Python's own modules. Rename it.")
+    sources: dict[str, str] = {}
+    seen = {"raytrain", *sys.stdlib_module_names}
+    size = 0
+    while waiting:
+        if (name := waiting.pop()) in seen:
+            continue
+        seen.add(name)
+        files = _files(name, homes)
+        if (size := size + sum(file.stat().st_size for file in files.values())) > MAX_BYTES:
+            raise InputError(
+                f"With {name}, the modules that the config uses take over {MAX_BYTES >> 20} MiB, which is too much to "
+                "keep in a run. Install it as a package on every node, and run from another folder."
+            )
+        own = {path: text for path, text in written.items() if path == f"{name}.py"}
+        found = own or {path: _read(file) for path, file in files.items()}
+        sources |= found
+        waiting += [imported for text in found.values() for imported in _imports(text)]
+    needed = {path: text for path, text in sources.items() if not _is_idle_credential(path, sources, named)}
+    return Code(sources=dict(sorted(needed.items())))
+
+
+def _is_idle_credential(path: str, sources: Mapping[str, str], named: list[str]) -> bool:
+    """A package's file that holds a key is left out if no other module so much as mentions it."""
+    if "/" not in path or path.endswith("/__init__.py") or not credentials_in(sources[path]):
+        return False
+    others = [*named, *(text for other, text in sources.items() if other != path)]
+    return not any(re.search(rf"\b{Path(path).stem}\b", text) for text in others)
+
+
+def _files(name: str, homes: list[Path]) -> dict[str, Path]:
+    """A package is taken whole, since it may choose among its modules as it runs."""
+    for home in homes if name.isidentifier() else ():
+        package = home / name
+        if not (package / "__init__.py").is_file() and (home / f"{name}.py").is_file():
+            return {f"{name}.py": home / f"{name}.py"}
+        if (package / "__init__.py").is_file() or (package.is_dir() and not _is_installed(name)):
+            paths = (file.relative_to(home) for file in package.rglob("*.py") if file.is_file())
+            importable = [path for path in paths if all(map(str.isidentifier, path.with_suffix("").parts))]
+            if importable:
+                return {path.as_posix(): home / path for path in importable}
+    return {}
+
+
+def _is_installed(name: str) -> bool:
+    """Python prefers a module anywhere on its path to a folder without an __init__.py."""
+    spec = PathFinder.find_spec(name)
+    return spec is not None and spec.origin is not None
+
+
+def _read(file: Path) -> str:
+    try:
+        # Every copy is written as UTF-8, and must not declare anything else.
+        return _CODING.sub(r"\1utf-8", importlib.util.decode_source(file.read_bytes()))
+    except (OSError, SyntaxError, UnicodeDecodeError) as error:
+        raise InputError(f"Cannot read {file}: {error}. Save it as UTF-8, where you may read it.") from None
+
+
+def _imports(text: str) -> Iterator[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(text)))
+    except (SyntaxError, ValueError):
+        return  # Importing it will say where.
+    for node in nodes:
+        match node:
+            case ast.Import():
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            case ast.ImportFrom(module=str(module), level=0):
+                yield module.partition(".")[0]
+            case ast.Call(args=[ast.Constant(value=str(module)), *_]) if "import" in ast.unparse(node.func):
+                yield module.partition(".")[0]
