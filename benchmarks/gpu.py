@@ -25,7 +25,7 @@ import numpy as np
 import torch
 from throughput import PEERS, WORKLOADS, Contest, Result, Workload, spread
 
-from raytrain.engine.peaks import peak_flops
+from raytrain.engine.monitoring.reporting import peak_flops
 
 GPT2_VOCABULARY = 50_257
 # Made-up words stand in for GPT-2's tokens. Its slices are as shipped, and its batch is an eighth.

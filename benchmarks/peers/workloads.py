@@ -21,7 +21,7 @@ class Workload(nn.Module):
         self.job, self.tuned, self.Linear = job, job["tuned"], nn.Linear
         self.fused = {"fused": True} if self.tuned else {}
         if self.tuned:
-            from raytrain.engine.allocator import keep_freed_memory
+            from raytrain.engine.runtime import keep_freed_memory
             from raytrain.models.kernels import Linear
 
             self.Linear = Linear

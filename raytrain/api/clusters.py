@@ -9,8 +9,7 @@ from typing import Any
 from raytrain.config.loading import ConfigSource, load_config
 from raytrain.config.origins import Origins
 from raytrain.config.parsing import Override, parse_file
-from raytrain.launch.remote.kuberay import manifests
-from raytrain.launch.remote.patching import patched
+from raytrain.launch.remote.kuberay import manifests, patched
 from raytrain.launch.remote.pods import Site
 from raytrain.launch.remote.submission import Submitted, submit_job
 from raytrain.launch.remote.yaml_text import yaml_text

@@ -29,8 +29,8 @@ def prepare(config: ConfigSource, *overrides: Override, quiet: bool = False) -> 
     """Turns the config's data files into shards, unless that has been done, and describes them."""
     settings = load_config(config, overrides)
     from raytrain.data.prepared.store import DataStore
-    from raytrain.launch.job_folder import with_lasting_output
     from raytrain.launch.on_ray.preparing import parallel_map
+    from raytrain.launch.outputs import with_lasting_output
 
     note = Terminal(quiet).note
     settings = with_lasting_output(settings, note, needs_run=False)

@@ -12,10 +12,10 @@ from raytrain.config.importing import construct
 from raytrain.config.section import Choice, SettingError, suggestion
 from raytrain.config.settings import Config
 from raytrain.data.batches.base import Batches
+from raytrain.data.batches.rows import WeightedRows, row_weights
 from raytrain.data.images.schema import ImageSchema
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.schema import Schema
-from raytrain.data.sampling import WeightedRows, row_weights
 from raytrain.engine.out_of_memory import is_out_of_memory
 from raytrain.optim.optimizer import Optimizer, Parameters
 from raytrain.optim.schedules import Span

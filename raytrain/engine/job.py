@@ -1,6 +1,9 @@
 """What a driver hands to its workers."""
 
-from typing import Any
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -28,3 +31,15 @@ class Job(Record):
     code: Code = Field(Code(), repr=False)
     initial: dict[str, StoredFile] = {}
     """The files that `init` has put in the run folder."""
+
+
+Request = Literal["stop", "regroup"]
+
+
+@dataclass(frozen=True)
+class Link:
+    request: Callable[[], Request | None] = lambda: None
+    """Both save at the next step. After `regroup` the run goes on with other workers, so it records no outcome."""
+    node: str = field(default_factory=platform.node)
+    reason: str | None = None
+    """Why the workers before these ended."""

@@ -1,6 +1,7 @@
 """How this process computes: threads, precision and determinism."""
 
 import contextlib
+import ctypes
 import os
 import platform
 from collections.abc import Iterator
@@ -107,3 +108,15 @@ def _processor() -> str:
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
+
+
+def keep_freed_memory() -> None:
+    """It lasts as long as the process. A user's own settings for malloc are left alone."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        option = ctypes.CDLL(None).mallopt
+        option(_MMAP_THRESHOLD, 32 << 20)  # The most that it accepts.
+        option(_TRIM_THRESHOLD, 1 << 30)
+        option(_TOP_PAD, 64 << 20)  # A thread's heaps have this size, and an empty one is kept only with such a pad.

@@ -10,15 +10,13 @@ import torch
 
 from raytrain.config.settings import Config, show
 from raytrain.data.prepared.dataset import Dataset
-from raytrain.engine.allocator import keep_freed_memory
 from raytrain.engine.assembly import Blueprint, assemble
 from raytrain.engine.checkpoint.state import TrainingState
 from raytrain.engine.distributed.group import Group
-from raytrain.engine.job import Job
-from raytrain.engine.link import Link
+from raytrain.engine.job import Job, Link
 from raytrain.engine.loop import Loop
 from raytrain.engine.monitoring.system import Census
-from raytrain.engine.runtime import Runtime
+from raytrain.engine.runtime import Runtime, keep_freed_memory
 from raytrain.errors import InputError
 from raytrain.runs.attempts import AttemptRecord, Ending
 from raytrain.runs.checkpoints import Checkpoint

@@ -11,9 +11,9 @@ from raytrain.engine.job import Job
 from raytrain.errors import Interrupted, RaytrainError, StorageError
 from raytrain.launch.in_process import LocalLauncher, TorchrunLauncher
 from raytrain.launch.interrupts import Interrupts
-from raytrain.launch.job_folder import with_lasting_output
 from raytrain.launch.launcher import Launcher
 from raytrain.launch.on_ray.launcher import RayLauncher
+from raytrain.launch.outputs import with_lasting_output
 from raytrain.launch.planning import planned
 from raytrain.launch.stopping import stoppable
 from raytrain.runs.attempts import Ending

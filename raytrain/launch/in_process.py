@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from raytrain.collector import collector_paused
 from raytrain.config.settings import Config
-from raytrain.engine.job import Job
-from raytrain.engine.link import Link
+from raytrain.engine.job import Job, Link
 from raytrain.launch.failures import WorkerFailure
 from raytrain.launch.interrupts import Interrupts
 from raytrain.launch.launcher import Launcher

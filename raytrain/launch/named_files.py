@@ -15,10 +15,9 @@ from raytrain.config.section import Custom, SettingError
 from raytrain.config.settings import Config
 from raytrain.data.files.sources import find_sources
 from raytrain.errors import InputError
-from raytrain.launch.changes import NEW_RUN, describe
 from raytrain.launch.remote.job_bundle import other_inputs
 from raytrain.launch.remote.key_files import holds_keys
-from raytrain.launch.resume import History
+from raytrain.launch.resume import NEW_RUN, History, describe
 from raytrain.runs.folder import NamedFiles, RunFolder
 
 # For each path. Every launch reads this much.

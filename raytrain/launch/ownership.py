@@ -5,8 +5,7 @@ import os
 from raytrain.config.comparing import differences, scoring_changes
 from raytrain.config.settings import Config
 from raytrain.errors import InputError
-from raytrain.launch.changes import describe, training_changes, ways_on
-from raytrain.launch.resume import History
+from raytrain.launch.resume import History, describe, training_changes, ways_on
 from raytrain.runs.folder import RunFolder
 
 _CHOOSING = ("eval.metric", "eval.mode", "eval.splits", "eval.final_splits")

@@ -13,14 +13,21 @@ from raytrain.config.section import Custom
 from raytrain.config.settings import Config
 from raytrain.data.prepared.store import READER_VERSION, DataStore, Prepared
 from raytrain.engine.job import Job
-from raytrain.launch.changes import describe, require_resumable, training_changes
-from raytrain.launch.job_folder import as_workers_see, job_folder
 from raytrain.launch.named_files import named_files, require_same_files
 from raytrain.launch.on_ray.preparing import parallel_map
+from raytrain.launch.outputs import as_workers_see, job_folder
 from raytrain.launch.ownership import config_file, require_own_run, require_same_code, require_same_result
 from raytrain.launch.preflight import Rehearsal, rehearse
-from raytrain.launch.resume import History, Saved, is_finished, read_history
-from raytrain.launch.run_data import run_data
+from raytrain.launch.resume import (
+    History,
+    Saved,
+    describe,
+    is_finished,
+    read_history,
+    require_resumable,
+    run_data,
+    training_changes,
+)
 from raytrain.launch.slices import Slices, Slicing
 from raytrain.runs.attempts import DataOrigin
 from raytrain.runs.code import keep_code, require_keepable

@@ -3,18 +3,25 @@
 import ast
 import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from raytrain.config.checking import check_stored
-from raytrain.config.settings import Config
+from raytrain.config.comparing import Changes, differences
+from raytrain.config.data import SPLITS, STORAGE_KEYS
+from raytrain.config.section import Custom
+from raytrain.config.settings import Config, show
+from raytrain.data.files.sources import WEB
+from raytrain.data.prepared.store import READER_VERSION, DataStore, Prepared
 from raytrain.engine.progress import STATE_FILE, Progress
-from raytrain.errors import InputError
+from raytrain.errors import InputError, StorageError
 from raytrain.runs.attempts import AttemptRecord
 from raytrain.runs.code import CODE_FILE, CodeRecord
 from raytrain.runs.folder import RunFolder, RunRecord
 from raytrain.runs.waiting import Waiting
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError
+from raytrain.tracking.terminal import Terminal
 from raytrain.user_code.code import Code
 
 
@@ -104,3 +111,104 @@ def is_finished(config: Config, run: RunFolder, batches_per_step: int) -> bool:
         return progress.last_step(config, batches_per_step) == progress.step and bool(run.checkpoints.load(name))
     except DamagedError:
         return False
+
+
+_FIXED = ("model.", "data.", "train.batch_size", "run.seed", "init.")
+# A Dataset's arguments often hold a path, which differs on another machine.
+_GUARDED = ("optimizer.", "task.", "data.args.", *(f"data.{split}." for split in SPLITS))
+# The splits may be named differently, as long as their content is the same. That is checked by fingerprint.
+_FREE = (*(f"data.{key}" for key in (*STORAGE_KEYS, *SPLITS)), "task.sample_tokens")
+
+NEW_RUN = "Use a new run.dir, or pass --fresh to set the old run aside."
+
+
+def ways_on(run: RunFolder) -> str:
+    return f"{NEW_RUN} A new run can start from its weights, with init.source={run}."
+
+
+def describe(run: RunFolder, changes: Changes) -> str:
+    return "\n".join(
+        f"{run} was trained with {key}={show(old)}, and this config says {show(new)}."
+        for key, (old, new) in changes.items()
+    )
+
+
+def training_changes(old: Config, new: Config) -> Changes:
+    """The changes that make a different model."""
+    changes = differences(old, new)
+    if not new.init.source and not new.init.vectors:  # It has done its work.
+        changes = {key: pair for key, pair in changes.items() if not key.startswith("init.")}
+    return {key: pair for key, pair in changes.items() if key.startswith(_FIXED + _GUARDED) and key not in _FREE}
+
+
+def require_resumable(run: RunFolder, old: Config, new: Config, allow_change: bool) -> None:
+    changes = training_changes(old, new)
+    if fixed := {key: pair for key, pair in changes.items() if not key.startswith(_GUARDED)}:
+        is_about_init = any(key.startswith("init.") for key in fixed)
+        raise InputError(f"{describe(run, fixed)} {NEW_RUN if is_about_init else ways_on(run)}")
+    if changes and not allow_change:
+        raise InputError(
+            f"{describe(run, changes)} To compare settings, give each a run.dir of its own. "
+            "To go on with this run under the new ones, pass --allow-change."
+        )
+
+
+@dataclass(frozen=True)
+class _Sources:
+    """What has become of a run's source files."""
+
+    stamp: str | None
+    """The newest that is known to stand for the run's data."""
+    change: str | None = None
+
+
+@contextlib.contextmanager
+def run_data(
+    config: Config, run: RunFolder, history: History | None, store: DataStore, terminal: Terminal
+) -> Iterator[Prepared]:
+    """An interrupted run goes on with the data that it began on. A finished one stands only for unchanged files."""
+    changes = differences(history.config, config) if history else {}
+    renamed = {key: pair for key, pair in changes.items() if key.removeprefix("data.") in SPLITS}
+    if history and not renamed:
+        elsewhere = [Location(history.last.data.location)] if history.last else []
+        if dataset := store.find(history.record.fingerprint, *elsewhere):
+            sources = _examine(config, history, store, terminal)
+            if sources.change and history.has_ended:
+                raise InputError(f"{run} has finished, and its data files {sources.change}. {ways_on(run)}")
+            if sources.change:
+                terminal.warn(f"The data files {sources.change}. {run} goes on with the data that it began on.")
+            yield Prepared(dataset, sources.stamp)
+            return
+    with store.staged() as data:
+        if history and data.dataset.fingerprint != history.record.fingerprint:
+            raise InputError(f"{describe(run, renamed) or _lost(run, store)} The data is not the same. {NEW_RUN}")
+        yield data
+
+
+def _examine(config: Config, history: History, store: DataStore, terminal: Terminal) -> _Sources:
+    """Sources that are gone are no change: a run may have moved without them. Nothing slow holds up a resume."""
+    known = history.last.data.stamp if history.last else None
+    names = [name for listed in config.data.sources().values() for name in listed]
+    if not history.has_ended and (isinstance(config.data, Custom) or any(name.startswith(WEB) for name in names)):
+        return _Sources(known)
+    try:
+        if known and store.stamp() == known:
+            return _Sources(known)
+        if history.has_ended or not store.is_large():
+            # Files that were only copied or touched have a new stamp and the old content.
+            with store.staged() as current:
+                if current.dataset.fingerprint == history.record.fingerprint:
+                    return _Sources(current.stamp)
+            if history.record.reader_version == READER_VERSION:
+                return _Sources(known, "have changed")
+    except StorageError as error:
+        terminal.warn(f"The data files cannot be checked, so the run keeps the data that it began on. {error}")
+        return _Sources(known)
+    except InputError:
+        pass
+    # The rows cannot be compared, or another release read them. That leaves the files' times.
+    return _Sources(known, "have been changed or copied" if store.was_written_since(history.record.created) else None)
+
+
+def _lost(run: RunFolder, store: DataStore) -> str:
+    return f"The prepared data of {run} is not in {store.location} (data.dir), and its files now give other rows."

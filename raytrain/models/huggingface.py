@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from raytrain.config.models import HuggingFaceSettings
 from raytrain.config.section import SettingError, suggestion
-from raytrain.data.hub import json_file, name_and_revision, unreachable
+from raytrain.data.files.downloads import json_file, name_and_revision, unreachable
 from raytrain.data.images.schema import ImageSchema
 from raytrain.data.prepared.schema import Schema
 from raytrain.data.text.tokenizers.base import Tokenizer

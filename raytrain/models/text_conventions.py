@@ -3,7 +3,7 @@
 from typing import Any
 
 from raytrain.config.models import HuggingFaceSettings
-from raytrain.data.hub import json_file, model_file, name_and_revision, unreachable
+from raytrain.data.files.downloads import json_file, model_file, name_and_revision, unreachable
 from raytrain.data.text.tokenizers.base import Tokenizer
 from raytrain.data.text.tokenizers.subword import SubwordTokenizer
 from raytrain.models.transformers_import import quiet_transformers

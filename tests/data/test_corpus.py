@@ -26,10 +26,10 @@ from hypothesis import strategies as st
 
 import raytrain
 from raytrain.config.data import TokenSettings
-from raytrain.data.digests import Digest
 from raytrain.data.files import decoding as text_module
 from raytrain.data.files.sources import find_sources
 from raytrain.data.prepared.dataset import Dataset
+from raytrain.data.prepared.shards import Digest
 from raytrain.data.text import work
 from raytrain.data.text.parts import whole
 from raytrain.data.text.tokenizers.byte import ByteTokenizer

@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 import raytrain
-from raytrain.data.hub import model_file
+from raytrain.data.files.downloads import model_file
 from tests.support.images import IMAGES
 from tests.support.pretrained import write_image_model
 from tests.support.runs import train
@@ -69,7 +69,8 @@ class Mirror(http.server.BaseHTTPRequestHandler):
 
 
 def test_a_mirrors_bare_404_means_absent_only_for_a_file_that_it_does_not_list(workspace):
-    script = "from raytrain.data.hub import model_file as f; print(f('a/b', 'no.json')); f('a/b', 'tokenizer.json')"
+    script = "from raytrain.data.files.downloads import model_file as f\n"
+    script += "print(f('a/b', 'no.json')); f('a/b', 'tokenizer.json')"
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         variables = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}

@@ -14,12 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode, _FlopCounterMode
 
 import raytrain
+from raytrain.engine.checkpoint.weights import TensorFile
 from raytrain.engine.loop import Loop
-from raytrain.engine.loss_scale import LossScale
 from raytrain.engine.monitoring import reporting
-from raytrain.engine.peaks import peak_of
+from raytrain.engine.monitoring.reporting import peak_of
 from raytrain.engine.step.activation_checkpointing import recompute_blocks
-from raytrain.engine.tensor_file import TensorFile
+from raytrain.engine.step.nonfinite import LossScale
 from tests.support.images import IMAGES, image_slice, image_task
 from tests.support.ranks import KillAfter, finish_on, require_same_bits, train_on
 from tests.support.runs import LSTM, TRANSFORMER, curve, entries, stored, train, warnings
@@ -88,7 +88,7 @@ def test_fp16_follows_fp32_and_resumes_with_its_scale(monkeypatch):
     require_same_bits(settings)
     for name in ("train/loss", "train/grad_norm"):
         assert curve(name)[2] == pytest.approx(curve(name, "whole")[2], rel=0.01)
-    monkeypatch.setattr("raytrain.engine.loss_scale._FIRST", 2.0**16)
+    monkeypatch.setattr("raytrain.engine.step.nonfinite._FIRST", 2.0**16)
     unbroken = train(settings, "run.dir=overflowing")
     train(settings, "run.dir=stopped", "train.steps=12")
     assert train(settings, "run.dir=stopped").weights_sha256 == unbroken.weights_sha256

@@ -4,7 +4,7 @@ import pytest
 
 from raytrain.config.loading import load_config
 from raytrain.engine.distributed.group import Group
-from raytrain.engine.link import Link
+from raytrain.engine.job import Link
 from raytrain.engine.worker import run_attempt
 from raytrain.launch.node_checks import problem_here, versions
 from raytrain.launch.planning import planned

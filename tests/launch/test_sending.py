@@ -8,7 +8,7 @@ import pytest
 
 import raytrain
 from raytrain.config.loading import load_config, shipped_configs
-from raytrain.launch.job_folder import as_workers_see, with_lasting_output
+from raytrain.launch.outputs import as_workers_see, with_lasting_output
 from raytrain.launch.remote.job_bundle import CONFIG_FILE, settings_text
 from raytrain.launch.remote.upload import staged
 from tests.support.runs import LSTM, snapshot, train

@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 
 from raytrain.config.section import SettingError
-from raytrain.data.files.sources import Files, Source
-from raytrain.data.split_names import splits_among
+from raytrain.data.files.sources import Files, Source, splits_among
 
 NOT_HELD_OUT = "data.{} is the training file, so its figures are not of held-out data."
 _ARCHIVES = (".npz", ".tar", ".tar.gz", ".tgz")

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raytrain.config.data import ImageSettings
-from raytrain.data.files.sources import Source
+from raytrain.data.files.sources import Source, own_names
 from raytrain.data.images.pixels import Picture
 from raytrain.data.labels import as_name
-from raytrain.data.split_names import own_names
 from raytrain.errors import InputError
 
 Label = int | str

@@ -4,9 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from raytrain.data.files.sources import Source
+from raytrain.data.files.sources import Source, split_of
 from raytrain.data.images.examples import Example, Reading, as_label
-from raytrain.data.split_names import split_of
 from raytrain.errors import InputError
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from raytrain.config.data import ImageSettings
 from raytrain.data.files.records.segment import Segment
 from raytrain.data.files.records.separated import read_rows
-from raytrain.data.files.sources import Source, find_sources
+from raytrain.data.files.sources import Source, find_sources, split_of
 from raytrain.data.images.examples import (
     IMAGE_COLUMNS,
     LABEL_COLUMNS,
@@ -19,7 +19,6 @@ from raytrain.data.images.examples import (
     known_columns,
 )
 from raytrain.data.images.pixels import SUFFIXES
-from raytrain.data.split_names import split_of
 from raytrain.errors import InputError
 from raytrain.storage.location import Location
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from raytrain.data.files.npz_arrays import read_array
-from raytrain.data.files.sources import Source
+from raytrain.data.files.sources import Source, split_of
 from raytrain.data.images.examples import (
     IMAGE_COLUMNS,
     LABEL_COLUMNS,
@@ -17,7 +17,6 @@ from raytrain.data.images.examples import (
 )
 from raytrain.data.images.pixels import MAX_PIXELS
 from raytrain.data.prepared.shards import Array
-from raytrain.data.split_names import split_of
 from raytrain.errors import InputError
 
 

@@ -1,16 +1,37 @@
 """Arrow IPC shards. Each is one record batch, so that a column maps to an array without a copy."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from raytrain.data.digests import Digest
 from raytrain.data.prepared.manifest import Shard
 from raytrain.storage.location import Location
+
+_PRIME = 0xD1B54A32D192ED038CB92BA72F3D8EEB
+_STEP = 1 << 20
+
+
+class Digest(NamedTuple):
+    value: int = 0
+    length: int = 0
+
+    @classmethod
+    def of(cls, content: memoryview) -> "Digest":
+        steps = (content[start : start + _STEP] for start in range(0, len(content), _STEP))
+        return cls.joined(cls(int.from_bytes(step) % _PRIME, len(step)) for step in steps)
+
+    @classmethod
+    def joined(cls, parts: Iterable["Digest"]) -> "Digest":
+        value = length = 0
+        for part in parts:
+            value, length = (value * pow(256, part.length, _PRIME) + part.value) % _PRIME, length + part.length
+        return cls(value, length)
+
 
 Array = NDArray[Any]
 Columns = dict[str, Array]

@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raytrain.data.digests import Digest
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.manifest import MANIFEST, DataManifest, Shard, SplitManifest
 from raytrain.data.prepared.schema import SCHEMA_FILE, Schema
-from raytrain.data.prepared.shards import ShardWriter, WrittenShard
+from raytrain.data.prepared.shards import Digest, ShardWriter, WrittenShard
 from raytrain.storage.location import Location
 
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]

@@ -14,6 +14,7 @@ from raytrain.data.prepared.schema import SCHEMA_FILE, Schema
 from raytrain.engine.checkpoint.weights import (
     AVERAGE_FILE,
     MODEL_FILE,
+    TensorFile,
     Tensors,
     aliases,
     load_weights,
@@ -23,7 +24,6 @@ from raytrain.engine.checkpoint.weights import (
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.progress import ARCHITECTURE_FILE, CONFIG_FILE, STATE_FILE, Progress
 from raytrain.engine.step.update import Updater
-from raytrain.engine.tensor_file import TensorFile
 from raytrain.runs.checkpoints import Contents, Manifest
 from raytrain.runs.code import CODE_FILE, CodeRecord
 from raytrain.user_code.code import Code

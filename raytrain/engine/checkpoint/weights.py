@@ -1,6 +1,7 @@
 """A model's tensors: loading them, laying averages over them, and naming them by a digest."""
 
 import contextlib
+import functools
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
@@ -63,3 +64,42 @@ def weights_sha256(weights: Tensors) -> str:
         digest.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
         digest.update(tensor.flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+_ALIGNMENT = 8
+
+
+class TensorFile:
+    """The memory is kept for the next save: fresh pages take several times as long to fill."""
+
+    def __init__(self) -> None:
+        self.content, self._header = bytearray(), b""
+        self.tensors: Tensors = {}
+        """Views of the content."""
+
+    def fill(self, tensors: Tensors) -> None:
+        # The widest types come first, so that every tensor is aligned.
+        names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
+        entries, places, end = {}, {}, 0
+        for name in names:
+            start, end = places[name] = end, end + tensors[name].nbytes
+            dtype, shape = _type_name(tensors[name].dtype), list(tensors[name].shape)
+            entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+        header = json.dumps(entries, separators=(",", ":")).encode()
+        header += b" " * (-len(header) % _ALIGNMENT)
+        if (header := len(header).to_bytes(8, "little") + header) != self._header:
+            self.content, self._header = bytearray(len(header) + end), header
+            self.content[: len(header)] = header
+            body = torch.frombuffer(self.content, dtype=torch.uint8)[len(header) :]
+            self.tensors = {
+                name: body[slice(*places[name])].view(tensors[name].dtype).view(tensors[name].shape) for name in names
+            }
+        for name in names:
+            self.tensors[name].copy_(tensors[name].detach())
+
+
+@functools.cache
+def _type_name(dtype: torch.dtype) -> str:
+    sample = safetensors.torch.save({"one": torch.zeros(1, dtype=dtype)})
+    ((_, described),) = safetensors.deserialize(sample)  # type: ignore[no-untyped-call]
+    return str(described["dtype"])

@@ -10,16 +10,14 @@ from raytrain.config.importing import construct
 from raytrain.config.settings import Config
 from raytrain.engine.building import build_optimizer
 from raytrain.engine.distributed.gradient_sync import LocalSum, gradient_sum
-from raytrain.engine.distributed.group import Group
+from raytrain.engine.distributed.group import Flat, Group, flattened, overwrite
 from raytrain.engine.distributed.optimizer_sharding import Shards
-from raytrain.engine.flat import Flat, flattened, overwrite
-from raytrain.engine.loss_scale import LossScale
 from raytrain.engine.runtime import Runtime
 from raytrain.engine.step.carry import Carry
 from raytrain.engine.step.compiling import compiled
-from raytrain.engine.step.feed import Batch
+from raytrain.engine.step.feed import Batch, on_device
+from raytrain.engine.step.nonfinite import LossScale
 from raytrain.engine.step.sums import COUNT, Sums, terms_of
-from raytrain.engine.transfer import on_device
 from raytrain.optim.averaging import Average
 from raytrain.optim.freezing import Freezer
 from raytrain.optim.schedules import Span

@@ -1,14 +1,22 @@
 """Runs the checks before step 1 on each node, once, and before any worker is placed there."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raytrain.engine.job import Job
 from raytrain.launch.node_checks import problem_here, versions
 from raytrain.launch.on_ray.answers import ANSWERS
-from raytrain.launch.on_ray.room import Place
+
+
+@dataclass(frozen=True)
+class Place:
+    node_id: str
+    group: PlacementGroup
+    index: int
 
 
 class NodeChecks:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from raytrain.config.cluster import ClusterSettings
 from raytrain.errors import InputError
 from raytrain.launch.machine import unusable_gpus
+from raytrain.launch.on_ray.capacity import Room
 from raytrain.launch.on_ray.nodes import has_node_groups, node_resources, taken_gpus
-from raytrain.launch.on_ray.room import Room
 from raytrain.launch.on_ray.sizing import Sizing
 from raytrain.launch.slices import Slices, Slicing, idle_workers
 from raytrain.tracking.terminal import Terminal

@@ -25,7 +25,7 @@ from raytrain.storage.location import Location
 from raytrain.tracking.terminal import Terminal
 
 if TYPE_CHECKING:
-    from raytrain.launch.on_ray.room import Room
+    from raytrain.launch.on_ray.capacity import Room
     from raytrain.launch.on_ray.trainer import DirectedTrainer
 
 _WIND_DOWN_SECONDS = 15
@@ -66,7 +66,7 @@ class RayLauncher(Launcher):
             self.terminal.waiting(self._connection.activity)
             # Imported before any other thread starts: two threads that import at once can break each other.
             with collector_paused():
-                from raytrain.launch.on_ray import first_room, room, supervisor, trainer, workers  # noqa: F401
+                from raytrain.launch.on_ray import capacity, first_room, supervisor, trainer, workers  # noqa: F401
 
             self._connection.connect()
             self.interrupts.install()  # ray.init has replaced the handler for SIGTERM.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from raytrain.config.cluster import MAX_WORKERS, ClusterSettings, sharers
 from raytrain.errors import InputError
 from raytrain.launch.machine import cores, usable_gpus
-from raytrain.launch.on_ray.needs import TYPE_PREFIX, Needs, Resources
+from raytrain.launch.on_ray.nodes import TYPE_PREFIX, Needs, Resources
 from raytrain.launch.slices import Slices, Slicing, gpus_turned_off, idle_devices
 from raytrain.tracking.formatting import counted
 

@@ -14,8 +14,7 @@ from raytrain.launch.interrupts import Interrupts
 from raytrain.launch.on_ray.answers import ANSWERS, UnansweredError
 from raytrain.launch.on_ray.capacity import Vacancies
 from raytrain.launch.on_ray.coordinator import Action, News, Orders
-from raytrain.launch.on_ray.needs import Needs
-from raytrain.launch.on_ray.nodes import draining_nodes
+from raytrain.launch.on_ray.nodes import Needs, draining_nodes
 from raytrain.launch.on_ray.recovery import (
     SILENT_SECONDS,
     START_SECONDS,

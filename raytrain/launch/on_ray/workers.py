@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from raytrain.engine.job import Job
-from raytrain.engine.link import Link, Request
+from raytrain.engine.job import Job, Link, Request
 from raytrain.launch.failures import WorkerFailure, place_of
 from raytrain.launch.on_ray.coordinator import Orders, WorkerNote
 from raytrain.launch.on_ray.nodes import node_names

@@ -40,7 +40,7 @@ if "PRETEND_AUTOSCALER_DEFAULTS" in os.environ:
 if "PRETEND_RAY_FINDS" in os.environ:
     PATCHES["ray._private.accelerators.nvidia_gpu"] = ray_finds
 if "PRETEND_USABLE_GPUS" in os.environ:
-    PATCHES |= {"raytrain.launch.machine": torch_has, "raytrain.launch.on_ray.needs": over_gloo}
+    PATCHES |= {"raytrain.launch.machine": torch_has, "raytrain.launch.on_ray.nodes": over_gloo}
     PATCHES["ray.train.torch"] = on_the_cpu
 
 

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from raytrain.config.formats import FORMATS
 from raytrain.config.importing import resolve
 from raytrain.data.files.records.segment import Choose, Record, Reject, Segment
-from raytrain.data.files.sources import Source
+from raytrain.data.files.sources import Source, own_names
 from raytrain.data.files.streams import packed_suffix
-from raytrain.data.split_names import own_names
 
 Reader = Callable[[Segment, Choose, Reject], Iterator[Record]]
 

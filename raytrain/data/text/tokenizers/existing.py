@@ -5,8 +5,8 @@ from typing import Any
 
 from raytrain.config.data import FITTED_TOKENIZERS, TokenSettings
 from raytrain.config.section import SettingError, suggestion
+from raytrain.data.files.downloads import model_file
 from raytrain.data.files.sources import Source
-from raytrain.data.hub import model_file
 from raytrain.data.prepared.schema import SCHEMA_FILE, parse_schema
 from raytrain.data.text.tokenizers.base import Tokenizer
 from raytrain.data.text.tokenizers.subword import SubwordTokenizer
