@@ -21,8 +21,8 @@ def check(config: ConfigSource, *overrides: Override, steps: int = 6, quiet: boo
     if steps < 2:
         raise InputError(f"--steps cannot be {steps}. Use 2 or more.")
     with planned(settings, terminal, trial=True) as plan:
-        from raytrain.engine.assembly import Blueprint
-        from raytrain.engine.dry_run import trial_run
+        from raytrain.engine.assembly import TrainingSpec
+        from raytrain.engine.dry_run import dry_run
         from raytrain.engine.runtime import Runtime, local_device
 
         workers, slices = _workers_here(settings, plan.slicing)
@@ -35,13 +35,13 @@ def check(config: ConfigSource, *overrides: Override, steps: int = 6, quiet: boo
         runtime = Runtime.of(settings, local_device(settings.model_copy(update={"cluster": here})))
         device = "GPU" if runtime.device.type == "cuda" else "CPU"
         terminal.note(f"Trying {steps} steps, a save and a restore on this machine's {device}...")
-        blueprint = Blueprint(settings, plan.data.dataset, plan.code, slices.size, plan.rehearsal.steps)
+        blueprint = TrainingSpec(settings, plan.data.dataset, plan.code, slices.size, plan.preflight.steps)
         try:
             with runtime.applied():
-                found = trial_run(blueprint, plan.rehearsal.initial, runtime, steps)
+                found = dry_run(blueprint, plan.preflight.initial, runtime, steps)
         except Exception as error:
             raise WorkerFailure.of(error, "The check").as_error() from error
-    to_do = plan.rehearsal.steps - found.first_step
+    to_do = plan.preflight.steps - found.first_step
     share = math.ceil(slices.count / workers) / slices.count
     evaluations = max(1, to_do // (settings.eval.every_steps or found.steps_per_epoch))
     return {
@@ -50,7 +50,7 @@ def check(config: ConfigSource, *overrides: Override, steps: int = 6, quiet: boo
         "exact": runtime.exact,
         "device": runtime.device.type,
         "workers": workers,
-        "steps": plan.rehearsal.steps,
+        "steps": plan.preflight.steps,
         "expected_seconds": to_do * found.step_seconds * share
         + evaluations * (found.evaluation_seconds or 0) / workers,
     }

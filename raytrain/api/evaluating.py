@@ -9,7 +9,7 @@ from raytrain.config.parsing import Override, parse_overrides
 from raytrain.data.batches.base import LaneSizes
 from raytrain.engine.checkpoint.trained import Trained, open_trained
 from raytrain.engine.distributed.group import Group
-from raytrain.engine.evaluation import Evaluator, Trial
+from raytrain.engine.evaluation import EvalSplit, Evaluator
 from raytrain.launch.failures import WorkerFailure
 from raytrain.launch.scored_data import scored_data
 from raytrain.runs.folder import RunFolder
@@ -38,7 +38,7 @@ def evaluate(
         slice_size = config.train.micro_batch_size or (newest[1].slice_size if newest else config.train.batch_size)
         sizes = LaneSizes(config.train.batch_size, slice_size, config.eval.max_batches)
         with scored_data(folder, trained, split, split in named, terminal.note) as dataset, trained.runtime.applied():
-            trial = Trial(
+            trial = EvalSplit(
                 split, trained.task.lanes(dataset.splits[split], sizes), loaders_for(config, dataset, [split])[split]
             )
             evaluator = Evaluator(

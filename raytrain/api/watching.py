@@ -20,7 +20,7 @@ from raytrain.runs.journal import JournalReader
 from raytrain.runs.status import Status, read_status
 from raytrain.runs.verifying import verify_run
 from raytrain.storage.location import Location
-from raytrain.storage.retries import PATIENCE
+from raytrain.storage.retries import RETRY_POLICY
 from raytrain.tracking.address import TrackingAddress
 from raytrain.tracking.delivery import deliver_all
 from raytrain.tracking.terminal import Terminal
@@ -38,7 +38,7 @@ def status(run: str | os.PathLike[str], follow: bool = False) -> Status:
         return current
     terminal, journal = Terminal(), JournalReader(folder, max(1, current.attempts))
     seen_running = time.monotonic()
-    with terminal.live(), PATIENCE.lasting(_OUTAGE_SECONDS):
+    with terminal.live(), RETRY_POLICY.lasting(_OUTAGE_SECONDS):
         for entry in deque((each for each in journal.new_entries() if "train/lr" in each.metrics), maxlen=1):
             terminal.show(entry)
         waiting = None

@@ -14,11 +14,11 @@ from raytrain.engine.building import best_metric, build_batches, build_task
 from raytrain.engine.checkpoint.state import TrainingState
 from raytrain.engine.checkpoint.weights import MODEL_FILE
 from raytrain.engine.distributed.group import Group
-from raytrain.engine.evaluation import Trial
+from raytrain.engine.evaluation import EvalSplit
 from raytrain.engine.progress import ARCHITECTURE_FILE, CONFIG_FILE, STATE_FILE, Progress
 from raytrain.engine.runtime import Runtime
 from raytrain.engine.step.activation_checkpointing import recompute_blocks
-from raytrain.engine.step.feed import Feed
+from raytrain.engine.step.feed import Prefetcher
 from raytrain.engine.step.update import Updater
 from raytrain.optim.schedules import Span
 from raytrain.tasks.task import Task
@@ -27,7 +27,7 @@ from raytrain.user_dataset.loading import loaders_for
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class TrainingSpec:
     config: Config
     dataset: Dataset
     code: Code
@@ -39,14 +39,14 @@ class Blueprint:
 class Training:
     task: Task
     state: TrainingState
-    feed: Feed
-    trials: dict[str, Trial]
+    feed: Prefetcher
+    trials: dict[str, EvalSplit]
     """The splits that are evaluated."""
     runtime: Runtime
 
 
 def assemble(
-    plan: Blueprint, files: dict[str, bytes], runtime: Runtime, group: Group, warn: Callable[[str], None]
+    plan: TrainingSpec, files: dict[str, bytes], runtime: Runtime, group: Group, warn: Callable[[str], None]
 ) -> Training:
     """`files` are a checkpoint's, or the weights that `init` has chosen, or none."""
     config, dataset = plan.config, plan.dataset
@@ -57,7 +57,7 @@ def assemble(
     evaluated = [split for split in dataset.splits if split in (*config.eval.scheduled, *config.eval.final)]
     loaders = loaders_for(config, dataset, dict.fromkeys(["train", *evaluated]))
     sizes = LaneSizes(config.train.batch_size, plan.slice_size, config.eval.max_batches)
-    trials = {split: Trial(split, task.lanes(dataset.splits[split], sizes), loaders[split]) for split in evaluated}
+    trials = {split: EvalSplit(split, task.lanes(dataset.splits[split], sizes), loaders[split]) for split in evaluated}
     per_step = max(phase.repeats for phase in task.phases())
     span = Span(plan.schedule_steps, batches.per_epoch / per_step)
     updaters = [Updater(phase, task.model, config, runtime, group, plan.slice_size, span) for phase in task.phases()]
@@ -69,8 +69,10 @@ def assemble(
     else:
         if MODEL_FILE in files:
             task.model.load_state_dict(safetensors.torch.load(files[MODEL_FILE]), strict=False)
-        group.copy_from(0, task.model.state_dict().values())
-    return Training(task, state, Feed(batches, loaders["train"], plan.slice_size, per_step, group), trials, runtime)
+        group.broadcast_tensors(0, task.model.state_dict().values())
+    return Training(
+        task, state, Prefetcher(batches, loaders["train"], plan.slice_size, per_step, group), trials, runtime
+    )
 
 
 def _keep_scores_comparable(

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from raytrain.engine.assembly import Blueprint, assemble
+from raytrain.engine.assembly import TrainingSpec, assemble
 from raytrain.engine.checkpoint.weights import weights_sha256
 from raytrain.engine.distributed.group import Group, host_copy
 from raytrain.engine.loop import Loop
-from raytrain.engine.monitoring.system import Census
+from raytrain.engine.monitoring.system import SystemMonitor
 from raytrain.engine.runtime import Runtime
 
 _RATE_POINTS = 60
@@ -37,7 +37,7 @@ class Findings:
     rates: list[tuple[int, float]]
 
 
-def trial_run(plan: Blueprint, initial: dict[str, bytes], runtime: Runtime, steps: int) -> Findings:
+def dry_run(plan: TrainingSpec, initial: dict[str, bytes], runtime: Runtime, steps: int) -> Findings:
     """Trains `steps` steps, then the later half of them again from a checkpoint."""
     config = plan.config
     brief = {
@@ -82,11 +82,11 @@ def trial_run(plan: Blueprint, initial: dict[str, bytes], runtime: Runtime, step
 
 
 @contextlib.contextmanager
-def _loop(plan: Blueprint, files: dict[str, bytes], runtime: Runtime) -> Iterator[Loop]:
+def _loop(plan: TrainingSpec, files: dict[str, bytes], runtime: Runtime) -> Iterator[Loop]:
     group = Group(runtime.device, alone=True)
     training = assemble(plan, files, runtime, group, lambda _: None)
     with contextlib.closing(training.feed):
-        yield Loop(training, 0, None, Census(group, ""), lambda: False)
+        yield Loop(training, 0, None, SystemMonitor(group, ""), lambda: False)
 
 
 def _timed_step(loop: Loop) -> tuple[float, float]:
@@ -96,7 +96,7 @@ def _timed_step(loop: Loop) -> tuple[float, float]:
     return loop.progress.metrics.get("train/loss", float("nan")), time.perf_counter() - start
 
 
-def _evaluation_seconds(plan: Blueprint, loop: Loop) -> float | None:
+def _evaluation_seconds(plan: TrainingSpec, loop: Loop) -> float | None:
     """The whole evaluation also runs, so that a fault in it shows now."""
     loop.judge.validate(scheduled=False)
     if "valid" not in loop.judge.trials:

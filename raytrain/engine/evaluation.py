@@ -29,7 +29,7 @@ class StopRequested(Exception):
 
 
 @dataclass(frozen=True)
-class Trial:
+class EvalSplit:
     """A split, ready to be scored."""
 
     split: str
@@ -45,7 +45,7 @@ class Evaluator:
     seed: int
     should_stop: Callable[[], bool] = lambda: False
 
-    def score(self, trial: Trial, step: int, epoch: float = 0.0) -> Review:
+    def score(self, trial: EvalSplit, step: int, epoch: float = 0.0) -> Review:
         sums, first = Sums(self.group), list[Slice]()
         gathered: dict[str, Tensor] = {}
         with (
@@ -56,7 +56,7 @@ class Evaluator:
         ):
             self._work_through(slices)
         totals = sums.totals()
-        means, totals = means_of(totals), totals | self.group.gather_rows(gathered)
+        means, totals = means_of(totals), totals | self.group.all_gather_rows(gathered)
         metrics = {name: float(value) for name, value in self.task.summarize(means, totals).items()}
         return Review(totals, next(iter(first), None), {COUNT: int(totals[COUNT]), **metrics}, trial.split, step)
 
@@ -68,16 +68,16 @@ class Evaluator:
     @contextlib.contextmanager
     def working_alone(self, *key: int | str) -> Iterator[None]:
         """For what one rank does with the model after an evaluation."""
-        with self.group.pulse.doing("working"), self.evaluating(), self.runtime.autocast():
+        with self.group.tracker.doing("working"), self.evaluating(), self.runtime.autocast():
             reseed(self.runtime.device, self.seed, *key)
             yield
 
     def _score_slices(
-        self, trial: Trial, when: Slice, sums: Sums, gathered: dict[str, Tensor], first: list[Slice]
+        self, trial: EvalSplit, when: Slice, sums: Sums, gathered: dict[str, Tensor], first: list[Slice]
     ) -> Generator[bool, None, None]:
         device, carried = self.runtime.device, None
         requests, requested = itertools.tee(
-            _requests(trial, range(self.group.rank, trial.lanes.count, self.group.size))
+            _requests(trial, range(self.group.rank, trial.lanes.count, self.group.world_size))
         )
         with contextlib.closing(trial.loader.load(requested)) as loaded:
             for columns, request in zip(loaded, requests, strict=True):
@@ -96,7 +96,7 @@ class Evaluator:
 
     def _work_through(self, slices: Iterator[bool]) -> None:
         """Ranks have unequal work, so they meet by the clock to hear of a stop."""
-        interval = _SECONDS_BETWEEN_VOTES if self.group.size > 1 else 0
+        interval = _SECONDS_BETWEEN_VOTES if self.group.world_size > 1 else 0
         while True:
             until = time.monotonic() + interval
             while (busy := self._next(slices)) and time.monotonic() < until:
@@ -108,11 +108,11 @@ class Evaluator:
                 raise StopRequested
 
     def _next(self, slices: Iterator[bool]) -> bool:
-        with self.group.pulse.doing("working"):
+        with self.group.tracker.doing("working"):
             return next(slices, False)
 
 
-def _requests(trial: Trial, lanes: Iterable[int]) -> Iterator[Request]:
+def _requests(trial: EvalSplit, lanes: Iterable[int]) -> Iterator[Request]:
     for lane in lanes:
         for index, rows in enumerate(trial.lanes.read(lane)):
             yield Request(rows, (trial.split, lane, index), 0)

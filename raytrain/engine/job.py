@@ -37,7 +37,7 @@ Request = Literal["stop", "regroup"]
 
 
 @dataclass(frozen=True)
-class Link:
+class WorkerContext:
     request: Callable[[], Request | None] = lambda: None
     """Both save at the next step. After `regroup` the run goes on with other workers, so it records no outcome."""
     node: str = field(default_factory=platform.node)

@@ -10,9 +10,9 @@ from raytrain.engine.checkpoint.saver import Saver
 from raytrain.engine.evaluation import StopRequested
 from raytrain.engine.monitoring.profiling import Profile
 from raytrain.engine.monitoring.reporting import Reporter
-from raytrain.engine.monitoring.system import Census
+from raytrain.engine.monitoring.system import SystemMonitor
 from raytrain.engine.step.nonfinite import Skips
-from raytrain.engine.validation import Judge
+from raytrain.engine.validation import Validator
 from raytrain.rng import reseed
 from raytrain.runs.attempts import Ending
 from raytrain.runs.recorder import Recorder
@@ -24,13 +24,13 @@ class Loop:
         training: Training,
         attempt: int,
         recorder: Recorder | None,
-        census: Census,
+        census: SystemMonitor,
         stop_requested: Callable[[], bool],
     ) -> None:
         self.task, self.state, self.feed, self.recorder = training.task, training.state, training.feed, recorder
         self.config, self.progress, self.group = self.state.config, self.state.progress, self.state.group
         self.report = Reporter(training, recorder, self.last_step)
-        self.judge = Judge(training, self.report, attempt, recorder, self._should_stop)
+        self.judge = Validator(training, self.report, attempt, recorder, self._should_stop)
         routine = 3 if training.runtime.precision == "fp16" else 0
         self._skips = Skips(self.progress, self.config.train.max_skipped, routine, partial(self.report.say, "warning"))
         self._saver = Saver(self.state, recorder, self._skips)
@@ -43,10 +43,10 @@ class Loop:
     def fit(self) -> Ending:
         with Profile(self.config.train.profile, self.group, self.report) as profile:
             try:
-                self.settle()  # A checkpoint may still owe its evaluation.
+                self.evaluate_and_save()  # A checkpoint may still owe its evaluation.
                 while self.progress.step < self.last_step:
                     self.step()
-                    self.settle()
+                    self.evaluate_and_save()
                     profile.after_step()
                 profile.finish()
                 self.judge.test()
@@ -56,9 +56,9 @@ class Loop:
         return "finished"
 
     def step(self) -> None:
-        progress, pulse = self.progress, self.group.pulse
-        pulse.step = progress.step
-        pulse.begin("data")
+        progress, tracker = self.progress, self.group.tracker
+        tracker.step = progress.step
+        tracker.begin("data")
         batches, factors = self.feed.take(progress.position), {}
         for updater in self.state.updaters:
             name = updater.phase.name
@@ -66,11 +66,11 @@ class Loop:
             updater.freeze_for(progress.step, progress.epochs_done)
             for repeat in range(updater.phase.repeats):
                 self._skips.note(name, updater.run(batches[repeat], progress.step, repeat, factors[name]))
-        pulse.begin("other")
+        tracker.begin("other")
         self._advance(len(batches))
         self._log(factors)
 
-    def settle(self) -> None:
+    def evaluate_and_save(self) -> None:
         """Does what is due after a step. The clock is rank 0's, and all ranks hear of a stop together."""
         saver, evaluation = self._saver, self.progress.evaluation
         stop, overdue, blocked, census = self.group.any(
@@ -108,7 +108,7 @@ class Loop:
 
     def _validate(self, scheduled: bool) -> bool:
         self._skips.count()
-        self.group.pulse.begin("evaluation")
+        self.group.tracker.begin("evaluation")
         with self.report.off_the_clock():
             improved = self.judge.validate(scheduled)
         self._saver.unsaved = True

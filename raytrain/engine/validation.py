@@ -17,7 +17,7 @@ from raytrain.storage.records import DamagedError
 from raytrain.tasks.task import Review, Task
 
 
-class Judge:
+class Validator:
     def __init__(
         self,
         training: Training,
@@ -46,7 +46,7 @@ class Judge:
         if not (splits := [split for split in self._settings.final if split in self.trials]):
             return
         averaged = self._settings.weights == "averaged"
-        if files := self._group.share_files(self._best_files() if self._recorder else {}):
+        if files := self._group.broadcast_files(self._best_files() if self._recorder else {}):
             load_weights(self._task.model, stored_weights(files, averaged))
         with replaced(self._task.model, self._state.averages() if averaged and not files else {}):
             for split in splits:
@@ -78,7 +78,7 @@ class Judge:
             ):
                 self._task.after_evaluation(review)
         if lasting:
-            self._group.copy_from(0, model.state_dict().values())
+            self._group.broadcast_tensors(0, model.state_dict().values())
 
     def _decide(self, review: Review, scheduled: bool) -> bool:
         if not review.metrics or not self._metric:
@@ -106,7 +106,7 @@ class Judge:
         assert self._recorder is not None
         progress = self._state.progress
         best = progress.closing_best or progress.best
-        with self._group.pulse.doing("storing"):
+        with self._group.tracker.doing("storing"):
             self._recorder.wait()
             if not best or best.step == progress.step or not (name := CheckpointName.parse(best.folder)):
                 return {}

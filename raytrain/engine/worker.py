@@ -10,12 +10,12 @@ import torch
 
 from raytrain.config.settings import Config, show
 from raytrain.data.prepared.dataset import Dataset
-from raytrain.engine.assembly import Blueprint, assemble
+from raytrain.engine.assembly import TrainingSpec, assemble
 from raytrain.engine.checkpoint.state import TrainingState
 from raytrain.engine.distributed.group import Group
-from raytrain.engine.job import Job, Link
+from raytrain.engine.job import Job, WorkerContext
 from raytrain.engine.loop import Loop
-from raytrain.engine.monitoring.system import Census
+from raytrain.engine.monitoring.system import SystemMonitor
 from raytrain.engine.runtime import Runtime, keep_freed_memory
 from raytrain.errors import InputError
 from raytrain.runs.attempts import AttemptRecord, Ending
@@ -25,23 +25,23 @@ from raytrain.runs.folder import RunFolder
 from raytrain.runs.initial import read_initial
 from raytrain.runs.recorder import Recorder
 from raytrain.storage.location import Location
-from raytrain.storage.retries import PATIENCE
+from raytrain.storage.retries import RETRY_POLICY
 from raytrain.user_code.importer import importable
 from raytrain.version import __version__
 
 
-def run_attempt(job: Job, group: Group, link: Link) -> Ending | None:
+def run_attempt(job: Job, group: Group, link: WorkerContext) -> Ending | None:
     """Returns None if the run is to go on with other workers."""
     config = Config.model_validate(job.config)
     runtime = Runtime.of(config, group.device)
     if group.device.type == "cpu":
         keep_freed_memory()
-    with importable(job.code, job.search_path), runtime.applied(), PATIENCE.lasting(config.cluster.outage_seconds):
+    with importable(job.code, job.search_path), runtime.applied(), RETRY_POLICY.lasting(config.cluster.outage_seconds):
         return _Worker(job, config, runtime, group, link).run()
 
 
 class _Worker:
-    def __init__(self, job: Job, config: Config, runtime: Runtime, group: Group, link: Link) -> None:
+    def __init__(self, job: Job, config: Config, runtime: Runtime, group: Group, link: WorkerContext) -> None:
         self.job, self.config, self.runtime, self.group, self.link = job, config, runtime, group, link
         self.folder = RunFolder(Location(job.run))
         self.warnings: list[str] = []
@@ -50,7 +50,7 @@ class _Worker:
         job, config, group = self.job, self.config, self.group
         dataset = Dataset.open(Location(job.data.location), config.data.cache_gb)
         checkpoint, files = self._starting_point()
-        plan = Blueprint(config, dataset, job.code, job.slice_size, job.schedule_steps)
+        plan = TrainingSpec(config, dataset, job.code, job.slice_size, job.schedule_steps)
         training = assemble(plan, files, self.runtime, group, self.warnings.append)
         conditions = self._conditions()
 
@@ -62,13 +62,13 @@ class _Worker:
                 if checkpoint:
                     recorder.resume_from(checkpoint)
             del checkpoint, files
-            attempt = group.share_json(recorder and recorder.attempt.number)
+            attempt = group.broadcast_object(recorder and recorder.attempt.number)
             stops = self._stops(recorder)
 
             def leaves() -> bool:
                 return stops() or (recorder is not None and self.link.request() == "regroup")
 
-            loop = Loop(training, attempt, recorder, Census(group, self.link.node), leaves)
+            loop = Loop(training, attempt, recorder, SystemMonitor(group, self.link.node), leaves)
             if self.link.reason:
                 loop.report.say("restart", self.link.reason)
             for warning in self.warnings:
@@ -78,11 +78,11 @@ class _Worker:
             if recorder:
                 if ending == "stopped" and self.link.request() == "regroup" and not stops():
                     ending = None
-                with group.pulse.doing("storing"):
+                with group.tracker.doing("storing"):
                     recorder.close(ending)
         # This also keeps the ranks together: some launchers end every worker once the first has left.
-        agreed: Ending | None = group.share_json(ending)
-        group.any(True)
+        agreed: Ending | None = group.broadcast_object(ending)
+        group.barrier()
         return agreed
 
     def _starting_point(self) -> tuple[Checkpoint | None, dict[str, bytes]]:
@@ -94,10 +94,10 @@ class _Worker:
                     f"The worker on {self.link.node} does not find this run in {self.job.run}. "
                     "Put run.dir on S3, or on a disk that every node mounts."
                 )
-            with self.group.pulse.doing("storing"):
+            with self.group.tracker.doing("storing"):
                 checkpoint = self.folder.checkpoints.load_latest(self.warnings.append)
                 files = checkpoint.files if checkpoint else read_initial(self.folder.location, self.job.initial)
-        return checkpoint, self.group.share_files(files)
+        return checkpoint, self.group.broadcast_files(files)
 
     def _conditions(self) -> dict[str, Any]:
         """What equal bits depend on. Where the workers differ, every value is listed."""
@@ -106,7 +106,7 @@ class _Worker:
             "train.micro_batch_size": self.job.slice_size,
             "train.compile": self.config.train.compile,
         }
-        everyone = self.group.gather_json(own)
+        everyone = self.group.all_gather_object(own)
         return {name: " and ".join(sorted({show(each[name]) for each in everyone})) for name in own}
 
     def _claim(self, conditions: dict[str, Any]) -> Recorder:
@@ -125,7 +125,7 @@ class _Worker:
             config=self.config.stored_values(),
             code=CodeRecord.of(job.code),
             data=job.data,
-            workers=self.group.size,
+            workers=self.group.world_size,
             slice_size=job.slice_size,
             conditions=conditions,
             versions={"python": platform.python_version(), "raytrain": __version__, "torch": torch.__version__},
@@ -142,7 +142,7 @@ class _Worker:
         return lambda: self.link.request() == "stop" or recorder.stop_requested or time.time() > deadline
 
     def _introduction(self, state: TrainingState) -> str:
-        step, size = state.progress.step, self.group.size
+        step, size = state.progress.step, self.group.world_size
         device = "GPU" if self.group.device.type == "cuda" else "CPU"
         parameters = sum(parameter.numel() for parameter in state.model.parameters())
         return (

@@ -21,7 +21,7 @@ from raytrain.runs.folder import RunFolder
 from raytrain.runs.journal import JournalReader
 from raytrain.runs.status import Status, read_status
 from raytrain.storage.location import Location
-from raytrain.storage.retries import PATIENCE
+from raytrain.storage.retries import RETRY_POLICY
 from raytrain.tracking.address import TrackingAddress
 from raytrain.tracking.delivery import Delivery
 from raytrain.tracking.tensorboard import TensorBoardFiles, require_tensorboard
@@ -50,7 +50,7 @@ def drive(config: Config, fresh: bool, allow_change: bool, terminal: Terminal) -
                     driver.train(fresh, allow_change)
     if interrupts.signal:
         raise Interrupted(interrupts.signal)
-    with PATIENCE.lasting(config.cluster.outage_seconds):
+    with RETRY_POLICY.lasting(config.cluster.outage_seconds):
         status = read_status(RunFolder(Location.of(config.run.dir)))
     return status if status.attempts else Status(run=status.run, state="stopped")
 
@@ -90,7 +90,7 @@ class _Driver:
         except KeyboardInterrupt:
             self._end("stopped")
             raise
-        with PATIENCE.lasting(self.config.cluster.outage_seconds):
+        with RETRY_POLICY.lasting(self.config.cluster.outage_seconds):
             self._end("stopped")  # Unless rank 0 has already said how it ended.
             status = read_status(self.run)
         if status.state == "stopped" and status.checkpoint_step is not None:

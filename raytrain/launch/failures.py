@@ -29,7 +29,7 @@ class WorkerFailure(Exception):
     bad_input: bool = False
     in_collective: bool = False
     """Another worker's end would explain it."""
-    may_pass: bool = False
+    retryable: bool = False
     """A fault of the machine raises these kinds too. Any other would come back, since a run is deterministic."""
 
     def __post_init__(self) -> None:
@@ -50,16 +50,16 @@ class WorkerFailure(Exception):
         kind = type(error).__name__
         text = "".join(traceback.format_exception_only(error)).rstrip()
         if is_out_of_memory(error):
-            return cls(f"{worker} ran out of memory. {_LESS_MEMORY}\n{text}", "OutOfMemoryError", step, may_pass=True)
+            return cls(f"{worker} ran out of memory. {_LESS_MEMORY}\n{text}", "OutOfMemoryError", step, retryable=True)
         frames = _frames_below_the_engine(error)
         if isinstance(error, torch.distributed.DistBackendError):  # NCCL has this one type for all that goes wrong.
-            return cls(f"{worker} failed in a collective:\n{text}", kind, step, in_collective=True, may_pass=True)
+            return cls(f"{worker} failed in a collective:\n{text}", kind, step, in_collective=True, retryable=True)
         if _is_lost_contact(error, frames):
             message = f"{worker} lost contact with another worker:\n{text}"
-            return cls(message, kind, step, in_collective=True, may_pass=True)
+            return cls(message, kind, step, in_collective=True, retryable=True)
         trace = "".join(traceback.format_list(frames))
-        may_pass = isinstance(error, RuntimeError | OSError | MemoryError)
-        return cls(f"{worker} failed:\n{trace}{text}", kind, step, may_pass=may_pass)
+        retryable = isinstance(error, RuntimeError | OSError | MemoryError)
+        return cls(f"{worker} failed:\n{trace}{text}", kind, step, retryable=retryable)
 
     def as_error(self) -> RaytrainError:
         return InputError(self.message) if self.bad_input else TrainingError(self.message)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from raytrain.collector import collector_paused
 from raytrain.config.settings import Config
-from raytrain.engine.job import Job, Link
+from raytrain.engine.job import Job, WorkerContext
 from raytrain.launch.failures import WorkerFailure
 from raytrain.launch.interrupts import Interrupts
 from raytrain.launch.launcher import Launcher
@@ -41,7 +41,7 @@ class LocalLauncher(Launcher):
 
         self.interrupts.deferred = True
         try:
-            run_attempt(job, self.group, Link(lambda: "stop" if self.interrupts.requested() else None))
+            run_attempt(job, self.group, WorkerContext(lambda: "stop" if self.interrupts.requested() else None))
         except Exception as error:
             raise WorkerFailure.of(error, f"Worker {self.group.rank}").as_error() from error
 
@@ -97,12 +97,12 @@ class TorchrunLauncher(LocalLauncher):
 
     def run(self, job: Job) -> None:
         self._job_sent = True
-        self.group.share(job.to_bytes())
+        self.group.broadcast_bytes(job.to_bytes())
         self._attempt(job)
 
     def assist(self) -> None:
         """The whole work of a rank other than 0."""
-        if content := self.group.share():
+        if content := self.group.broadcast_bytes():
             self._attempt(Job.model_validate_json(content))
 
     def _attempt(self, job: Job) -> None:
@@ -120,4 +120,4 @@ class TorchrunLauncher(LocalLauncher):
     def _release_waiting_ranks(self) -> None:
         """They leave quietly, so that rank 0's message is the only one."""
         if self.rank == 0 and not self._job_sent:
-            self.group.share(b"")
+            self.group.broadcast_bytes(b"")

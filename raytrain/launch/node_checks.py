@@ -14,7 +14,7 @@ from raytrain.errors import InputError
 from raytrain.launch.machine import cuda_problem
 from raytrain.runs.folder import RunFolder
 from raytrain.storage.location import Location
-from raytrain.storage.retries import PATIENCE
+from raytrain.storage.retries import RETRY_POLICY
 from raytrain.user_code.importer import importable
 from raytrain.version import __version__
 
@@ -31,7 +31,7 @@ def problem_here(content: bytes, expected: dict[str, str], needs_gpu: bool, pati
             return f"has {name} {version}, and the driver has {expected[name]}. Install one version on every node."
     job = Job.model_validate_json(content)
     config = Config.model_validate(job.config)
-    with PATIENCE.lasting(config.cluster.outage_seconds if patient else 0):
+    with RETRY_POLICY.lasting(config.cluster.outage_seconds if patient else 0):
         try:
             return _run_folder(job) or _data(job) or _modules(job, config) or (_gpu() if needs_gpu else None)
         except InputError as error:

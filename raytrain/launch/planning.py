@@ -17,7 +17,7 @@ from raytrain.launch.named_files import named_files, require_same_files
 from raytrain.launch.on_ray.preparing import parallel_map
 from raytrain.launch.outputs import as_workers_see, job_folder
 from raytrain.launch.ownership import config_file, require_own_run, require_same_code, require_same_result
-from raytrain.launch.preflight import Rehearsal, rehearse
+from raytrain.launch.preflight import Preflight, run_preflight
 from raytrain.launch.resume import (
     History,
     Saved,
@@ -53,7 +53,7 @@ class Plan:
     named_files: NamedFiles | None
     """None if those that the run has recorded still stand."""
     code: Code
-    rehearsal: Rehearsal
+    preflight: Preflight
     slicing: Slicing
     finished: bool
 
@@ -76,12 +76,12 @@ class Plan:
             folder=as_workers_see(os.getcwd(), job_folder() or "."),
             search_path=[as_workers_see(folder, os.getcwd()) for folder in self.config.folders],
             code=self.code,
-            initial=write_initial(self.run.location, self.rehearsal.initial),
+            initial=write_initial(self.run.location, self.preflight.initial),
         )
 
     def _update_run(self, old: RunRecord) -> RunRecord:
         record = old.model_copy()
-        record.schedule_steps = old.schedule_steps or self.rehearsal.steps  # 0 if it was only evaluated so far.
+        record.schedule_steps = old.schedule_steps or self.preflight.steps  # 0 if it was only evaluated so far.
         if self.named_files is not None:
             record.named_files = self.named_files
         if record != old:
@@ -96,7 +96,7 @@ class Plan:
             created=time.time(),
             config=self.config.stored_values(),
             fingerprint=self.data.dataset.fingerprint,
-            schedule_steps=self.rehearsal.steps,
+            schedule_steps=self.preflight.steps,
             folder=os.getcwd(),
             config_file=config_file(self.config),
             reader_version=READER_VERSION,
@@ -140,10 +140,10 @@ def planned(
         meanwhile(_slicing(config, history))
     store = DataStore(config, terminal.note, functools.partial(parallel_map, config, terminal.note))
     with importable(code, config.folders), run_data(config, run, resumed, store, terminal) as data:
-        rehearsal = rehearse(config, data.dataset, run.checkpoints if saved else None, terminal)
-        if history and not resumed and not _is_same_start(config, history, data, rehearsal):
+        preflight = run_preflight(config, data.dataset, run.checkpoints if saved else None, terminal)
+        if history and not resumed and not _is_same_start(config, history, data, preflight):
             history = None
-        finished = history is not None and is_finished(config, run, rehearsal.batches_per_step)
+        finished = history is not None and is_finished(config, run, preflight.batches_per_step)
         if resumed and finished:
             require_same_result(config, run, resumed.config, edited)
         elif saved and saved.code and edited:
@@ -151,10 +151,10 @@ def planned(
                 f"{', '.join(edited)} changed since step {saved.progress.step}, and the run goes on with the new code. "
                 f"The old is in {run.location / 'code' / saved.code.digest}."
             )
-        _require_learning(config, history, saved, rehearsal)
+        _require_learning(config, history, saved, preflight)
         has_other_files = not resumed or allow_change or not resumed.record.named_files
         files = named_files(config, began) if has_other_files and not finished and not trial else None
-        yield Plan(config, run, history, store, data, files, code, rehearsal, _slicing(config, history), finished)
+        yield Plan(config, run, history, store, data, files, code, preflight, _slicing(config, history), finished)
 
 
 def _require_resumable(config: Config, run: RunFolder, history: History, edited: list[str], allow_change: bool) -> None:
@@ -168,26 +168,26 @@ def _require_resumable(config: Config, run: RunFolder, history: History, edited:
         run.checkpoints.load_latest(lambda _: None)  # Rank 0 would also find that none is sound, but later.
 
 
-def _is_same_start(config: Config, history: History, data: Prepared, rehearsal: Rehearsal) -> bool:
+def _is_same_start(config: Config, history: History, data: Prepared, preflight: Preflight) -> bool:
     record = history.record
-    is_same = record.fingerprint == data.dataset.fingerprint and record.schedule_steps == rehearsal.steps
+    is_same = record.fingerprint == data.dataset.fingerprint and record.schedule_steps == preflight.steps
     return is_same and record.config_file == config_file(config) and not training_changes(history.config, config)
 
 
-def _require_learning(config: Config, history: History | None, saved: Saved | None, rehearsal: Rehearsal) -> None:
+def _require_learning(config: Config, history: History | None, saved: Saved | None, preflight: Preflight) -> None:
     from raytrain.launch.rates import require_learning
     from raytrain.optim.schedules import Span
 
-    per_step = rehearsal.batches_per_step
-    added = range(rehearsal.first_step, rehearsal.steps)
+    per_step = preflight.batches_per_step
+    added = range(preflight.first_step, preflight.steps)
     if history and saved:
         progress = saved.progress.model_copy()
-        progress.fit_epoch(rehearsal.batches_per_epoch)
+        progress.fit_epoch(preflight.batches_per_epoch)
         is_changed = bool(training_changes(history.config, config))
         asked = progress.step if is_changed else progress.last_step(history.config, per_step)
         added = range(asked, progress.last_step(config, per_step))
-    length = (history.record.schedule_steps if history else 0) or rehearsal.steps
-    require_learning(config, rehearsal.phases, Span(length, rehearsal.batches_per_epoch / per_step), added)
+    length = (history.record.schedule_steps if history else 0) or preflight.steps
+    require_learning(config, preflight.phases, Span(length, preflight.batches_per_epoch / per_step), added)
 
 
 def _slicing(config: Config, history: History | None) -> Slicing:

@@ -12,7 +12,7 @@ from raytrain.tracking.terminal import Terminal
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class Preflight:
     """What building the task has shown."""
 
     phases: list[str]
@@ -25,7 +25,7 @@ class Rehearsal:
     initial: dict[str, bytes]
 
 
-def rehearse(config: Config, dataset: Dataset, saved: Checkpoints | None, terminal: Terminal) -> Rehearsal:
+def run_preflight(config: Config, dataset: Dataset, saved: Checkpoints | None, terminal: Terminal) -> Preflight:
     """`saved` are the run's checkpoints, if it has any. Then nothing that it started from is needed."""
     with collector_paused():
         from raytrain.engine.building import best_metric, build_batches, build_optimizer, build_task
@@ -56,7 +56,7 @@ def rehearse(config: Config, dataset: Dataset, saved: Checkpoints | None, termin
             build_optimizer(
                 config, phase.name, task.model, dict(phase.module.named_parameters()), Span(steps, per_epoch / per_step)
             )
-    return Rehearsal([phase.name for phase in task.phases()], per_epoch, per_step, progress.step, steps, initial)
+    return Preflight([phase.name for phase in task.phases()], per_epoch, per_step, progress.step, steps, initial)
 
 
 def _architecture(config: Config, saved: Checkpoints | None) -> dict[str, object] | None:

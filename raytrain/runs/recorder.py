@@ -15,7 +15,7 @@ from raytrain.runs.folder import RunFolder
 from raytrain.runs.journal import Entry, JournalWriter
 from raytrain.runs.saving import CheckpointWriter
 from raytrain.storage.location import Location
-from raytrain.storage.retries import PATIENCE
+from raytrain.storage.retries import RETRY_POLICY
 
 _HEARTBEAT_SECONDS = 2
 _GRACE_SECONDS = 10.0
@@ -86,7 +86,7 @@ class Recorder:
         """After an error: keeps what can be kept, and hides nothing of that error. The driver records the outcome."""
         if self._closed:
             return
-        with PATIENCE.lasting(0), contextlib.suppress(RaytrainError):
+        with RETRY_POLICY.lasting(0), contextlib.suppress(RaytrainError):
             self._halt()
             if isinstance(self._failure, StorageError):
                 return

@@ -88,7 +88,7 @@ def explained(action: str, url: str) -> Iterator[None]:
             raise
         shown = cause if unreachable else error
         reason = (getattr(shown, "strerror", None) or str(shown) or type(shown).__name__).rstrip(".")
-        kind = OutageError if "://" in url and _may_pass(error) else StorageError
+        kind = OutageError if "://" in url and _is_retryable(error) else StorageError
         raise kind(f"Cannot {action} {url}: {reason}. {_advice(error, url)}") from error
 
 
@@ -97,7 +97,7 @@ def s3_code(error: BaseException) -> str | None:
     return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_retryable(error: BaseException) -> bool:
     for each in filter(None, (error, error.__cause__)):
         response = getattr(each, "response", None)
         metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}

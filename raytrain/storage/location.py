@@ -14,7 +14,7 @@ from raytrain.redaction import redact
 from raytrain.storage.disk import files_below, linked, replacing
 from raytrain.storage.filesystems import explained, filesystem, s3_code
 from raytrain.storage.markers import HADOOP_SUFFIX, Listing, folders_in, without_markers
-from raytrain.storage.retries import PATIENCE
+from raytrain.storage.retries import RETRY_POLICY
 
 
 @dataclass(frozen=True)
@@ -57,20 +57,20 @@ class Location:
     def _fs(self) -> Any:
         return filesystem("file" if self.is_local else self.url.partition("://")[0])
 
-    @PATIENCE.retrying
+    @RETRY_POLICY.retrying
     def read(self) -> bytes | None:
         """The file's bytes, or None if there is no such file."""
         with suppress(FileNotFoundError), explained("read", self.url):
             return bytes(self._fs.cat_file(self.url))
         return None
 
-    @PATIENCE.retrying
+    @RETRY_POLICY.retrying
     def read_range(self, start: int, stop: int) -> bytes:
         with suppress(FileNotFoundError), explained("read", self.url):
             return bytes(self._fs.cat_file(self.url, start=start, end=stop))
         raise self._absent()
 
-    @PATIENCE.retrying
+    @RETRY_POLICY.retrying
     def info(self) -> dict[str, Any] | None:
         with suppress(FileNotFoundError), explained("read", self.url), suppress(NotADirectoryError):
             details = dict(self._fs.info(self.url))
@@ -78,7 +78,7 @@ class Location:
             return {**details, "type": "directory"} if may_be_marker and self.names() else details
         return None
 
-    @PATIENCE.retrying
+    @RETRY_POLICY.retrying
     def names(self) -> list[str]:
         """What the folder holds, sorted. A folder that does not exist holds nothing."""
         with suppress(FileNotFoundError), explained("list", self.url), suppress(NotADirectoryError):
@@ -91,7 +91,7 @@ class Location:
             return sorted(each.name for each in found)
         return []
 
-    @PATIENCE.retrying
+    @RETRY_POLICY.retrying
     def files(self) -> list["Location"]:
         """Every file at or below this location, sorted."""
         with explained("list", self.url):
@@ -99,7 +99,7 @@ class Location:
                 return self._located({path: {} for path in files_below(self.url)})
             return self._located(self._objects())
 
-    @PATIENCE.retrying
+    @RETRY_POLICY.retrying
     def matches(self) -> list["Location"]:
         """What this location matches when it is read as a glob, sorted."""
         with explained("list", self.url):
@@ -114,7 +114,7 @@ class Location:
             return [Location(path) for path in sorted(listing) if not path.endswith(HADOOP_SUFFIX)]
         return [Location(self._fs.unstrip_protocol(path.rstrip("/"))) for path in sorted(without_markers(listing))]
 
-    @PATIENCE.retrying
+    @RETRY_POLICY.retrying
     def write(self, content: bytes | bytearray) -> None:
         with explained("write", self.url):
             if self.is_local:
@@ -126,7 +126,7 @@ class Location:
             else:
                 self._fs.pipe_file(self.url, content)
 
-    @PATIENCE.retrying
+    @RETRY_POLICY.retrying
     def create(self, content: bytes) -> bool:
         """Writes the file only if it does not exist. Of any number of racing callers, one gets True."""
         with explained("write", self.url):
@@ -143,7 +143,7 @@ class Location:
                 raise
         return True
 
-    @PATIENCE.retrying
+    @RETRY_POLICY.retrying
     def upload(self, source: Path) -> None:
         with explained("write", self.url):
             if self.is_local:
@@ -153,7 +153,7 @@ class Location:
                 self._fs.put_file(str(source), self.url)
         self.expect_size(source.stat().st_size)
 
-    @PATIENCE.retrying
+    @RETRY_POLICY.retrying
     def download(self, target: Path, progress: Callable[[int, int | None], None] = lambda done, size: None) -> None:
         from fsspec.callbacks import Callback
 
@@ -164,7 +164,7 @@ class Location:
         except FileNotFoundError:
             raise self._absent() from None
 
-    def copy_from(self, source: "Location", may_link: bool = False) -> None:
+    def broadcast_tensors(self, source: "Location", may_link: bool = False) -> None:
         """`may_link` is for files that are never changed, which can share their room on a disk."""
         try:
             if source.is_local:
@@ -179,7 +179,7 @@ class Location:
         except FileNotFoundError:
             raise source._absent() from None
 
-    @PATIENCE.retrying
+    @RETRY_POLICY.retrying
     def _copy_within_store(self, source: "Location") -> None:
         with explained("write", self.url):
             self._fs.cp_file(source.url, self.url)
@@ -191,7 +191,7 @@ class Location:
         if (found := (self.info() or {}).get("size")) != size:
             raise StorageError(f"{self} was written with {size} bytes and has {found}. Check the storage.")
 
-    @PATIENCE.retrying
+    @RETRY_POLICY.retrying
     def remove(self) -> None:
         """Deletes the file, or the folder with all that it holds. Of a link, only the link goes."""
         with suppress(FileNotFoundError), explained("delete", self.url):
@@ -204,7 +204,7 @@ class Location:
             elif os.path.lexists(self.url):
                 os.unlink(self.url)
 
-    @PATIENCE.retrying
+    @RETRY_POLICY.retrying
     def move(self, target: "Location") -> None:
         with explained("move", self.url):
             if self.is_local:

@@ -20,7 +20,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 4.0
 _JITTER = random.Random()  # The global generator may be a user's.
 
 
-class Patience:
+class RetryPolicy:
     """One for the process, since saves, reads and the journal each have their own thread."""
 
     def __init__(self) -> None:
@@ -65,4 +65,4 @@ class Patience:
         time.sleep(min(_FIRST_PAUSE * 2 ** min(tries - 1, 10), _LONGEST_PAUSE) * _JITTER.uniform(0.5, 1))
 
 
-PATIENCE = Patience()
+RETRY_POLICY = RetryPolicy()

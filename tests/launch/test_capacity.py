@@ -13,7 +13,7 @@ def test_a_run_that_saved_to_grow_waits_for_a_place_that_comes_free_late(monkeyp
     monkeypatch.setattr(vacancies, "time", SimpleNamespace(monotonic=lambda: world.now))
     room = SimpleNamespace(places=lambda _: [None] * world.places, release=lambda: None, selector={})
     checks = SimpleNamespace(problems=lambda *_, **__: {}, have_passed=lambda _: True)
-    found = vacancies.Vacancies(room, checks, 3, print)
+    found = vacancies.Capacity(room, checks, 3, print)
     assert found.count(running=2) == 1
     found.hand_over()
     world.places = 2

@@ -113,7 +113,7 @@ class DieBefore:
 
 
 @pytest.mark.usefixtures("corpus")
-@pytest.mark.parametrize(("method", "exact"), [("step", True), ("step", False), ("settle", True)])
+@pytest.mark.parametrize(("method", "exact"), [("step", True), ("step", False), ("evaluate_and_save", True)])
 def test_a_peer_that_really_dies_is_lost_contact_in_each_kind_of_collective(method, exact):
     error, killed = train_on(2, f"train.exact={exact}", setup=DieBefore(method))
     assert killed is None

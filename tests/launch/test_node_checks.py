@@ -4,7 +4,7 @@ import pytest
 
 from raytrain.config.loading import load_config
 from raytrain.engine.distributed.group import Group
-from raytrain.engine.job import Link
+from raytrain.engine.job import WorkerContext
 from raytrain.engine.worker import run_attempt
 from raytrain.launch.node_checks import problem_here, versions
 from raytrain.launch.planning import planned
@@ -54,4 +54,4 @@ def test_a_module_beside_the_config_need_not_be_on_the_node(corpus):
         job = plan.begin("launch", plan.slicing(1), Terminal(quiet=True))
     module.unlink()
     assert problem(job) is None
-    assert run_attempt(job, Group(CPU), Link()) == "finished"
+    assert run_attempt(job, Group(CPU), WorkerContext()) == "finished"

@@ -9,14 +9,14 @@ from raytrain.config.cluster import ClusterSettings
 from raytrain.errors import InputError, TrainingError
 from raytrain.launch.failures import WorkerFailure
 from raytrain.launch.on_ray import answers, recovery
-from raytrain.launch.on_ray.coordinator import ControllerNote, News, WorkerNote
+from raytrain.launch.on_ray.coordinator import ControllerNote, GroupStatus, WorkerStatus
 
 
 def news(*workers, silent=(), **controller):
     notes = {
-        rank: WorkerNote(1, rank, "id", f"node-{rank}", **{"step": 4, **each}) for rank, each in enumerate(workers)
+        rank: WorkerStatus(1, rank, "id", f"node-{rank}", **{"step": 4, **each}) for rank, each in enumerate(workers)
     }
-    return News(ControllerNote(**controller), notes, dict.fromkeys(notes, 0) | dict(silent))
+    return GroupStatus(ControllerNote(**controller), notes, dict.fromkeys(notes, 0) | dict(silent))
 
 
 @pytest.fixture
@@ -57,15 +57,15 @@ def test_an_error_is_retried_only_if_it_may_pass_and_has_not_recurred_at_its_ste
 
     restarts = recovery.Restarts(ClusterSettings())
     for step in (3, 8):
-        assert f"raised E at step {step + 1}" in restarts.after_failure(failed(step, may_pass=True), [])
+        assert f"raised E at step {step + 1}" in restarts.after_failure(failed(step, retryable=True), [])
     with pytest.raises(TrainingError, match="own"):
-        restarts.after_failure(failed(3, may_pass=True), [])
+        restarts.after_failure(failed(3, retryable=True), [])
     with pytest.raises(InputError, match="own"):
         restarts.after_failure(failed(9, bad_input=True), [])
 
 
 def test_a_failed_collective_is_blamed_on_a_worker_that_fell_silent_before_it():
-    failed = {"failure": WorkerFailure("NCCL error", "DistBackendError", 4, in_collective=True, may_pass=True)}
+    failed = {"failure": WorkerFailure("NCCL error", "DistBackendError", 4, in_collective=True, retryable=True)}
     restarts = recovery.Restarts(ClusterSettings())
     for _ in range(2):
         reason = restarts.after_failure(news(failed, {}, {}, silent={0: 1.3, 1: 0.2, 2: 1.6}), [])
@@ -74,7 +74,7 @@ def test_a_failed_collective_is_blamed_on_a_worker_that_fell_silent_before_it():
 
 
 def test_a_failed_collective_among_live_workers_keeps_its_text_and_ends_the_run_if_it_recurs():
-    failed = {"failure": WorkerFailure("Cuda failure 35", "DistBackendError", 4, in_collective=True, may_pass=True)}
+    failed = {"failure": WorkerFailure("Cuda failure 35", "DistBackendError", 4, in_collective=True, retryable=True)}
     seen, restarts = news({}, failed, silent={0: 0.2, 1: 1.3}), recovery.Restarts(ClusterSettings())
     assert restarts.after_failure(seen, []).startswith("Cuda failure 35\nWorker 1 on node-1 raised DistBackendError")
     with pytest.raises(TrainingError, match="Cuda failure 35"):

@@ -16,7 +16,7 @@ from raytrain.runs import recorder
 from raytrain.runs.checkpoints import Pointer
 from raytrain.storage import filesystems, retries
 from raytrain.storage.location import Location
-from raytrain.storage.retries import PATIENCE
+from raytrain.storage.retries import RETRY_POLICY
 from tests.support.proxy import HANG_UP, SLOW_DOWN, Proxy
 from tests.support.runs import COMMAND, LSTM, curve, train
 from tests.support.servers import require, wait_for
@@ -64,7 +64,7 @@ def test_steps_go_on_through_an_outage_and_nothing_is_lost(s3, monkeypatch):
         if loop.progress.step == 4:
             s3.rule = lambda request: HANG_UP
         if loop.progress.step == 9:
-            wait_for(lambda: PATIENCE.is_waiting, "the first retry")
+            wait_for(lambda: RETRY_POLICY.is_waiting, "the first retry")
         if loop.progress.step == 20:
             s3.rule = lambda request: None
         step(loop)
@@ -119,7 +119,7 @@ def test_a_wrong_key_is_not_waited_for(s3, monkeypatch):
     requests = []
     s3.rule = requests.append
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret")
-    with PATIENCE.lasting(600), pytest.raises(StorageError, match="AWS_SECRET_ACCESS_KEY"):
+    with RETRY_POLICY.lasting(600), pytest.raises(StorageError, match="AWS_SECRET_ACCESS_KEY"):
         Location(f"{s3.run}/file").write(b"x")
     assert len(requests) == 1
 
@@ -147,7 +147,7 @@ def test_a_run_copied_between_disk_and_s3_resumes_without_its_sources(bucket, to
     source, target = map(Location.of, ["run", f"{bucket}/run"][:: 1 if to_s3 else -1])
     train(f"run.dir={source.url}", "train.steps=13")
     for file in source.files():
-        (target / file.url.removeprefix(f"{source.url}/")).copy_from(file)
+        (target / file.url.removeprefix(f"{source.url}/")).broadcast_tensors(file)
     source.remove()
     for path in Path().glob("*.txt"):
         path.unlink()

@@ -54,7 +54,7 @@ class KillAfter:
                 if loop.recorder:
                     loop.recorder.wait()
                     loop.recorder._flush()
-                loop.group.any(True)
+                loop.group.barrier()
                 die()
             original(loop)
 

@@ -13,7 +13,7 @@ from raytrain.data.batches.base import Position
 from raytrain.data.batches.rows import ShuffledRows
 from raytrain.data.batches.shuffle import derive_seed
 from raytrain.data.prepared.dataset import Dataset
-from raytrain.engine.validation import Judge
+from raytrain.engine.validation import Validator
 from raytrain.storage.location import Location
 from tests.support.images import IMAGES, as_floats, image_slice, image_task
 from tests.support.ranks import finish_on
@@ -104,13 +104,13 @@ def test_a_vae_gans_three_losses():
 
 
 def record_each_ranks_weights(rank):
-    test = Judge.test
+    test = Validator.test
 
     def record(judge):
         np.savez(f"rank-{rank}.npz", **judge._task.model.state_dict())
         test(judge)
 
-    Judge.test = record
+    Validator.test = record
 
 
 @pytest.mark.parametrize("norm", ["batch", "spectral"])

@@ -5,7 +5,7 @@ import time
 from raytrain.engine.checkpoint.state import TrainingState
 from raytrain.engine.step.nonfinite import Skips
 from raytrain.runs.recorder import Recorder
-from raytrain.storage.retries import PATIENCE
+from raytrain.storage.retries import RETRY_POLICY
 
 _QUICK_SAVE_SECONDS = 0.5
 
@@ -34,7 +34,7 @@ class Saver:
 
     def is_blocked(self) -> bool:
         """While storage is down a routine save is put off, so that training goes on."""
-        return self._recorder is not None and self._recorder.is_saving and PATIENCE.is_waiting
+        return self._recorder is not None and self._recorder.is_saving and RETRY_POLICY.is_waiting
 
     def is_due(self, overdue: bool, blocked: bool) -> bool:
         """The arguments are rank 0's answers to the two questions above."""
@@ -46,13 +46,13 @@ class Saver:
         if not self.unsaved:
             return
         self._skips.count()
-        self._state.group.pulse.begin("saving")
+        self._state.group.tracker.begin("saving")
         self._store()
         self.unsaved, self._scheduled, self._saved_at = False, False, time.monotonic()
 
     def _store(self) -> None:
         if self._recorder:
-            with self._state.group.pulse.doing("storing"):
+            with self._state.group.tracker.doing("storing"):
                 self._recorder.wait()  # The last save must be out of the memory that this one fills.
         serialize = self._state.snapshot()
         if self._recorder:

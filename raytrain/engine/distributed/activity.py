@@ -10,7 +10,7 @@ import torch
 Activity = Literal["working", "storing", "waiting"]
 
 
-class Pulse:
+class ActivityTracker:
     """The training thread writes it, and any thread may read it."""
 
     def __init__(self, device: torch.device) -> None:

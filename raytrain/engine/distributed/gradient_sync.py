@@ -66,7 +66,7 @@ class AllReduceSum(LocalSum):
 
     def _bucket_ready(self, _: None, bucket: GradBucket) -> Future[Tensor]:
         if bucket.is_last():  # The buckets before it travel during the backward pass.
-            self._group.pulse.begin("exchange")
+            self._group.tracker.begin("exchange")
         return self._exchange(bucket)
 
     def _exchange(self, bucket: GradBucket) -> Future[Tensor]:
@@ -80,7 +80,7 @@ class OrderedSum(AllReduceSum):
     """Each rank adds up its share of every bucket, in slice order. One all-gather ends the update."""
 
     def __init__(self, parameters: list[nn.Parameter], group: Group) -> None:
-        self._workers = group.size
+        self._workers = group.world_size
         self._arriving: list[tuple[Any, Tensor, Tensor]] = []
         self._shares: list[tuple[Tensor, Tensor]] = []
         super().__init__(parameters, group)
@@ -132,7 +132,7 @@ class SharedSum(AllReduceSum):
         self.clear()
         self._round, self._buckets = next(self._halves), []
         self._ddp(compute).backward(inputs=self.parameters)
-        self._group.any(True)
+        self._group.barrier()
         sizes = [len(bucket) for bucket in self._buckets]
         terms = [*filter(None, [self._earlier]), *(gradient.split(sizes) for gradient in self._round)]
         sums = self._buckets if last else self._earlier or [torch.empty_like(each) for each in self._buckets]
@@ -156,7 +156,7 @@ def _unchanged(bucket: Tensor) -> Future[Tensor]:
 
 
 def gradient_sum(parameters: list[nn.Parameter], group: Group, slices: int, exact: bool) -> LocalSum:
-    if group.size == 1 or not parameters:
+    if group.world_size == 1 or not parameters:
         return LocalSum(parameters)
     can_share = exact and all(each.dtype == torch.float32 for each in parameters)
     if can_share and (blocks := shared_bytes(2 * sum(each.nbytes for each in parameters), group)):
@@ -198,7 +198,7 @@ _CLOSE_ON_EXEC = 1
 
 def shared_bytes(size: int, group: Group) -> list[Tensor] | None:
     """A block for each rank, or None on all. They have no name on any disk, so a kill leaves nothing behind."""
-    if group.device.type != "cpu" or size < _LEAST_BYTES or group.size > _MOST_WORKERS:
+    if group.device.type != "cpu" or size < _LEAST_BYTES or group.world_size > _MOST_WORKERS:
         return None
     name, own, blocks = f"raytrain-{uuid.uuid4().hex}", None, []
     with contextlib.ExitStack() as cleanup:
@@ -207,12 +207,12 @@ def shared_bytes(size: int, group: Group) -> list[Tensor] | None:
                 cleanup.callback(os.close, descriptor := _anonymous_file(name))
                 os.ftruncate(descriptor, size)
                 own = f"/proc/{os.getpid()}/fd/{descriptor}", name
-        for path, expected in filter(None, group.gather_json(own)):
+        for path, expected in filter(None, group.all_gather_object(own)):
             with contextlib.suppress(OSError):
                 if expected in os.readlink(path):  # On another machine, that path is another file or none.
                     with open(path, "r+b") as file:
                         blocks.append(torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8))
-        return None if group.any(len(blocks) < group.size)[0] else blocks
+        return None if group.any(len(blocks) < group.world_size)[0] else blocks
 
 
 def _anonymous_file(name: str) -> int:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from raytrain.engine.distributed.activity import Pulse
+from raytrain.engine.distributed.activity import ActivityTracker
 
 Flat = dict[torch.dtype, Tensor]
 
@@ -38,43 +38,46 @@ class Group:
     """This worker's place among the ranks, and the collectives between them."""
 
     def __init__(self, device: torch.device, alone: bool = False, timeout: timedelta | None = None) -> None:
-        self.device, self.pulse = device, Pulse(device)
+        self.device, self.tracker = device, ActivityTracker(device)
         joined = dist.is_initialized() and not alone
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+        self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self._host = None
-        if self.size > 1 and dist.get_backend() != "gloo":
+        if self.world_size > 1 and dist.get_backend() != "gloo":
             self._host = dist.new_group(backend="gloo", timeout=timeout)
 
     def owns(self, index: int) -> bool:
-        return index % self.size == self.rank
+        return index % self.world_size == self.rank
 
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether any rank has set it."""
-        if self.size == 1:
+        if self.world_size == 1:
             return list(flags)
         votes = torch.tensor(flags, dtype=torch.int32)
         dist.all_reduce(votes, group=self._host)
         return [bool(vote) for vote in votes.tolist()]
 
-    def add_up(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
+    def barrier(self) -> None:
+        self.any(True)
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        if self.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
 
-    def copy_from(self, source: int, tensors: Iterable[Tensor]) -> None:
+    def broadcast_tensors(self, source: int, tensors: Iterable[Tensor]) -> None:
         """Overwrites the tensors with that rank's."""
-        if self.size > 1:
+        if self.world_size > 1:
             tensors = list(tensors)
-            overwrite(tensors, self.flat_from(source, flattened(tensors)))
+            overwrite(tensors, self.broadcast_flat(source, flattened(tensors)))
 
-    def flat_from(self, source: int, flat: Flat) -> Flat:
-        for tensor in flat.values() if self.size > 1 else ():
+    def broadcast_flat(self, source: int, flat: Flat) -> Flat:
+        for tensor in flat.values() if self.world_size > 1 else ():
             dist.broadcast(tensor.view(torch.uint8), source)
         return flat
 
-    def share(self, content: bytes = b"", source: int = 0) -> bytes:
+    def broadcast_bytes(self, content: bytes = b"", source: int = 0) -> bytes:
         """The source's bytes, on every rank."""
-        if self.size == 1:
+        if self.world_size == 1:
             return content
         length = torch.tensor(len(content))
         dist.broadcast(length, source, group=self._host)
@@ -83,17 +86,17 @@ class Group:
             dist.broadcast(torch.from_numpy(np.frombuffer(buffer, np.uint8)), source, group=self._host)
         return content if self.rank == source else bytes(buffer)
 
-    def share_json(self, value: Any = None) -> Any:
-        return json.loads(self.share(json.dumps(value).encode()))
+    def broadcast_object(self, value: Any = None) -> Any:
+        return json.loads(self.broadcast_bytes(json.dumps(value).encode()))
 
-    def share_files(self, files: dict[str, bytes]) -> dict[str, bytes]:
-        return {name: self.share(files.get(name, b"")) for name in self.share_json(list(files))}
+    def broadcast_files(self, files: dict[str, bytes]) -> dict[str, bytes]:
+        return {name: self.broadcast_bytes(files.get(name, b"")) for name in self.broadcast_object(list(files))}
 
-    def gather(self, content: bytes) -> list[bytes]:
+    def all_gather(self, content: bytes) -> list[bytes]:
         """Every rank's bytes, on every rank."""
-        if self.size == 1:
+        if self.world_size == 1:
             return [content]
-        lengths = [torch.tensor(0) for _ in range(self.size)]
+        lengths = [torch.tensor(0) for _ in range(self.world_size)]
         dist.all_gather(lengths, torch.tensor(len(content)), group=self._host)
         longest = max(map(int, lengths))
         parts = [torch.empty(longest, dtype=torch.uint8) for _ in lengths]
@@ -101,31 +104,31 @@ class Group:
         dist.all_gather(parts, own, group=self._host)
         return [part[: int(length)].numpy().tobytes() for part, length in zip(parts, lengths, strict=True)]
 
-    def collect(self, content: bytes) -> list[bytes]:
+    def gather(self, content: bytes) -> list[bytes]:
         """The other ranks' bytes, on rank 0 alone."""
         if self.rank:
             dist.send(torch.tensor(len(content)), 0, group=self._host)
             dist.send(torch.frombuffer(bytearray(content), dtype=torch.uint8), 0, group=self._host)
             return []
         parts = []
-        for source in range(1, self.size):
+        for source in range(1, self.world_size):
             dist.recv(length := torch.tensor(0), source, group=self._host)
             dist.recv(part := torch.empty(int(length), dtype=torch.uint8), source, group=self._host)
             parts.append(part.numpy().tobytes())
         return parts
 
-    def gather_json(self, value: Any) -> list[Any]:
-        return [json.loads(part) for part in self.gather(json.dumps(value).encode())]
+    def all_gather_object(self, value: Any) -> list[Any]:
+        return [json.loads(part) for part in self.all_gather(json.dumps(value).encode())]
 
-    def gather_tensors(self, tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+    def all_gather_tensors(self, tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
         """Every rank's tensors, in host memory on every rank."""
-        if self.size == 1:
+        if self.world_size == 1:
             return [host_copy(tensors)]
-        return [safetensors.torch.load(part) for part in self.gather(safetensors.torch.save(host_copy(tensors)))]
+        return [safetensors.torch.load(part) for part in self.all_gather(safetensors.torch.save(host_copy(tensors)))]
 
-    def gather_rows(self, parts: dict[str, Tensor]) -> dict[str, Tensor]:
+    def all_gather_rows(self, parts: dict[str, Tensor]) -> dict[str, Tensor]:
         """From every rank's `PLACE/NAME`, each name's rows in the order of their places."""
-        everyone = {key: rows for each in self.gather_tensors(parts) for key, rows in each.items()}
+        everyone = {key: rows for each in self.all_gather_tensors(parts) for key, rows in each.items()}
         by_name: dict[str, list[Tensor]] = {}
         for key in sorted(everyone):
             by_name.setdefault(key.partition("/")[2], []).append(torch.atleast_1d(everyone[key]))

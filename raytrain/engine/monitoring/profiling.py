@@ -38,7 +38,7 @@ class Profile:
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it announces its start and its stop.
             self._trace = torch.profiler.profile(acc_events=True)
             self._trace.start()
-            self._group.pulse.begin, self._since = self._begin, time.perf_counter()
+            self._group.tracker.begin, self._since = self._begin, time.perf_counter()
         elif self._seen == _WARM_UP_STEPS + self._wanted:
             self.finish()
 
@@ -46,7 +46,7 @@ class Profile:
         """Reports what it has, if the run ends first."""
         trace, steps = self._stop(), self._seen - _WARM_UP_STEPS
         if trace and steps > 0:
-            with tempfile.TemporaryDirectory() as folder, self._group.pulse.doing("storing"):
+            with tempfile.TemporaryDirectory() as folder, self._group.tracker.doing("storing"):
                 trace.export_chrome_trace(str(path := Path(folder, "trace.json.gz")))
                 file = self._report.file(path.name, path.read_bytes())
             self._report.say("note", f"{self._table(steps)}\nOpen {file} in Perfetto, or in chrome://tracing.")
@@ -61,7 +61,7 @@ class Profile:
         if trace:
             self._begin("other")
             self._label.close()
-            self._group.pulse.begin = lambda _: None
+            self._group.tracker.begin = lambda _: None
             trace.stop()
         return trace
 

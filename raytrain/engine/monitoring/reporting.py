@@ -27,7 +27,7 @@ class Reporter:
         self._wants_graph = self._state.config.tracking.tensorboard
         group, share = self._state.group, self._state.config.cluster.gpus_per_worker or 1
         peak = peak_flops(group.device)
-        self._peak_speed = peak * group.size * share / flops if peak and (flops := self._task.flops()) else None
+        self._peak_speed = peak * group.world_size * share / flops if peak and (flops := self._task.flops()) else None
 
     def training(self, factors: Mapping[str, float], close_window: bool) -> None:
         """The means since the last record. A record off the schedule leaves the window open, as if it were not made."""
@@ -95,7 +95,7 @@ class Reporter:
             self.say("warning", warning)
 
     def say(self, kind: Literal["restart", "started", "note", "warning"], text: str) -> None:
-        workers = self._state.group.size if kind == "started" else None
+        workers = self._state.group.world_size if kind == "started" else None
         self._log(Entry(kind=kind, step=self._state.progress.step, text=text, workers=workers))
 
     @contextlib.contextmanager

@@ -26,7 +26,7 @@ class Reading:
     slices: int
 
 
-class Census:
+class SystemMonitor:
     def __init__(self, group: Group, node: str) -> None:
         self._group, self._node = group, node
         self._taken_at, self._ever_taken = time.monotonic(), False
@@ -39,8 +39,8 @@ class Census:
 
     def take(self) -> tuple[dict[str, float], list[str]]:
         """Metrics under MLflow's names for a node's use, and warnings. All ranks call it together."""
-        own = Reading(self._node, _usage(self._group.device), *self._group.pulse.take_pace())
-        readings = [Reading(**each) for each in self._group.gather_json(asdict(own))]
+        own = Reading(self._node, _usage(self._group.device), *self._group.tracker.take_pace())
+        readings = [Reading(**each) for each in self._group.all_gather_object(asdict(own))]
         elapsed = time.monotonic() - self._taken_at
         self._taken_at, self._ever_taken = self._taken_at + elapsed, True
         metrics = {f"system/{each.node}/{name}": value for each in readings for name, value in each.usage.items()}

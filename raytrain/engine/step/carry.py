@@ -39,7 +39,7 @@ class Carry:
     def gather(self) -> Tensors:
         """All ranks must call this."""
         own = {f"{index:09d}/{name}": rows for index, tensors in self._slices.items() for name, rows in tensors.items()}
-        return self._group.gather_rows(own)
+        return self._group.all_gather_rows(own)
 
     def scatter(self, layout: str | None, gathered: Tensors) -> None:
         self.layout = layout

@@ -32,7 +32,7 @@ class Batch:
     """This worker's slices, by their index in the batch."""
 
 
-class Feed:
+class Prefetcher:
     def __init__(self, batches: Batches, loader: Loader, slice_size: int, per_step: int, group: Group) -> None:
         self.batches, self.per_step = batches, per_step
         self.waited = 0.0
@@ -44,7 +44,7 @@ class Feed:
         """The batches of the step that starts at `position`: one for each repeat. Steps must come in order."""
         is_first, start = self._stream is None, time.perf_counter()
         self._stream = self._stream or self._loaded(position)
-        with self._group.pulse.reading():
+        with self._group.tracker.reading():
             batches = list(itertools.islice(self._stream, self.per_step))
         self.waited += 0 if is_first else time.perf_counter() - start
         return batches

@@ -30,7 +30,9 @@ class Sums:
     def gather(self) -> dict[str, Tensor]:
         """Every rank's parts, as a checkpoint stores them. All ranks must call this."""
         gathered: dict[str, Tensor] = {}
-        for parts in self._group.gather_tensors({f"{part}/{name}": sum for (part, name), sum in self._parts.items()}):
+        for parts in self._group.all_gather_tensors(
+            {f"{part}/{name}": sum for (part, name), sum in self._parts.items()}
+        ):
             gathered.update({key: gathered[key] + value if key in gathered else value for key, value in parts.items()})
         return gathered
 

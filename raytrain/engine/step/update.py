@@ -74,14 +74,14 @@ class Updater:
         before = flattened(self._model.buffers())
         terms, after = self._add_up_slices(batch, step, repeat, before)
         divisor = self._count(terms, batch.slices)
-        self._group.pulse.begin("update")
+        self._group.tracker.begin("update")
         norm = self.optimizer.step(factor * batch.rate_factor, divisor * self.scale.value if self.scale else divisor)
         finite = norm.isfinite()
         if before:
             overwrite(self._model.buffers(), {dtype: after[dtype].where(finite, before[dtype]) for dtype in before})
         self.carry.zero_unless(finite)
         if self.shards:
-            self.shards.spread()
+            self.shards.broadcast_parameters()
         if self.scale:
             self.scale.update(finite)
         if self.average:
@@ -96,35 +96,35 @@ class Updater:
         terms: Terms = {}
         after = buffers
         self._sum.clear()
-        for first in range(0, batch.slices, self._group.size):
+        for first in range(0, batch.slices, self._group.world_size):
             index = first + self._group.rank
             if first and buffers:
                 overwrite(self._model.buffers(), buffers)
             reseed(self._runtime.device, self._seed, step, self.phase.name, repeat, index)
             compute = partial(self._slice_loss, batch, step, index, terms) if index in batch.own else None
-            self._sum.add(compute, last=first + self._group.size >= batch.slices)
+            self._sum.add(compute, last=first + self._group.world_size >= batch.slices)
             if not first and buffers:
                 after = flattened(self._model.buffers())
-        self._group.pulse.begin("exchange")
+        self._group.tracker.begin("exchange")
         for parameter, gradient in zip(self._sum.parameters, self._sum.total(), strict=True):
             # A GPU reduces an unaligned view of a bucket in another order than a tensor of its own.
             parameter.grad = gradient.clone() if self._runtime.exact and gradient.is_cuda else gradient
-        return terms, self._group.flat_from(0, after)
+        return terms, self._group.broadcast_flat(0, after)
 
     def _slice_loss(self, batch: Batch, step: int, index: int, terms: Terms) -> Tensor:
-        pulse, device = self._group.pulse, self._runtime.device
-        pulse.begin("data")
+        tracker, device = self._group.tracker, self._runtime.device
+        tracker.begin("data")
         count = min(self.slice_size, batch.rows - index * self.slice_size)
         rows = Slice(on_device(batch.own[index], device), self.carry.get(index, count), batch.epoch, step)
         # A compiled kernel depends on the shapes seen before it, so short slices stay eager.
         full_size = count == self.slice_size
-        pulse.begin("forward")
-        with pulse.computing(timed=full_size), self._runtime.autocast():
+        tracker.begin("forward")
+        with tracker.computing(timed=full_size), self._runtime.autocast():
             loss = (self._full_size_loss if full_size else self.phase.loss)(rows)
         terms[index] = terms_of(loss, device)
         if loss.carry is not None:
             self.carry.put(index, count, loss.carry)
-        pulse.begin("backward")
+        tracker.begin("backward")
         return loss.total * self.scale.value if self.scale else loss.total
 
     def _count(self, terms: Terms, slices: int) -> Tensor:
@@ -133,6 +133,6 @@ class Updater:
         counts = self.counted.new_zeros(slices)
         for index, values in terms.items():
             counts[index] = values[COUNT]
-        count = self._group.add_up(counts).sum()
+        count = self._group.all_reduce(counts).sum()
         self.counted += count
         return count.where(count != 0, 1).float()

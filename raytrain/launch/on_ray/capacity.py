@@ -11,15 +11,22 @@ from ray.util.placement_group import PlacementGroup, placement_group, placement_
 from raytrain.errors import InputError
 from raytrain.launch.on_ray.answers import ANSWERS
 from raytrain.launch.on_ray.checking import NodeChecks, Place
-from raytrain.launch.on_ray.nodes import Needs, gone, is_beyond_the_autoscaler, live_nodes, node_names, node_resources
+from raytrain.launch.on_ray.nodes import (
+    WorkerResources,
+    gone,
+    is_beyond_the_autoscaler,
+    live_nodes,
+    node_names,
+    node_resources,
+)
 
 _MOST_PENDING = 64  # Each is polled for as long as the run lasts.
 
 
-class Room:
+class Reservations:
     """The placement groups that hold places for workers, or wait for them."""
 
-    needs: Needs
+    needs: WorkerResources
 
     def __init__(self) -> None:
         self._groups: list[PlacementGroup] = []
@@ -32,7 +39,7 @@ class Room:
     def selector(self) -> dict[str, str]:
         return {"ray.io/node-id": f"!in({','.join(sorted(self._avoided))})"} if self._avoided else {}
 
-    def ask_for(self, needs: Needs) -> None:
+    def ask_for(self, needs: WorkerResources) -> None:
         if self._groups and (needs.bundle, needs.fewest) != (self.needs.bundle, self.needs.fewest):
             self.release()
         self.needs = needs
@@ -104,8 +111,8 @@ _SETTLE_SECONDS_AFTER_GROWING = 15.0
 _SECONDS_BETWEEN_CALLS_ON_LOST = 5.0
 
 
-class Vacancies:
-    def __init__(self, room: Room, checks: NodeChecks, most: int, warn: Callable[[str], None]) -> None:
+class Capacity:
+    def __init__(self, room: Reservations, checks: NodeChecks, most: int, warn: Callable[[str], None]) -> None:
         self._room, self._checks, self._most, self._warn = room, checks, most, warn
         self.held = 0
         """Places that are granted, checked or not."""

@@ -16,7 +16,7 @@ from ray.train.v2._internal.execution.failure_handling import FailureDecision, F
 from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision, ScalingPolicy
 from ray.train.v2._internal.execution.worker_group import WorkerGroup, state, worker_group
 
-from raytrain.launch.on_ray.coordinator import ControllerNote, Orders
+from raytrain.launch.on_ray.coordinator import Command, ControllerNote
 
 _EAGER_SECONDS = 1.0  # Orders mostly follow at once, and without them the controller rests before it asks again.
 
@@ -72,7 +72,7 @@ class DirectedScaling(ScalingPolicy):
 
     def __init__(self, scaling_config: Any, board: Any) -> None:
         super().__init__(scaling_config)
-        self._board, self._note, self._started = board, ControllerNote(), Orders()
+        self._board, self._note, self._started = board, ControllerNote(), Command()
         self._has_workers = False
 
     def make_decision_for_non_running_worker_group(self) -> Any:
@@ -114,9 +114,9 @@ class DirectedScaling(ScalingPolicy):
     def _get_num_workers_for_resource_request(self) -> int:
         return 0
 
-    def _orders(self) -> Orders:
+    def _orders(self) -> Command:
         try:
-            orders: Orders = ray.get(self._board.from_controller.remote(self._note))
+            orders: Command = ray.get(self._board.from_controller.remote(self._note))
         except ray.exceptions.ActorDiedError:
             raise _Ended from None
         if orders.action == "end":

@@ -19,7 +19,7 @@ Action = Literal["train", "stop", "regroup", "abort", "end"]
 
 
 @dataclass(frozen=True)
-class Orders:
+class Command:
     """`stop` and `regroup` let the workers save. `abort` ends them at once, and `end` ends the controller too."""
 
     group: int = 0
@@ -31,7 +31,7 @@ class Orders:
 
 
 @dataclass(frozen=True)
-class WorkerNote:
+class WorkerStatus:
     group: int
     rank: int
     node_id: str
@@ -58,38 +58,38 @@ class ControllerNote:
 
 
 @dataclass(frozen=True)
-class News:
+class GroupStatus:
     controller: ControllerNote | None
-    workers: dict[int, WorkerNote]
+    workers: dict[int, WorkerStatus]
     silent_seconds: dict[int, float]
     controller_silent_seconds: float = 0
 
 
-class Board:
+class Coordinator:
     def __init__(self) -> None:
-        self._orders = Orders()
+        self._orders = Command()
         self._controller: ControllerNote | None = None
         self._controller_at = time.monotonic()
-        self._workers: dict[int, tuple[WorkerNote, float]] = {}
+        self._workers: dict[int, tuple[WorkerStatus, float]] = {}
 
-    def orders(self) -> Orders:
+    def orders(self) -> Command:
         return self._orders
 
-    def from_worker(self, note: WorkerNote) -> Orders:
+    def from_worker(self, note: WorkerStatus) -> Command:
         if note.group == self._orders.group:
             self._workers[note.rank] = note, time.monotonic()
         return self._orders
 
-    def from_controller(self, note: ControllerNote) -> Orders:
+    def from_controller(self, note: ControllerNote) -> Command:
         self._controller = note
         self._controller_at = time.monotonic()
         return self._orders
 
-    def from_driver(self, orders: Orders) -> News:
+    def from_driver(self, orders: Command) -> GroupStatus:
         if orders.group != self._orders.group:
             self._workers = {}
         self._orders = orders
         notes = {rank: note for rank, (note, _) in sorted(self._workers.items())}
         now = time.monotonic()
         silences = {rank: now - at for rank, (_, at) in self._workers.items()}
-        return News(self._controller, notes, silences, now - self._controller_at)
+        return GroupStatus(self._controller, notes, silences, now - self._controller_at)

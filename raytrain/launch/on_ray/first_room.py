@@ -6,14 +6,14 @@ from dataclasses import replace
 from raytrain.config.cluster import ClusterSettings
 from raytrain.errors import InputError
 from raytrain.launch.machine import unusable_gpus
-from raytrain.launch.on_ray.capacity import Room
+from raytrain.launch.on_ray.capacity import Reservations
 from raytrain.launch.on_ray.nodes import has_node_groups, node_resources, taken_gpus
 from raytrain.launch.on_ray.sizing import Sizing
 from raytrain.launch.slices import Slices, Slicing, idle_workers
 from raytrain.tracking.terminal import Terminal
 
 
-def take_here(room: Room, sizing: Sizing, terminal: Terminal) -> Slices:
+def take_here(room: Reservations, sizing: Sizing, terminal: Terminal) -> Slices:
     """A private instance cannot grow, so nothing is waited for."""
     needs = replace(sizing.needs, cpus=1)  # Its CPUs count processes.
     capacity = needs.fit_on(node_resources().values())
@@ -30,7 +30,7 @@ def take_here(room: Room, sizing: Sizing, terminal: Terminal) -> Slices:
     return sizing.slices
 
 
-def wait_on_cluster(room: Room, cluster: ClusterSettings, slicing: Slicing, terminal: Terminal) -> Slices:
+def wait_on_cluster(room: Reservations, cluster: ClusterSettings, slicing: Slicing, terminal: Terminal) -> Slices:
     """The nodes are counted again as they come. A cluster that scales from zero shows its GPUs only then."""
     started = time.monotonic()
     taken = taken_gpus()

@@ -15,7 +15,7 @@ from raytrain.launch.interrupts import Interrupts
 from raytrain.launch.launcher import Launcher
 from raytrain.launch.on_ray.answers import ANSWERS, UnansweredError, in_background
 from raytrain.launch.on_ray.connection import Connection, connection
-from raytrain.launch.on_ray.coordinator import BOARD_VARIABLE, Board, Orders
+from raytrain.launch.on_ray.coordinator import BOARD_VARIABLE, Command, Coordinator
 from raytrain.launch.on_ray.log import RayLog
 from raytrain.launch.on_ray.sizing import Sizing, on_this_machine
 from raytrain.launch.slices import Slices, Slicing
@@ -25,7 +25,7 @@ from raytrain.storage.location import Location
 from raytrain.tracking.terminal import Terminal
 
 if TYPE_CHECKING:
-    from raytrain.launch.on_ray.capacity import Room
+    from raytrain.launch.on_ray.capacity import Reservations
     from raytrain.launch.on_ray.trainer import DirectedTrainer
 
 _WIND_DOWN_SECONDS = 15
@@ -34,7 +34,7 @@ _WIND_DOWN_SECONDS = 15
 class RayLauncher(Launcher):
     """Trains on a Ray cluster, or on a private instance."""
 
-    _room: "Room"
+    _room: "Reservations"
     _connection: Connection
 
     def __init__(self, config: Config, terminal: Terminal, interrupts: Interrupts) -> None:
@@ -70,7 +70,7 @@ class RayLauncher(Launcher):
 
             self._connection.connect()
             self.interrupts.install()  # ray.init has replaced the handler for SIGTERM.
-            self._room = room.Room()
+            self._room = capacity.Reservations()
             self._resources.callback(self._release_room)
             if self._private_sizing:
                 slices = first_room.take_here(self._room, self._private_sizing, self.terminal)
@@ -83,7 +83,7 @@ class RayLauncher(Launcher):
         """Ray winds down only when `ready` ends, so that the outcome is recorded and tracked first."""
         import ray
 
-        from raytrain.launch.on_ray.capacity import Vacancies
+        from raytrain.launch.on_ray.capacity import Capacity
         from raytrain.launch.on_ray.checking import NodeChecks
         from raytrain.launch.on_ray.supervisor import Supervisor
 
@@ -92,7 +92,9 @@ class RayLauncher(Launcher):
         self._resources.enter_context(self._log.kept_in(run.location))
         scratch = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-"))
         environment = {"env_vars": {BOARD_VARIABLE: "1"}} if self._connection.private else {}
-        actor = ray.remote(num_cpus=0, label_selector={"ray.io/node-id": own_node}, runtime_env=environment)(Board)
+        actor = ray.remote(num_cpus=0, label_selector={"ray.io/node-id": own_node}, runtime_env=environment)(
+            Coordinator
+        )
         board = ANSWERS.awaited(actor.remote)()
         trainer = self._trainer(job, board, scratch)
         self._resources.callback(self._wind_down, trainer)
@@ -101,7 +103,7 @@ class RayLauncher(Launcher):
 
         notice = WaitingNotice(run, job.launch)
         checks = NodeChecks(job, needs.gpus, trusted={own_node} if self._connection.private else set())
-        vacancies = Vacancies(self._room, checks, needs.most, self.terminal.warn)
+        vacancies = Capacity(self._room, checks, needs.most, self.terminal.warn)
         supervisor = Supervisor(
             needs, vacancies, board, notice, self.terminal, self.interrupts, self._require_controller
         )
@@ -156,7 +158,7 @@ class RayLauncher(Launcher):
 
         unanswered = contextlib.suppress(ray.exceptions.RayError, UnansweredError)
         with unanswered:
-            ray.get(trainer.board.from_driver.remote(Orders(action="end")), timeout=5)
+            ray.get(trainer.board.from_driver.remote(Command(action="end")), timeout=5)
             wait([self._fitting], _WIND_DOWN_SECONDS)
         # In a session that the caller keeps, they would otherwise hold their workers for good.
         with unanswered:

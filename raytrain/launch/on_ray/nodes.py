@@ -83,7 +83,7 @@ TYPE_PREFIX = "accelerator_type:"
 
 
 @dataclass(frozen=True)
-class Needs:
+class WorkerResources:
     """The resources of one worker, and the range of workers to ask Ray for."""
 
     cluster: ClusterSettings
@@ -93,13 +93,13 @@ class Needs:
     most: int
 
     @classmethod
-    def of(cls, cluster: ClusterSettings, has_gpus: bool) -> "Needs":
+    def of(cls, cluster: ClusterSettings, has_gpus: bool) -> "WorkerResources":
         gpus = cluster.gpus_per_worker
         if gpus is None:
             gpus = float(has_gpus or cluster.accelerator_type is not None)
         return cls(cluster, cluster.cpus_per_worker, gpus, cluster.min_workers, cluster.max_workers)
 
-    def at_most(self, workers: int) -> "Needs":
+    def at_most(self, workers: int) -> "WorkerResources":
         """No GPU is held for nothing. CPU workers that were asked for by number all start."""
         fewest = min(self.fewest, workers) if self.gpus else self.fewest
         return replace(self, fewest=fewest, most=max(fewest, min(self.most, workers)))

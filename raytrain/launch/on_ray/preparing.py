@@ -17,7 +17,7 @@ from raytrain.launch.on_ray.answers import ANSWERS
 from raytrain.launch.on_ray.connection import cluster_address, connection
 from raytrain.launch.on_ray.log import RayLog
 from raytrain.storage.location import Location
-from raytrain.storage.retries import PATIENCE
+from raytrain.storage.retries import RETRY_POLICY
 
 _PROBE_SECONDS = 60
 
@@ -103,5 +103,5 @@ def _ray_map(
 
 def _run(function: Callable[[Any], Any], part: Any, patience: float) -> Any:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The task has one CPU.
-    with PATIENCE.lasting(patience):
+    with RETRY_POLICY.lasting(patience):
         return function(part)

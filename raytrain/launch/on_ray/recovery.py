@@ -6,7 +6,7 @@ from raytrain.config.cluster import ClusterSettings
 from raytrain.errors import TrainingError
 from raytrain.launch.failures import WorkerFailure
 from raytrain.launch.on_ray.answers import ANSWER_SECONDS, UnansweredError
-from raytrain.launch.on_ray.coordinator import News, WorkerNote
+from raytrain.launch.on_ray.coordinator import GroupStatus, WorkerStatus
 
 # Importing, building and loading take this long on a slow machine, however quick the steps are.
 START_SECONDS = 300
@@ -21,7 +21,7 @@ class HangWatch:
         self._beats: dict[int, int] = {}
         self._moved_at = time.monotonic()
 
-    def hang(self, news: News) -> str | None:
+    def hang(self, news: GroupStatus) -> str | None:
         """Names the workers that have held up the others for too long."""
         notes = list(news.workers.values())
         begun = all(note.step is not None for note in notes)
@@ -46,7 +46,7 @@ class ControllerWatch:
     def __init__(self) -> None:
         self._needed_since: float | None = None
 
-    def require_answer(self, news: News, aborting: bool) -> None:
+    def require_answer(self, news: GroupStatus, aborting: bool) -> None:
         has_left = any(note.ending or note.failure for note in news.workers.values())
         has_gone_silent = any(seconds > SILENT_SECONDS for seconds in news.silent_seconds.values())
         if not (aborting or has_left or has_gone_silent):
@@ -64,7 +64,7 @@ class Restarts:
         self._limit, self._used = cluster.max_restarts, 0
         self._seen: set[object] = set()
 
-    def after_failure(self, news: News, lost_nodes: list[str]) -> str:
+    def after_failure(self, news: GroupStatus, lost_nodes: list[str]) -> str:
         """Says why the group ended. Raises if another would end in the same way."""
         assert news.controller is not None
         for note in news.workers.values():
@@ -95,8 +95,8 @@ class Restarts:
         self._used += 1
         return f"{reason} Restart {self._used} of {self._limit}."
 
-    def _retry(self, note: WorkerNote, failure: WorkerFailure) -> str:
-        if not failure.may_pass or self._recurs((failure.kind, failure.step)) or self._used == self._limit:
+    def _retry(self, note: WorkerStatus, failure: WorkerFailure) -> str:
+        if not failure.retryable or self._recurs((failure.kind, failure.step)) or self._used == self._limit:
             raise failure.as_error()
         return f"{note} raised {failure.kind}{_at(failure.step)}. If it recurs there, the run fails with it."
 
@@ -106,13 +106,13 @@ class Restarts:
         return seen
 
 
-def raise_own_failure(news: News) -> None:
+def raise_own_failure(news: GroupStatus) -> None:
     for note in news.workers.values():
         if note.failure and not note.failure.in_collective:
             raise note.failure.as_error()
 
 
-def _names(notes: list[WorkerNote]) -> str:
+def _names(notes: list[WorkerStatus]) -> str:
     return f"{notes[0]}{f', like {len(notes) - 1} more,' if len(notes) > 1 else ''}"
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from raytrain.config.cluster import MAX_WORKERS, ClusterSettings, sharers
 from raytrain.errors import InputError
 from raytrain.launch.machine import cores, usable_gpus
-from raytrain.launch.on_ray.nodes import TYPE_PREFIX, Needs, Resources
+from raytrain.launch.on_ray.nodes import TYPE_PREFIX, Resources, WorkerResources
 from raytrain.launch.slices import Slices, Slicing, gpus_turned_off, idle_devices
 from raytrain.tracking.formatting import counted
 
@@ -16,14 +16,14 @@ from raytrain.tracking.formatting import counted
 class Sizing:
     """A run's workers and slices, fitted to the nodes that there are now."""
 
-    asked: Needs
+    asked: WorkerResources
     slicing: Slicing
     nodes: Sequence[Resources]
     place: str = "the cluster"
 
     @classmethod
     def of(cls, cluster: ClusterSettings, slicing: Slicing, nodes: Sequence[Resources]) -> "Sizing":
-        return cls(Needs.of(cluster, has_gpus=any(node.get("GPU") for node in nodes)), slicing, nodes)
+        return cls(WorkerResources.of(cluster, has_gpus=any(node.get("GPU") for node in nodes)), slicing, nodes)
 
     @property
     def capacity(self) -> int:
@@ -35,7 +35,7 @@ class Sizing:
         return self.slicing(max(1, self.capacity) if cluster.workers == "auto" else cluster.max_workers)
 
     @property
-    def needs(self) -> Needs:
+    def needs(self) -> WorkerResources:
         return self.asked.at_most(self.slices.count)
 
     @property
@@ -117,7 +117,7 @@ class Sizing:
 def on_this_machine(cluster: ClusterSettings, slicing: Slicing) -> Sizing:
     """Cores limit only `auto` on CPUs. Workers that were asked for by number, or that have GPUs, share them."""
     gpus = usable_gpus()
-    needs = Needs.of(cluster, has_gpus=gpus > 0)
+    needs = WorkerResources.of(cluster, has_gpus=gpus > 0)
     cpus = cluster.max_workers * cluster.cpus_per_worker
     if cluster.workers == "auto" and not needs.gpus:
         cpus = cores()

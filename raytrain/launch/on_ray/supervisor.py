@@ -12,9 +12,9 @@ import ray
 from raytrain.errors import TrainingError
 from raytrain.launch.interrupts import Interrupts
 from raytrain.launch.on_ray.answers import ANSWERS, UnansweredError
-from raytrain.launch.on_ray.capacity import Vacancies
-from raytrain.launch.on_ray.coordinator import Action, News, Orders
-from raytrain.launch.on_ray.nodes import Needs, draining_nodes
+from raytrain.launch.on_ray.capacity import Capacity
+from raytrain.launch.on_ray.coordinator import Action, Command, GroupStatus
+from raytrain.launch.on_ray.nodes import WorkerResources, draining_nodes
 from raytrain.launch.on_ray.recovery import (
     SILENT_SECONDS,
     START_SECONDS,
@@ -36,8 +36,8 @@ class _Over(Exception):
 class Supervisor:
     def __init__(
         self,
-        needs: Needs,
-        vacancies: Vacancies,
+        needs: WorkerResources,
+        vacancies: Capacity,
         board: Any,
         notice: WaitingNotice,
         terminal: Terminal,
@@ -47,7 +47,7 @@ class Supervisor:
         self._needs, self._cluster, self._vacancies, self._board = needs, needs.cluster, vacancies, board
         self._notice, self._terminal, self._interrupts = notice, terminal, interrupts
         self._require_controller = require_controller
-        self._restarts, self._orders = Restarts(needs.cluster), Orders()
+        self._restarts, self._orders = Restarts(needs.cluster), Command()
         self._draining: set[str] = set()
         self._giving_up = False
         self._had_workers_at = time.monotonic()
@@ -69,7 +69,7 @@ class Supervisor:
             while True:
                 size = self._find_room()
                 self._say(f"Starting {self._needs.workers(size)}...")
-                self._orders = Orders(self._orders.group + 1, "train", size, self._vacancies.hand_over(), reason)
+                self._orders = Command(self._orders.group + 1, "train", size, self._vacancies.hand_over(), reason)
                 reason = self._watch() or reason
 
     def _find_room(self) -> int:
@@ -117,7 +117,7 @@ class Supervisor:
                 reason = self._regroup_if_due(news, training)
             time.sleep(_POLL_SECONDS_IN_TRAINING if training else _POLL_SECONDS)
 
-    def _regroup_if_due(self, news: News, training: bool) -> str | None:
+    def _regroup_if_due(self, news: GroupStatus, training: bool) -> str | None:
         if leaving := sorted({note.node for note in news.workers.values() if note.node_id in self._draining}):
             return self._announce("regroup", f"{', '.join(leaving)} will be taken away. Saving, to go on without it.")
         size = self._orders.size
@@ -125,7 +125,7 @@ class Supervisor:
             return self._announce("regroup", f"There is room for {size + more} workers. Saving, to go on with them.")
         return None
 
-    def _after_group(self, news: News, reason: str | None) -> str | None:
+    def _after_group(self, news: GroupStatus, reason: str | None) -> str | None:
         assert news.controller is not None
         self._vacancies.hand_over()
         if self._stopping():
@@ -154,7 +154,7 @@ class Supervisor:
                 self._interrupts.signal = signal.SIGTERM
         return self._interrupts.requested() or self._notice.stop_requested
 
-    def _stop(self, news: News, hung: bool) -> None:
+    def _stop(self, news: GroupStatus, hung: bool) -> None:
         silent = max(news.silent_seconds.values(), default=0) > SILENT_SECONDS
         if not news.workers or hung or silent or self._orders.action == "abort":
             self._order("end")  # Workers that are still starting see this, and claim no attempt.
@@ -179,9 +179,9 @@ class Supervisor:
             self._terminal.waiting(text)
 
     @ANSWERS.awaited
-    def _news(self) -> News:
+    def _news(self) -> GroupStatus:
         """Also posts the orders."""
-        news: News = ray.get(self._board.from_driver.remote(self._orders))
+        news: GroupStatus = ray.get(self._board.from_driver.remote(self._orders))
         return news
 
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from raytrain.engine.job import Job, Link, Request
+from raytrain.engine.job import Job, Request, WorkerContext
 from raytrain.launch.failures import WorkerFailure, place_of
-from raytrain.launch.on_ray.coordinator import Orders, WorkerNote
+from raytrain.launch.on_ray.coordinator import Command, WorkerStatus
 from raytrain.launch.on_ray.nodes import node_names
-from raytrain.storage.retries import PATIENCE
+from raytrain.storage.retries import RETRY_POLICY
 
 if TYPE_CHECKING:
     from raytrain.engine.distributed.group import Group
@@ -40,10 +40,13 @@ def train_on_worker(arguments: dict[str, Any]) -> None:
     try:
         with contextlib.suppress(OSError):
             os.chdir(job.folder)
-        link, wanted = Link(contact.request, contact.note.node, contact.orders.reason), contact.orders.action != "end"
+        link, wanted = (
+            WorkerContext(contact.request, contact.note.node, contact.orders.reason),
+            contact.orders.action != "end",
+        )
         ending = run_attempt(job, group, link) if wanted else None
     except Exception as error:
-        contact.close(failure=(failure := WorkerFailure.of(error, str(contact.note), group.pulse.step)))
+        contact.close(failure=(failure := WorkerFailure.of(error, str(contact.note), group.tracker.step)))
         if failure.in_collective:  # Workers that are alive are heard from again, so the driver can tell who died.
             time.sleep(2.5 * _SECONDS_BETWEEN_NOTES)
         raise failure from None
@@ -56,11 +59,11 @@ class _Contact:
     """Reports from a thread of its own, which goes on while the training thread is stuck."""
 
     def __init__(self, board: Any, group: "Group") -> None:
-        self._board, self._pulse, self._trainer = board, group.pulse, threading.get_ident()
+        self._board, self._tracker, self._trainer = board, group.tracker, threading.get_ident()
         self._beats, self._moved_at = 0, time.monotonic()
         node_id = ray.get_runtime_context().get_node_id()
-        self.orders: Orders = ray.get(board.orders.remote())
-        self.note = WorkerNote(self.orders.group, group.rank, node_id, node_names().get(node_id, node_id))
+        self.orders: Command = ray.get(board.orders.remote())
+        self.note = WorkerStatus(self.orders.group, group.rank, node_id, node_names().get(node_id, node_id))
         self._post()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._keep_up, name="raytrain-contact", daemon=True)
@@ -81,12 +84,12 @@ class _Contact:
                 self._post()
 
     def _post(self, **outcome: Any) -> None:
-        pulse, now = self._pulse, time.monotonic()
-        if pulse.beats != self._beats:
-            self._beats, self._moved_at = pulse.beats, now
+        tracker, now = self._tracker, time.monotonic()
+        if tracker.beats != self._beats:
+            self._beats, self._moved_at = tracker.beats, now
         place = place_of(self._trainer) if now - self._moved_at > _SECONDS_BETWEEN_NOTES else ""
-        activity = "storing" if PATIENCE.is_waiting else pulse.activity
-        note = replace(self.note, step=pulse.step, beats=pulse.beats, activity=activity, place=place, **outcome)
+        activity = "storing" if RETRY_POLICY.is_waiting else tracker.activity
+        note = replace(self.note, step=tracker.step, beats=tracker.beats, activity=activity, place=place, **outcome)
         orders = ray.get(self._board.from_worker.remote(note))
         # A worker that was frozen may wake up after it has been replaced.
-        self.orders = orders if orders.group == self.note.group else Orders(action="end")
+        self.orders = orders if orders.group == self.note.group else Command(action="end")

@@ -22,7 +22,7 @@ def torch_has(module):
 
 
 def over_gloo(module):
-    module.Needs.backend = "gloo"
+    module.WorkerResources.backend = "gloo"
 
 
 def on_the_cpu(module):
