@@ -1,5 +1,5 @@
-# FGSM with a random start, as in Wong, Rice and Kolter (2020).
-# Published (locuslab/fast_adversarial): 83.34% clean, and 46.06% under PGD.
+# Adversarial training on CIFAR-10 by FGSM with a random start, as in Wong, Rice and Kolter (2020).
+# Published accuracy (locuslab/fast_adversarial): 83.34% on clean images, and 46.06% under a PGD attack.
 extends: cifar10-resnet20
 data:
   valid_limit: 1000

@@ -1,5 +1,6 @@
-# The PGD training of Madry et al. (2018). Published (MadryLab): 87.14% clean, and 47.04% under PGD.
-# The rate falls at steps 40,000 and 60,000 of 80,000.
+# Adversarial training on CIFAR-10 by PGD, as in Madry et al. (2018).
+# Published accuracy (MadryLab): 87.14% on clean images, and 47.04% under a PGD attack.
+# The inherited schedule lowers the learning rate at steps 40,000 and 60,000.
 extends: cifar10-resnet20
 data:
   valid_limit: 1000

@@ -1,5 +1,5 @@
-# ResNet-20 of He et al. (2016), on the CIFAR-10 of Krizhevsky, Nair and Hinton. Published test error: 8.75%.
-# The rate falls after half and after three quarters of the run: epochs 100 and 150 of 200.
+# The ResNet-20 of He et al. (2016), on CIFAR-10 (Krizhevsky, Nair and Hinton). Published test error: 8.75%.
+# The learning rate falls after half and after three quarters of the run, which is at epochs 100 and 150.
 data:
   kind: images
   train: https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz

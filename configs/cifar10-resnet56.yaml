@@ -1,4 +1,4 @@
-# ResNet-56 of He et al. (2016). Published test error: 6.97%.
+# The ResNet-56 of He et al. (2016), on CIFAR-10. Published test error: 6.97%.
 extends: cifar10-resnet20
 model:
   layers: 56

@@ -1,4 +1,4 @@
-# A small character LSTM on the language reference that comes with Python. It needs no download.
+# A small character-level LSTM, trained on the language reference that comes with Python. It needs no download.
 data:
   train: builtin:python-docs
   tokenizer: char

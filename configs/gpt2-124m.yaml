@@ -1,6 +1,6 @@
-# GPT-2 small (Radford et al., 2019) on 10 billion tokens of FineWeb-style Parquet, which has a `text` column.
-# The batch of half a million tokens and the optimizer follow GPT-3's smallest model (Brown et al., 2020).
-# Name your own bucket in data.train and run.dir.
+# GPT-2 small (Radford et al., 2019), on 10 billion tokens from Parquet files with a `text` column, such as FineWeb's.
+# The optimizer and the batch of half a million tokens follow GPT-3's smallest model (Brown et al., 2020).
+# Set data.train and run.dir to places in your own bucket.
 data:
   train: s3://my-bucket/fineweb/*.parquet
   tokenizer: openai-community/gpt2

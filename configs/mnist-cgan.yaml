@@ -1,4 +1,4 @@
-# A DCGAN that is told which digit to draw.
+# A conditional DCGAN on MNIST: both networks are given the digit's class.
 extends: mnist-dcgan
 model:
   conditional: true

@@ -1,6 +1,6 @@
-# FGSM with a random start, as in Wong, Rice and Kolter (2020).
-# Published (locuslab/fast_adversarial): 98.50% clean, and 88.77% under this PGD with eval.attack.restarts=10.
-# The second figure varies widely from run to run: see docs/results.md.
+# Adversarial training on MNIST by FGSM with a random start, as in Wong, Rice and Kolter (2020).
+# Published accuracy (locuslab/fast_adversarial): 98.50% on clean images, and 88.77% under the PGD attack below with
+# eval.attack.restarts=10. The accuracy under attack varies widely from run to run: see docs/results.md.
 extends: mnist
 task:
   kind: adversarial

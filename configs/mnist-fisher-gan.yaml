@@ -1,4 +1,4 @@
-# A Fisher GAN (Mroueh and Sercu, 2017).
+# A Fisher GAN (Mroueh and Sercu, 2017) on MNIST.
 extends: mnist-dcgan
 task:
   loss: fisher

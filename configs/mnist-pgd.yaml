@@ -1,5 +1,5 @@
-# The PGD training of Madry et al. (2018). Published (MadryLab): 98.53% clean, and 92.52% under PGD.
-# Those figures are for their own, larger network.
+# Adversarial training on MNIST by PGD, as in Madry et al. (2018).
+# Published accuracy (MadryLab), for their own larger network: 98.53% on clean images, and 92.52% under a PGD attack.
 extends: mnist
 task:
   kind: adversarial

@@ -1,4 +1,4 @@
-# A VAE-GAN (Larsen et al., 2016).
+# A VAE-GAN (Larsen et al., 2016) on MNIST.
 extends: mnist-dcgan
 task:
   loss: vae_gan

@@ -1,4 +1,4 @@
-# A Wasserstein GAN with a gradient penalty (Gulrajani et al., 2017).
+# A Wasserstein GAN with a gradient penalty (Gulrajani et al., 2017) on MNIST.
 extends: mnist-dcgan
 task:
   loss: wgan_gp

@@ -1,4 +1,5 @@
-# Zaremba et al.'s large LSTM. Published perplexity (tensorflow/models): 82.62 valid, 78.29 test.
+# The large LSTM of Zaremba et al. (2014), on the Penn Treebank.
+# Published perplexity (tensorflow/models): 82.62 valid, 78.29 test.
 extends: ptb-medium
 model:
   hidden: 1500

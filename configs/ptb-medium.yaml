@@ -1,4 +1,5 @@
-# Zaremba et al.'s medium LSTM. Published perplexity (tensorflow/models): 86.16 valid, 82.07 test.
+# The medium LSTM of Zaremba et al. (2014), on the Penn Treebank.
+# Published perplexity (tensorflow/models): 86.16 valid, 82.07 test.
 extends: ptb-small
 task:
   window: 35

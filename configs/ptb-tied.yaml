@@ -1,4 +1,4 @@
-# The tied LSTM of pytorch/examples (word_language_model), on the Penn Treebank.
+# The LSTM with tied embedding and output weights from pytorch/examples (word_language_model), on the Penn Treebank.
 # Published test perplexity: 110.44 after 6 epochs, and 87.17 after 40.
 extends: ptb-small
 task:

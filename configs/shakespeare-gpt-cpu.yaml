@@ -1,4 +1,4 @@
-# nanoGPT's character model for a laptop, on Andrej Karpathy's tinyshakespeare.
+# nanoGPT's character-level transformer for a laptop, on Andrej Karpathy's tinyshakespeare.
 # Published validation loss: 1.88, estimated from 20 batches.
 data:
   train: https://raw.githubusercontent.com/karpathy/char-rnn/6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt

@@ -1,4 +1,5 @@
-# The model of shakespeare-gpt-cpu with rotary positions and Muon. It reaches that loss on a fifth of the tokens.
+# shakespeare-gpt-cpu with rotary positions and the Muon optimizer.
+# It reaches that config's validation loss on a fifth of the tokens.
 extends: shakespeare-gpt-cpu
 model:
   positions: rotary
@@ -11,7 +12,7 @@ train:
   steps: 280
   batch_size: 16
   micro_batch_size: 8
-  # Muon's update costs about as much as a slice, so the workers share it.
+  # Muon's update takes about as long as a micro-batch, so the workers divide it among them.
   shard_optimizer: true
 eval:
   every_steps: 70

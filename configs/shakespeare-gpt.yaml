@@ -1,4 +1,4 @@
-# nanoGPT's character model for one GPU. Published validation loss: 1.4697 at best.
+# nanoGPT's character-level transformer for one GPU, on tinyshakespeare. Published best validation loss: 1.4697.
 extends: shakespeare-gpt-cpu
 task:
   window: 256

@@ -1,4 +1,5 @@
-# raytrain train distilgpt2.yaml data.train=book.txt
+# Fine-tunes DistilGPT-2 on a text file, by default tinyshakespeare:
+#   raytrain train distilgpt2.yaml data.train=book.txt
 data:
   train: https://raw.githubusercontent.com/karpathy/char-rnn/6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt
 model:

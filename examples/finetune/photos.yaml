@@ -1,5 +1,6 @@
-# raytrain train photos.yaml data.train=photos/ optimizer.lr=1e-3
-# The folder has a folder for each class. The new head trains alone for an epoch, and then the rest joins it slowly.
+# Fine-tunes a pretrained ResNet-50 on a folder that has a subfolder of images for each class:
+#   raytrain train photos.yaml data.train=photos/ optimizer.lr=1e-3
+# Only the new head trains in the first epoch. After that, the backbone trains too, at a tenth of the learning rate.
 run:
   dir: runs/photos-lr{optimizer.lr}
 data:
@@ -20,7 +21,7 @@ optimizer:
   lr: 3e-3
   weight_decay: 0.01
   schedule: {kind: cosine, warmup_steps: 5}
-  # The norms keep their pretrained statistics: new ones would shift every feature under the head.
+  # BatchNorm keeps its pretrained statistics, because new ones would shift all the features that the head reads.
   freeze: "*.running_mean"
   groups:
     backbone: {exclude: network.classifier, lr_factor: 0.1, until_epoch: 1}
