@@ -17,6 +17,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -65,12 +66,18 @@ OUTAGE_SECONDS = 8
 
 
 class Chaos:
-    """Each fault returns the time at which it struck."""
+    """Injects faults into one run. Each fault is a method, and returns the time at which it struck."""
 
     def __init__(self, task: str, cluster: Cluster, minio: Minio, s3: Proxy, mlflow: Mlflow, seed: int) -> None:
-        self.task, self.cluster, self.minio, self.s3, self.mlflow = task, cluster, minio, s3, mlflow
-        self.run, self.random = f"s3://chaos/{task}", random.Random(f"{seed} {task}")
-        self.jobs, self.count = 0, 0
+        self.task = task
+        self.cluster = cluster
+        self.minio = minio
+        self.s3 = s3
+        self.mlflow = mlflow
+        self.run = f"s3://chaos/{task}"
+        self.random = random.Random(f"{seed} {task}")
+        self.jobs = 0
+        self.count = 0
         self._entries: list = []
         self._journal: JournalReader | None = None
 
@@ -81,12 +88,14 @@ class Chaos:
     def kill_in_save(self) -> float:
         """Kills the worker that uploads a checkpoint, at one of its files or at the pointer after them."""
         file = self.random.choice(["optimizer.safetensors", "state.json", "manifest.json", "latest.json"])
-        workers, killed = self._workers(), threading.Event()
+        workers = self._workers()
+        killed = threading.Event()
 
         def kill_sender(request):
             if request.command == "PUT" and request.path.endswith(file) and not killed.is_set():
                 for worker in workers:
-                    if any(each.laddr.port == request.client_address[1] for each in worker.net_connections()):
+                    ports = [connection.laddr.port for connection in worker.net_connections()]
+                    if request.client_address[1] in ports:
                         worker.kill()
                         killed.set()
                         return HANG_UP
@@ -137,7 +146,8 @@ class Chaos:
         return self._outage(self.mlflow)
 
     def corrupt_checkpoint(self) -> float:
-        for worker in (workers := self._workers()):
+        workers = self._workers()
+        for worker in workers:
             worker.suspend()
         time.sleep(1)  # An upload that was under way lands first.
         checkpoints = RunFolder.open(self.run).checkpoints
@@ -150,13 +160,13 @@ class Chaos:
         for worker in workers:
             worker.kill()
         struck = self._restarts()
-        assert any(each.attempt == self._attempt and "checksum" in (each.text or "") for each in self._entries)
+        assert any(entry.attempt == self._attempt and "checksum" in (entry.text or "") for entry in self._entries)
         return struck
 
     def inject(self, fault: str) -> None:
         time.sleep(self.random.uniform(0, 2))
         struck = getattr(self, fault)()
-        steps = self._until(lambda: [each for each in self._steps() if each.time > struck])
+        steps = self._until(lambda: [entry for entry in self._steps() if entry.time > struck])
         self.count += 1
         status = raytrain.status(self.run)
         print(
@@ -168,12 +178,14 @@ class Chaos:
 
     def submit(self, steps: int = 1_000_000, wait: bool = False) -> None:
         self.jobs += 1
-        options = ["--working-dir", ".", "--submission-id", f"{self.task}-{self.jobs}", *["--no-wait"] * (not wait)]
+        options = ["--working-dir", ".", "--submission-id", f"{self.task}-{self.jobs}"]
+        if not wait:
+            options.append("--no-wait")
         options += ["--runtime-env-json", json.dumps({"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "60"}})]
         self._ray_job("submit", *options, "--", "exec", "raytrain", "train", "job.yaml", f"train.steps={steps}")
 
     def until_saved(self) -> None:
-        """So that the run gets further between faults, and has a sound checkpoint to fall back on."""
+        """Waits for a new checkpoint, so that the run gets further between faults and has one to fall back on."""
 
         def saved() -> bool:
             names = [name for name, _ in RunFolder.open(self.run).checkpoints.committed()]
@@ -186,25 +198,28 @@ class Chaos:
         return self._entries[-1].attempt if self._entries else 0
 
     def _steps(self) -> list:
-        return [each for each in self._entries if each.attempt == self._attempt and "train/loss" in each.metrics]
+        return [entry for entry in self._entries if entry.attempt == self._attempt and "train/loss" in entry.metrics]
 
     def _restarts(self, loses_steps: bool = True) -> float:
-        struck, before = time.time(), self._attempt
+        """Waits until a new attempt has logged a step, and returns the time at which the wait began."""
+        struck = time.time()
+        before = self._attempt
         self._until(lambda: self._attempt > before and self._steps())
-        earlier = max(each.step for each in self._entries if each.attempt < self._attempt)
-        assert loses_steps or self._steps()[0].step > earlier, f"Steps were trained twice:\n{self._story()}"
+        earlier = max(entry.step for entry in self._entries if entry.attempt < self._attempt)
+        assert loses_steps or self._steps()[0].step > earlier, f"Steps were trained twice:\n{self._recent_events()}"
         return struck
 
-    def _story(self) -> str:
-        last = {each.attempt: each.step for each in self._entries}
-        told = [each for each in self._entries if each.kind in ("restart", "started", "warning")][-10:]
+    def _recent_events(self) -> str:
+        last = {entry.attempt: entry.step for entry in self._entries}
+        events = [entry for entry in self._entries if entry.kind in ("restart", "started", "warning")][-10:]
         return "\n".join(
-            f"attempt {each.attempt}, steps {each.step} to {last[each.attempt]}: {each.text}" for each in told
+            f"attempt {event.attempt}, steps {event.step} to {last[event.attempt]}: {event.text}" for event in events
         )
 
     def _outage(self, server) -> float:
         server.kill()
-        struck, before = time.time(), self._attempt
+        struck = time.time()
+        before = self._attempt
         time.sleep(OUTAGE_SECONDS)
         server.start()
         back = time.time()
@@ -217,7 +232,8 @@ class Chaos:
             with contextlib.suppress(raytrain.InputError):  # Until the job has made the run folder.
                 self._journal = self._journal or JournalReader(RunFolder.open(self.run))
                 self._entries += self._journal.new_entries()
-                assert not (error := raytrain.status(self.run).error), error
+                error = raytrain.status(self.run).error
+                assert not error, error
                 return condition()
             return None
 
@@ -241,16 +257,16 @@ class Chaos:
 
 
 def write_config(chaos: Chaos, images: str | None) -> None:
-    data = {} if chaos.task == "lm" else {"data": {"train": images}}
     tracking = {"uri": chaos.mlflow.url, "experiment": chaos.task}
-    config = {**TASKS[chaos.task], **SHARED, **data, "run": {"dir": chaos.run}, "tracking": tracking}
+    config = {**TASKS[chaos.task], **SHARED, "run": {"dir": chaos.run}, "tracking": tracking}
+    if chaos.task != "lm":
+        config["data"] = {"train": images}
     Path("job.yaml").write_text(json.dumps(config))
 
 
 def disturb(chaos: Chaos, short: bool) -> raytrain.Status:
     """The run has no end while the faults strike. It is then stopped, and resumed to a limit just ahead."""
-    faults = [fault for fault, times in FAULTS.items() for _ in range(times)]
-    faults = list(SHORT) if short else faults
+    faults = list(SHORT) if short else list(Counter(FAULTS).elements())
     chaos.random.shuffle(faults)
     chaos.submit()
     chaos.until_saved()
@@ -265,6 +281,7 @@ def disturb(chaos: Chaos, short: bool) -> raytrain.Status:
 
 
 def compare(chaos: Chaos, status: raytrain.Status, scratch: Path) -> None:
+    """Trains the same config undisturbed, and requires the same weights and the same curves in MLflow."""
     calm = {"run.dir": scratch / chaos.task, "data.dir": scratch / "prepared", "train.steps": status.step}
     undisturbed = raytrain.train("job.yaml", calm, "cluster.launcher=local", "tracking.uri=none", quiet=True)
     assert (status.state, status.weights_sha256) == ("finished", undisturbed.weights_sha256), "The weights differ"
@@ -296,14 +313,16 @@ def main() -> None:
         for name in ("minio", "mlflow", "job"):
             (scratch / name).mkdir()
         os.chdir(scratch / "job")
-        minio, mlflow = stack.enter_context(Minio(scratch / "minio")), stack.enter_context(Mlflow(scratch / "mlflow"))
+        minio = stack.enter_context(Minio(scratch / "minio"))
+        mlflow = stack.enter_context(Mlflow(scratch / "mlflow"))
         s3 = stack.enter_context(Proxy(minio.url))
         os.environ.update(minio.variables)
         s3fs.S3FileSystem().mkdir("chaos")
         for task in options.tasks:
             with Cluster({**minio.variables, "AWS_ENDPOINT_URL": s3.url}) as cluster:
                 cluster.add_nodes(NODES)
-                write_config(chaos := Chaos(task, cluster, minio, s3, mlflow, options.seed), options.images)
+                chaos = Chaos(task, cluster, minio, s3, mlflow, options.seed)
+                write_config(chaos, options.images)
                 status = disturb(chaos, options.short)
             compare(chaos, status, scratch)
 

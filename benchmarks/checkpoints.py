@@ -26,7 +26,8 @@ from tests.support.ranks import finish_on
 from tests.support.runs import write_corpus
 from tests.support.servers import Minio
 
-EVERY, SAVES = 25, 3
+EVERY = 25
+SAVES = 3
 # 42 million parameters, each with Adam's two moments.
 SETTINGS = {"model.kind": "transformer", "model.hidden": 768, "model.layers": 6, "task.window": 24}
 SETTINGS |= {"train.batch_size": 2, "train.micro_batch_size": 1, "train.steps": EVERY * (SAVES + 1) + 1}
@@ -56,8 +57,9 @@ WAYS = {"none": lambda _: None, "raytrain": Saver._store, "blocking": blocking, 
 
 
 def save_by(way: str, rank: int) -> None:
-    """Time runs from the first save to the end of the interval after the last."""
-    stalls, starts = [], []
+    """Makes this rank save in the given way, and times the first save to the end of the interval after the last."""
+    stalls = []
+    starts = []
 
     def save(saver: Saver) -> None:
         starts.append(time.perf_counter())
@@ -78,8 +80,8 @@ def main() -> None:
         for index, way in enumerate([*WAYS, "none"]):
             finish_on(2, SETTINGS, f"run.dir=s3://runs/{index}", setup=partial(save_by, way), quiet=True)
             stalls, seconds = json.loads(Path("result.json").read_text())
-            each = ", ".join(f"{1000 * stall:.0f}" for stall in stalls)
-            print(f"{way}: stalls of {each} ms, median {1000 * statistics.median(stalls):.0f}", end="; ")
+            listed = ", ".join(f"{1000 * stall:.0f}" for stall in stalls)
+            print(f"{way}: stalls of {listed} ms, median {1000 * statistics.median(stalls):.0f}", end="; ")
             print(f"{EVERY * SAVES} steps and {SAVES} saves take {seconds:.1f} s", flush=True)
 
 

@@ -12,13 +12,15 @@ import torch
 import raytrain
 
 
-def agreement(gan_run: str, classifier_run: str, each: int) -> list[float]:
-    gan, classifier = raytrain.load_model(gan_run), raytrain.load_model(classifier_run)
+def agreement(gan_run: str, classifier_run: str, count: int) -> list[float]:
+    """For each class, the share of `count` generated images that the classifier assigns to it."""
+    gan = raytrain.load_model(gan_run)
+    classifier = raytrain.load_model(classifier_run)
     noise = torch.Generator().manual_seed(0)
     shares = []
     for label in range(classifier.output.out_features):
         with torch.no_grad():
-            images = gan(torch.randn(each, gan.latent, generator=noise), torch.full((each,), label))
+            images = gan(torch.randn(count, gan.latent, generator=noise), torch.full((count,), label))
             shares.append((classifier(images).argmax(1) == label).float().mean().item())
     return shares
 

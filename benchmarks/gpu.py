@@ -73,7 +73,7 @@ class OneDevice(Contest):
 
 @contextlib.contextmanager
 def busy_samples(on_gpu: bool) -> Iterator[list[tuple[float, float]]]:
-    """Times, and the share of the moment before each in which the GPU ran a kernel."""
+    """Yields a list that fills with times, each with the share of the moment before it in which the GPU was busy."""
     samples: list[tuple[float, float]] = []
     if not on_gpu:
         yield samples
@@ -92,7 +92,7 @@ def busy_samples(on_gpu: bool) -> Iterator[list[tuple[float, float]]]:
 
 
 def report(contest: Contest, results: dict[str, list[Result]], samples: list[tuple[float, float]]) -> bool:
-    """Ratios pair the runs of one round. Returns whether all losses agree."""
+    """Prints a table whose ratios pair the runs of one round. Returns whether all losses agree."""
     peak = peak_flops(torch.device(contest.options.device))
     reference = np.mean(next(iter(results.values()))[0].losses)
     print(f"\n| {contest.name} | Step, ms | {contest.unit}/s | Speed ratio | Of peak FLOPs | GPU busy | Loss off by |")
@@ -123,7 +123,9 @@ def workload_for(name: str, on_gpu: bool) -> Workload:
         workload = replace(workload, file=os.path.abspath(workload.file))
     if on_gpu:
         return workload
-    overrides = (*workload.overrides, *(TINY_GPT2 if name == "gpt2" else ()))
+    overrides = workload.overrides
+    if name == "gpt2":
+        overrides += TINY_GPT2
     return replace(workload, steps=6, warm_up=2, every=2, overrides=overrides)
 
 

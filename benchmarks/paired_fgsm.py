@@ -28,21 +28,25 @@ SLICES_PER_STEP = 2
 
 @dataclass
 class Recording:
+    """What a plain loop needs to repeat a run: its first weights and its slices. `last` has its final weights."""
+
     first: list[Tensor] = field(default_factory=list)
     slices: list[tuple[int, list[int]]] = field(default_factory=list)
-    """Each one's seed, and its rows in the source file."""
+    """Each slice's seed, and its rows in the source file."""
     last: list[Tensor] = field(default_factory=list)
 
 
 def record(source: Path, images: Tensor) -> Recording:
     places = {image.numpy().tobytes(): place for place, image in enumerate((images * 255).round().byte())}
-    recording, loss = Recording(), AdversarialTraining.loss
+    recording = Recording()
+    loss = AdversarialTraining.loss
 
     def recorded_loss(task, rows):
         if not recording.slices:
             recording.last = list(task.model.parameters())
-            recording.first = [each.detach().clone() for each in recording.last]
-        recording.slices.append((torch.initial_seed(), [places[each.numpy().tobytes()] for each in rows["image"]]))
+            recording.first = [parameter.detach().clone() for parameter in recording.last]
+        source_rows = [places[image.numpy().tobytes()] for image in rows["image"]]
+        recording.slices.append((torch.initial_seed(), source_rows))
         return loss(task, rows)
 
     overrides = [f"data.train={source}", "cluster.launcher=local", "tracking.uri=none", "eval.every_steps=5900"]
@@ -56,7 +60,7 @@ def record(source: Path, images: Tensor) -> Recording:
 
 
 def one_step_rounding_alike(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-    """With raytrain's order of additions, and its strides, which choose the convolution's kernel."""
+    """FGSM with raytrain's order of additions, and with its strides, which choose the convolution's kernel."""
     images = images.view(-1, 28, 28, 1).permute(0, 3, 1, 2)
     start = (images + torch.empty_like(images).uniform_(-EPSILON, EPSILON)).requires_grad_()
     (gradient,) = torch.autograd.grad(F.cross_entropy(model(start), labels, reduction="sum"), start)

@@ -9,8 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-EPSILON, BATCH, EPOCHS, HELD_OUT = 0.3, 100, 10, 1000
-IMAGES, LABELS = "train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"
+EPSILON = 0.3
+BATCH = 100
+EPOCHS = 10
+HELD_OUT = 1000
+IMAGES = "train-images-idx3-ubyte.gz"
+LABELS = "train-labels-idx1-ubyte.gz"
 
 
 def read(file: Path, header: int) -> Tensor:
@@ -55,7 +59,8 @@ def main() -> None:
     torch.set_flush_denormal(True)
     images, labels = digits(Path(sys.argv[1]))
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    valid, train = order[:HELD_OUT], order[HELD_OUT:]
+    valid = order[:HELD_OUT]
+    train = order[HELD_OUT:]
     torch.manual_seed(int(sys.argv[2]))
     model = network()
     optimizer = torch.optim.Adam(model.to(memory_format=torch.channels_last).parameters(), fused=True)

@@ -29,6 +29,8 @@ MNIST = {"train": "mnist/train-images-idx3-ubyte.gz", "test": "mnist/t10k-images
 
 @dataclass(frozen=True)
 class Panel:
+    """One plot of the figure, which shows the recipes that share a set of data."""
+
     title: str
     metric: str
     limits: tuple[float, float]
@@ -41,6 +43,8 @@ DIGITS = Panel("MNIST under attack", "robust_accuracy", (0, 1))
 
 @dataclass(frozen=True)
 class Recipe:
+    """How one shipped config is trained, interrupted and scored."""
+
     files: dict[str, str]
     panel: Panel
     kill_after: int
@@ -65,7 +69,7 @@ def saved_step(name: str) -> int:
 
 
 def train(name: str, overrides: list[str], kill_after: int | None) -> None:
-    """Adds the command's seconds to a file, which outlasts this script."""
+    """Runs `raytrain train`, and adds the seconds that it took to a file, which outlasts this script."""
     start = time.monotonic()
     with (
         open(f"{name}.log", "a") as log,
@@ -82,14 +86,17 @@ def train(name: str, overrides: list[str], kill_after: int | None) -> None:
 
 
 def reproduce(name: str, data: Path | None) -> dict:
-    recipe, result = RECIPES[name], Path(f"{name}.json")
+    recipe = RECIPES[name]
+    result = Path(f"{name}.json")
     if not result.exists():
-        overrides = [f"data.{split}={data / file}" for split, file in recipe.files.items()] if data else []
+        overrides = []
+        if data:
+            overrides = [f"data.{split}={data / file}" for split, file in recipe.files.items()]
         if saved_step(name) < recipe.kill_after:
             train(name, overrides, recipe.kill_after)
         train(name, overrides, None)
         found = raytrain.status(f"runs/{name}").model_dump()
-        found["seconds"] = [int(each) for each in Path(f"{name}.seconds").read_text().split()]
+        found["seconds"] = [int(line) for line in Path(f"{name}.seconds").read_text().split()]
         if recipe.evaluation:
             evaluate = [*COMMAND, "eval", f"runs/{name}", *recipe.evaluation, "--json"]
             found["eval"] = json.loads(subprocess.run(evaluate, check=True, stdout=subprocess.PIPE).stdout)
@@ -98,24 +105,26 @@ def reproduce(name: str, data: Path | None) -> dict:
 
 
 def draw(names: list[str], file: Path) -> None:
-    """A panel for each set of data. A dotted line marks where a run was resumed."""
-    panels = {RECIPES[name].panel: [] for name in names}
+    """Draws a panel for each set of data. A dotted line marks where a run was resumed."""
+    panels = {}
     for name in names:
-        panels[RECIPES[name].panel].append(name)
+        panels.setdefault(RECIPES[name].panel, []).append(name)
     figure, axes = pyplot.subplots(
         1, len(panels), figsize=(4.2 * len(panels), 3.4), squeeze=False, layout="constrained"
     )
     for (panel, members), plot in zip(panels.items(), axes[0], strict=True):
         for name in members:
-            run, colour = f"runs/{name}", None
+            run = f"runs/{name}"
+            colour = None
             for split, style in (
                 ("valid", {"marker": "o", "markersize": 3, "label": name}),
                 ("train", {"alpha": 0.25}),
             ):
                 steps, values = zip(*curve(f"{split}/{panel.metric}", run).items(), strict=True)
                 colour = plot.plot(steps, values, color=colour, linewidth=1, **style)[0].get_color()
-            for step in (each.step for each in entries(run) if each.kind == "started" and each.step):
-                plot.axvline(step, color=colour, linestyle=":", linewidth=1)
+            for entry in entries(run):
+                if entry.kind == "started" and entry.step:
+                    plot.axvline(entry.step, color=colour, linestyle=":", linewidth=1)
         plot.set(title=panel.title, xlabel="step", ylabel=panel.metric.replace("_", " "), ylim=panel.limits)
         plot.legend()
     figure.savefig(file, dpi=110)
@@ -127,9 +136,10 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="a folder with ptb/, tinyshakespeare/ and mnist/; else downloads")
     parser.add_argument("--out", type=Path, default=Path("runs/published"))
     arguments = parser.parse_args()
-    if unknown := set(arguments.configs) - set(RECIPES):
+    unknown = set(arguments.configs) - set(RECIPES)
+    if unknown:
         parser.error(f"there is no recipe for {', '.join(unknown)}. Choose from {', '.join(RECIPES)}.")
-    data = arguments.data and arguments.data.resolve()
+    data = arguments.data.resolve() if arguments.data else None
     arguments.out.mkdir(parents=True, exist_ok=True)
     with contextlib.chdir(arguments.out):
         for name in arguments.configs:

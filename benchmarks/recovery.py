@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -49,19 +50,32 @@ ray.train.torch.TorchTrainer(
 """
 
 
+class Step(NamedTuple):
+    """A training step: when it ended, which group of workers took it, and that group's size."""
+
+    time: float
+    group: int
+    size: int
+
+
 class Steps:
-    """Every step so far, as its time, its group of workers and that group's size."""
+    """Reads the steps of a running job, and keeps all that it has read."""
 
     def __init__(self, system: str) -> None:
-        self.all: list[tuple[float, int, int]] = []
-        self._system, self._offset, self._size = system, 0, 0
+        self.all: list[Step] = []
+        self._system = system
+        self._offset = 0
+        self._size = 0
         self._journal = JournalReader(RunFolder(Location.of("run")))
 
-    def first(self, size: int, after_group: int | None) -> tuple[float, int, int]:
+    def first(self, size: int, after_group: int | None) -> Step:
+        """Waits for a step by a group of this size, other than `after_group`."""
+        read_steps = self._from_journal if self._system == "raytrain" else self._from_file
+
         def found():
-            start = len(self.all)
-            self.all += self._from_journal() if self._system == "raytrain" else self._from_file()
-            return next((step for step in self.all[start:] if step[1] != after_group and step[2] == size), None)
+            new_steps = list(read_steps())
+            self.all += new_steps
+            return next((step for step in new_steps if step.group != after_group and step.size == size), None)
 
         return wait_for(found, "the next step", seconds=900, pause=0.5)
 
@@ -69,7 +83,7 @@ class Steps:
         for entry in self._journal.new_entries():
             self._size = entry.workers or self._size
             if "train/loss" in entry.metrics:
-                yield entry.time, entry.attempt, self._size
+                yield Step(entry.time, entry.attempt, self._size)
 
     def _from_file(self):
         with contextlib.suppress(FileNotFoundError), open("steps") as file:
@@ -77,7 +91,8 @@ class Steps:
             for line in file.read().splitlines(keepends=True):
                 if line.endswith("\n"):
                     self._offset += len(line)
-                    yield float(line.split()[0]), int(line.split()[1]), int(line.split()[2])
+                    when, process_id, size = line.split()
+                    yield Step(float(when), int(process_id), int(size))
 
 
 def command(system: str) -> list:
@@ -108,18 +123,21 @@ def main() -> None:
             "worker frozen": (lambda: cluster.nodes[-1].workers()[0].suspend(), 2),
         }
         order = ["worker killed"] * options.kills + ["node lost", "node joins"] * options.losses
-        steps, seconds = Steps(options.system), {name: [] for name in faults}
+        steps = Steps(options.system)
+        seconds = {name: [] for name in faults}
         with running(command(options.system), Path("log").absolute(), cluster.access):
-            group = steps.first(2, None)[1]
+            group = steps.first(2, None).group
             for name in [*order, "drain notice", "node joins", "worker frozen"]:
                 time.sleep(3)
                 strike, size = faults[name]
                 strike()
                 struck = time.time()
-                at, group, _ = step = steps.first(size, group)
-                pause = at - steps.all[steps.all.index(step) - 1][0]
-                seconds[name].append(at - struck)
-                print(f"{name:<14} {at - struck:6.1f} s to the new group's first step, {pause:.1f} s idle", flush=True)
+                step = steps.first(size, group)
+                group = step.group
+                pause = step.time - steps.all[steps.all.index(step) - 1].time
+                delay = step.time - struck
+                seconds[name].append(delay)
+                print(f"{name:<14} {delay:6.1f} s to the new group's first step, {pause:.1f} s idle", flush=True)
     for name, values in seconds.items():
         print(f"{name:<14} median {statistics.median(values):6.1f} s of {len(values)}")
 

@@ -22,7 +22,7 @@ SETTINGS = ["cluster.workers=2", "train.steps=20", "log.every_steps=1", "eval.sp
 
 
 def timed(checkout: Path, data: Path) -> tuple[float, float]:
-    """To the first step, and to the command's end."""
+    """Runs the command, and returns the seconds to its first step and to its end."""
     command = [
         sys.executable,
         "-m",
@@ -55,11 +55,13 @@ def main() -> None:
     checkouts = [ROOT, options.beside.resolve()]
     runs: dict[Path, list[tuple[float, float]]] = {checkout: [] for checkout in checkouts}
     for index in range(options.rounds):
-        for checkout in reversed(checkouts) if index % 2 else checkouts:
+        order = checkouts[::-1] if index % 2 else checkouts
+        for checkout in order:
             runs[checkout].append(timed(checkout, options.data.resolve()))
     print("| Seconds | This checkout | The other | Ratio within a round |")
     for column, name in enumerate(["To the first step", "The whole command, with 20 steps"]):
-        own, other = ([run[column] for run in runs[checkout]] for checkout in checkouts)
+        own = [run[column] for run in runs[checkouts[0]]]
+        other = [run[column] for run in runs[checkouts[1]]]
         ratios = [first / second for first, second in zip(own, other, strict=True)]
         print(f"| {name} | {spread(own)} | {spread(other)} | {spread(ratios)} |")
 

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +39,8 @@ ATTACK = ["task.kind=adversarial", "task.attack={kind: pgd, epsilon: 8/255, step
 
 @dataclass(frozen=True)
 class Workload:
+    """A shipped config, its data file, and how many of its steps are run and then timed."""
+
     config: str
     file: str
     steps: int
@@ -70,6 +72,8 @@ CONTENDERS = ["raytrain", "plain", "lightning", "accelerate", "ray-plain", "ray-
 
 @dataclass(frozen=True)
 class Result:
+    """What one run of one contender has measured."""
+
     step_seconds: float
     first_step_seconds: float
     largest_mb: float
@@ -81,12 +85,15 @@ class Result:
 
 
 class Contest:
-    """One workload, ready for any contender."""
+    """Prepares one workload's first weights and batches, and runs any contender on them."""
 
     def __init__(self, name: str, workload: Workload, options: argparse.Namespace) -> None:
-        self.name, self.options, self.workload = name, options, workload
+        self.name = name
+        self.options = options
+        self.workload = workload
         workers = options.workers
-        self.steps, self.warm_up = workload.steps, workload.warm_up
+        self.steps = workload.steps
+        self.warm_up = workload.warm_up
         self.settings = [
             f"data.train={Path(options.data, workload.file)}",
             f"data.dir={os.getcwd()}/data",
@@ -107,7 +114,8 @@ class Contest:
     def alternate(self, contenders: list[str]) -> dict[str, list[Result]]:
         results: dict[str, list[Result]] = {contender: [] for contender in contenders}
         for index in range(self.options.rounds):
-            for contender in contenders[:: -1 if index % 2 else 1]:
+            order = contenders[::-1] if index % 2 else contenders
+            for contender in order:
                 result = self.run(contender)
                 results[contender].append(result)
                 figures = f"{1000 * result.step_seconds:.1f} ms, first step at {result.first_step_seconds:.1f} s"
@@ -116,7 +124,8 @@ class Contest:
 
     def run(self, contender: str) -> Result:
         with tempfile.TemporaryDirectory(dir=os.getcwd()) as out:
-            started, memory = time.time(), watched(self._command(contender, out))
+            started = time.time()
+            memory = watched(self._command(contender, out))
             times, losses = self._own_record(out) if Path(out, "run").exists() else self._peer_record(out)
         steady = (times[self.steps] - times[self.warm_up]) / (self.steps - self.warm_up)
         return Result(steady, times[1] - started, *memory, losses, (times[self.warm_up], times[self.steps]))
@@ -130,13 +139,18 @@ class Contest:
         files = {"weights": os.path.abspath(f"{self.name}.safetensors"), "batches": os.path.abspath(f"{self.name}.npz")}
         weights = {name: tensor.clone() for name, tensor in task.model.state_dict().items()}
         safetensors.torch.save_file(weights, files["weights"])
-        batches, columns = build_batches(config, task, dataset), {}
+        batches = build_batches(config, task, dataset)
+        columns = {}
         for step in range(self.steps):
-            rows = batches.read(position := batches.after(Position(0, 0), step), 0, batches.size(position))
-            first, second = (rows["image"], rows["label"]) if "image" in rows else (rows["inputs"], rows["targets"])
-            columns |= {f"{step}/0": first, f"{step}/1": second.astype(np.int64)}
+            position = batches.after(Position(0, 0), step)
+            rows = batches.read(position, 0, batches.size(position))
+            inputs, targets = ("image", "label") if "image" in rows else ("inputs", "targets")
+            columns[f"{step}/0"] = rows[inputs]
+            columns[f"{step}/1"] = rows[targets].astype(np.int64)
         np.savez(files["batches"], **columns)
-        self.unit, self.flops, self.units_per_step = task.unit, task.flops(), columns["0/1"].size
+        self.unit = task.unit
+        self.flops = task.flops()
+        self.units_per_step = columns["0/1"].size
         return {**files, "model": config.model.values(), "optimizer": config.optimizer.values()}
 
     def _command(self, contender: str, out: str) -> list[str]:
@@ -145,19 +159,23 @@ class Contest:
         torchrun += [f"--nproc-per-node={self.options.workers}"]
         if contender in SCRIPTS:
             job = json.dumps({**self.job, "out": out, "tuned": "tuned" in contender})
-            return [*([python] if contender.startswith("ray") else torchrun), str(PEERS / SCRIPTS[contender]), job]
+            launcher = [python] if contender.startswith("ray") else torchrun
+            return [*launcher, str(PEERS / SCRIPTS[contender]), job]
         own = ["-m", "raytrain", "train", self.workload.config, *self.settings, f"run.dir={out}/run"]
         if VARIANTS[contender]:  # With two slices the stock all-reduce is exact, so there would be nothing to pay.
             own += [*VARIANTS[contender], f"train.micro_batch_size={self.batch_size // 4}"]
         through_ray = not VARIANTS[contender] and self.options.workers > 1
         variables = ["env", f"RAYTRAIN_SHARED_MEMORY={int(contender == 'raytrain')}"]
-        return [*variables, python, *own] if through_ray else [*variables, *torchrun, *own, "tracking.uri=none"]
+        if through_ray:
+            return [*variables, python, *own]
+        return [*variables, *torchrun, *own, "tracking.uri=none"]
 
     def _own_record(self, out: str) -> tuple[dict[int, float], list[float]]:
         entries = list(JournalReader(RunFolder.open(f"{out}/run")).new_entries())
         records = [entry for entry in entries if "train/loss" in entry.metrics]
         first = next(entry.time for entry in entries if entry.kind == "system")  # It follows the first step.
-        return {1: first} | {each.step: each.time for each in records}, [each.metrics["train/loss"] for each in records]
+        times = {1: first} | {record.step: record.time for record in records}
+        return times, [record.metrics["train/loss"] for record in records]
 
     def _peer_record(self, out: str) -> tuple[dict[int, float], list[float]]:
         ranks = [json.loads(file.read_text()) for file in sorted(Path(out).glob("rank-*.json"))]
@@ -167,14 +185,16 @@ class Contest:
 
 
 def watched(command: list[str]) -> tuple[float, float]:
-    """Runs it. Gives the peak private memory, in MB, of its largest process and of all together."""
-    largest = total = 0
+    """Runs a command, and returns the peak private memory, in MB, of its largest process and of all together."""
+    largest = 0
+    total = 0
     with tempfile.TemporaryFile("w+") as log, psutil.Popen(command, stdout=log, stderr=log) as process:
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
-                family = [each.memory_info() for each in (process, *process.children(recursive=True))]
-                sizes = [(each.rss - each.shared) / 1e6 for each in family]
-                largest, total = max(largest, *sizes), max(total, sum(sizes))
+                family = [member.memory_info() for member in (process, *process.children(recursive=True))]
+                sizes = [(memory.rss - memory.shared) / 1e6 for memory in family]
+                largest = max(largest, *sizes)
+                total = max(total, sum(sizes))
             with contextlib.suppress(psutil.TimeoutExpired):
                 process.wait(1)
         log.seek(0)
@@ -188,7 +208,7 @@ def spread(values: list[float]) -> str:
 
 
 def report(results: dict[str, dict[str, list[Result]]]) -> bool:
-    """Ratios pair the runs of one round, against the first contender. Returns whether all losses agree."""
+    """Prints tables whose ratios pair each run with the first contender's. Returns whether all losses agree."""
     ratios: dict[str, list[float]] = {}
     agree = True
     for name, contenders in results.items():
@@ -202,12 +222,12 @@ def report(results: dict[str, dict[str, list[Result]]]) -> bool:
             # Augmentation draws other numbers in each, and rounding grows, so the means over the run are compared.
             off = max(abs(np.mean(run.losses) / np.mean(ours[0].losses) - 1) for run in runs)
             agree &= bool(off < 0.1)
-            step, first, largest, total = np.median([list(asdict(run).values())[:4] for run in runs], 0)
+            measured = [(run.step_seconds, run.first_step_seconds, run.largest_mb, run.total_mb) for run in runs]
+            step, first, largest, total = np.median(measured, 0)
             figures = f"{1000 * step:.1f} | {spread(paired)} | {first:.1f} | {largest:.0f} | {total:.0f} | {off:.2%}"
             print(f"| {contender} | {figures} |")
-    print(
-        "\nGeometric means:", ", ".join(f"{key} {statistics.geometric_mean(each):.2f}" for key, each in ratios.items())
-    )
+    means = [f"{contender} {statistics.geometric_mean(values):.2f}" for contender, values in ratios.items()]
+    print("\nGeometric means:", ", ".join(means))
     return agree
 
 

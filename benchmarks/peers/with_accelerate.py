@@ -7,7 +7,8 @@ job = job_of_command()
 accelerator = Accelerator(cpu=job["device"] == "cpu")
 assert accelerator.num_processes == job["workers"]
 model, batches = load(job, accelerator.process_index, job["workers"])
-(wrapped, optimizer), log = accelerator.prepare(model, model.optimizer()), Log(job, accelerator.process_index)
+wrapped, optimizer = accelerator.prepare(model, model.optimizer())
+log = Log(job, accelerator.process_index)
 for batch in batches:
     optimizer.zero_grad()
     loss = wrapped(*(column.to(accelerator.device, non_blocking=True) for column in batch))

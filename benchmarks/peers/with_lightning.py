@@ -5,12 +5,15 @@ import os
 import lightning
 from workloads import Log, job_of_command, load
 
-job, rank = job_of_command(), int(os.environ["RANK"])
+job = job_of_command()
+rank = int(os.environ["RANK"])
 model, batches = load(job, rank, job["workers"])
 log = Log(job, rank)
 
 
 class Module(lightning.LightningModule):
+    """Hands the workload's loss and optimizer to Lightning, and logs each step."""
+
     def __init__(self):
         super().__init__()
         self.model = model

@@ -12,7 +12,8 @@ def train(job):
     device = torch.device(job["device"])
     model, batches = load(job, dist.get_rank(), dist.get_world_size())
     wrapped = DistributedDataParallel(model.to(device), gradient_as_bucket_view=job["tuned"])
-    optimizer, log = model.optimizer(), Log(job, dist.get_rank())
+    optimizer = model.optimizer()
+    log = Log(job, dist.get_rank())
     for batch in batches:
         optimizer.zero_grad()
         loss = wrapped(*(column.to(device, non_blocking=True) for column in batch))
@@ -25,8 +26,8 @@ def train(job):
 
 
 if __name__ == "__main__":
-    dist.init_process_group(
-        "nccl" if job_of_command()["device"] == "cuda" and os.environ["WORLD_SIZE"] == "1" else "gloo"
-    )
-    train(job_of_command())
+    job = job_of_command()
+    alone_on_gpu = job["device"] == "cuda" and os.environ["WORLD_SIZE"] == "1"
+    dist.init_process_group("nccl" if alone_on_gpu else "gloo")
+    train(job)
     dist.destroy_process_group()

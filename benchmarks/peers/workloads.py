@@ -12,13 +12,15 @@ from torch.nn import functional as F
 
 
 class Workload(nn.Module):
-    """`forward` gives the mean loss of a worker's rows."""
+    """A model with its loss and its optimizer. `forward` gives the mean loss of a worker's rows."""
 
     clip = None
 
     def __init__(self, job):
         super().__init__()
-        self.job, self.tuned, self.Linear = job, job["tuned"], nn.Linear
+        self.job = job
+        self.tuned = job["tuned"]
+        self.Linear = nn.Linear
         self.fused = {"fused": True} if self.tuned else {}
         if self.tuned:
             from raytrain.engine.runtime import keep_freed_memory
@@ -29,10 +31,13 @@ class Workload(nn.Module):
 
 
 class Lstm(Workload):
+    """The two-layer LSTM of `ptb-small`, which carries its state from step to step."""
+
     clip = 0.25
 
     def build(self):
-        self.embedding, self.output = nn.Embedding(10000, 200), self.Linear(200, 10000)
+        self.embedding = nn.Embedding(10000, 200)
+        self.output = self.Linear(200, 10000)
         self.layers = nn.ModuleList(nn.LSTM(200, 200, batch_first=True) for _ in range(2))
         self.state = [None, None]
 
@@ -41,7 +46,7 @@ class Lstm(Workload):
         for index, layer in enumerate(self.layers):
             with torch.autocast(hidden.device.type, enabled=False):  # raytrain keeps recurrent layers in fp32.
                 hidden, state = layer(hidden, self.state[index])
-            self.state[index] = tuple(each.detach() for each in state)
+            self.state[index] = tuple(part.detach() for part in state)
         return F.cross_entropy(self.output(hidden).flatten(0, 1), targets.flatten())
 
     def optimizer(self):
@@ -49,31 +54,42 @@ class Lstm(Workload):
 
 
 class Block(nn.Module):
+    """A transformer block that normalises before its attention and before its MLP."""
+
     def __init__(self, width, heads, bias, linear):
         super().__init__()
         self.heads = heads
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(width, bias=bias), nn.LayerNorm(width, bias=bias)
-        self.attention_in, self.attention_out = linear(width, 3 * width, bias), linear(width, width, bias)
-        self.mlp_in, self.mlp_out = linear(width, 4 * width, bias), linear(4 * width, width, bias)
+        self.attention_norm = nn.LayerNorm(width, bias=bias)
+        self.mlp_norm = nn.LayerNorm(width, bias=bias)
+        self.attention_in = linear(width, 3 * width, bias)
+        self.attention_out = linear(width, width, bias)
+        self.mlp_in = linear(width, 4 * width, bias)
+        self.mlp_out = linear(4 * width, width, bias)
 
     def forward(self, hidden):
         parts = self.attention_in(self.attention_norm(hidden)).chunk(3, 2)
-        query, key, value = (each.unflatten(2, (self.heads, -1)).transpose(1, 2) for each in parts)
+        query, key, value = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         hidden = hidden + self.attention_out(attended.transpose(1, 2).flatten(2))
         return hidden + self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(hidden))))
 
 
 class Gpt(Workload):
+    """A GPT with a tied output layer, of the size that the job gives."""
+
     clip = 1.0
 
     def build(self):
-        shape, width, bias = self.job["model"], self.job["model"]["hidden"], self.job["model"]["bias"]
+        shape = self.job["model"]
+        width = self.job["model"]["hidden"]
+        bias = self.job["model"]["bias"]
         with safetensors.safe_open(self.job["weights"], "pt") as weights:
             vocabulary = weights.get_slice("embedding.weight").get_shape()[0]
-        self.embedding, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(shape["context"], width)
+        self.embedding = nn.Embedding(vocabulary, width)
+        self.positions = nn.Embedding(shape["context"], width)
         self.blocks = nn.Sequential(*(Block(width, shape["heads"], bias, self.Linear) for _ in range(shape["layers"])))
-        self.norm, self.output = nn.LayerNorm(width, bias=bias), self.Linear(width, vocabulary, False)
+        self.norm = nn.LayerNorm(width, bias=bias)
+        self.output = self.Linear(width, vocabulary, False)
         self.output.weight = self.embedding.weight
 
     def forward(self, inputs, targets):
@@ -81,21 +97,24 @@ class Gpt(Workload):
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
     def optimizer(self):
-        groups = [
-            {"params": [each for each in self.parameters() if (each.ndim > 1) == decays], "weight_decay": 0.1 * decays}
-            for decays in (True, False)
-        ]
+        matrices = [parameter for parameter in self.parameters() if parameter.ndim > 1]
+        vectors = [parameter for parameter in self.parameters() if parameter.ndim <= 1]
+        groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
         settings = self.job["optimizer"]
         return torch.optim.AdamW(groups, settings["lr"], tuple(settings["betas"]), **self.fused)
 
 
 class Residual(nn.Module):
+    """A residual block whose shortcut has no parameters."""
+
     def __init__(self, inputs, outputs, tuned):
         super().__init__()
-        self.added, self.tuned = (outputs - inputs) // 2, tuned
+        self.added = (outputs - inputs) // 2
+        self.tuned = tuned
         self.first = nn.Conv2d(inputs, outputs, 3, 2 if self.added else 1, 1, bias=False)
         self.second = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
-        self.first_norm, self.second_norm = nn.BatchNorm2d(outputs), nn.BatchNorm2d(outputs)
+        self.first_norm = nn.BatchNorm2d(outputs)
+        self.second_norm = nn.BatchNorm2d(outputs)
 
     def forward(self, maps):
         change = self.second_norm(self.second(self.first_norm(self.first(maps)).relu_()))
@@ -108,6 +127,8 @@ class Residual(nn.Module):
 
 
 class ResNet(Workload):
+    """ResNet-20 for CIFAR-10, trained on random crops and flips."""
+
     def build(self):
         widths = [16] * 3 + [32] * 3 + [64] * 3
         self.normalize = nn.Module()
@@ -123,11 +144,14 @@ class ResNet(Workload):
         return self.output(maps.movedim(1, 3).mean((1, 2)) if self.tuned else maps.mean((2, 3)))
 
     def augmented(self, pixels):
-        padded, draws = F.pad(pixels, (0, 0, 4, 4, 4, 4)), torch.randint(9, (len(pixels), 2)).tolist()
-        crops = torch.stack([each[y : y + 32, x : x + 32] for each, (y, x) in zip(padded, draws, strict=True)])
+        padded = F.pad(pixels, (0, 0, 4, 4, 4, 4))
+        draws = torch.randint(9, (len(pixels), 2)).tolist()
+        crops = torch.stack([image[y : y + 32, x : x + 32] for image, (y, x) in zip(padded, draws, strict=True)])
         crops = crops.where(torch.rand(len(crops), 1, 1, 1, device=crops.device) < 0.5, crops.flip(2))
         images = crops.permute(0, 3, 1, 2)  # This is channels-last.
-        return (images if self.tuned else images.contiguous()) / 255
+        if not self.tuned:
+            images = images.contiguous()
+        return images / 255
 
     def forward(self, pixels, labels):
         return F.cross_entropy(self.logits(self.augmented(pixels)), labels)
@@ -137,8 +161,11 @@ class ResNet(Workload):
 
 
 class Pgd(ResNet):
+    """The same ResNet, trained on images that ten steps of PGD have attacked."""
+
     def forward(self, pixels, labels):
-        images, epsilon = self.augmented(pixels), 8 / 255
+        images = self.augmented(pixels)
+        epsilon = 8 / 255
         attacked = (images + torch.empty_like(images).uniform_(-epsilon, epsilon)).clamp(0, 1)
         self.eval()
         for _ in range(10):
@@ -149,6 +176,9 @@ class Pgd(ResNet):
         return F.cross_entropy(self.logits(attacked), labels)
 
 
+WORKLOADS = {"lstm": Lstm, "gpt": Gpt, "gpt2": Gpt, "resnet": ResNet, "pgd": Pgd}
+
+
 def job_of_command():
     return json.loads(sys.argv[1])
 
@@ -157,7 +187,7 @@ def load(job, rank, workers):
     """The model, and this worker's rows of each step. They are in memory, so that the peers pay nothing for data."""
     torch.set_num_threads(1)
     torch.manual_seed(rank)
-    model = {"lstm": Lstm, "gpt": Gpt, "gpt2": Gpt, "resnet": ResNet, "pgd": Pgd}[job["workload"]](job)
+    model = WORKLOADS[job["workload"]](job)
     model.build()
     model.load_state_dict(safetensors.torch.load_file(job["weights"]))
     stored = np.load(job["batches"])
@@ -169,16 +199,20 @@ def load(job, rank, workers):
 
 
 class Log:
-    """Waits for the device only at the first step and at each record, as raytrain does."""
+    """Records losses and times. Like raytrain, it waits for the device only at the first step and at each record."""
 
     def __init__(self, job, rank):
-        self.job, self.rank, self.done, self.times = job, rank, 0, {}
+        self.job = job
+        self.rank = rank
+        self.done = 0
+        self.times = {}
         # A list of tensors would fragment the heap, and slow the peers unfairly.
         self.losses = torch.zeros(job["steps"], device=job["device"])
 
     def step(self, loss):
         self.losses[self.done] = loss.detach()
-        step = self.done = self.done + 1
+        self.done += 1
+        step = self.done
         if step == 1 or step % self.job["every"] == 0:
             loss.item()
             self.times[step] = time.time()
