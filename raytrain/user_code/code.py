@@ -12,10 +12,13 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
+import raytrain
 from raytrain.errors import InputError
 from raytrain.user_code.credentials import credentials_in
 
 MAX_BYTES = 8 << 20
+LIFTED_MODULE = "raytrain_main"
+"""The module that is written from the definitions in a script or notebook."""
 
 _CODING = re.compile(r"\A((?:#.*\n|\n)??[ \t]*#.*?coding[:=][ \t]*)[-\w.]+")
 
@@ -38,8 +41,31 @@ class Code(BaseModel):
         return sorted({name for text in self.sources.values() for name in _imports(text)} - self.top_names)
 
     def changed_since(self, before: "Code") -> list[str]:
+        """Lists the files that differ in more than their comments and layout."""
         paths = self.sources.keys() | before.sources.keys()
-        return sorted(path for path in paths if self.sources.get(path) != before.sources.get(path))
+        return sorted(path for path in paths if self._syntax(path) != before._syntax(path))
+
+    def _syntax(self, path: str) -> list[str]:
+        """The file's statements, in a form that can be compared."""
+        text = self.sources.get(path, "")
+        try:
+            statements = ast.parse(text).body
+        except (SyntaxError, ValueError):
+            return [text]
+        if path != f"{LIFTED_MODULE}.py":
+            return [ast.dump(statement) for statement in statements]
+        # Older runs import a public name from the module that defines it, and so have their imports in another order.
+        imports = [statement for statement in statements if isinstance(statement, ast.ImportFrom)]
+        for statement in imports:
+            if is_public(statement.module or "", statement.names[0].name):
+                statement.module = "raytrain"
+        others = [statement for statement in statements if statement not in imports]
+        return [*sorted(map(ast.dump, imports)), *map(ast.dump, others)]
+
+
+def is_public(module: str, name: str) -> bool:
+    """Whether this is one of raytrain's own modules, and the name can be imported from `raytrain` itself."""
+    return module.startswith("raytrain.") and name in raytrain.__all__
 
 
 def collect(names: Iterable[str], folders: Iterable[str], written: Mapping[str, str]) -> Code:

@@ -11,14 +11,14 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
-from raytrain.user_code.code import collect
+import raytrain
+from raytrain.user_code.code import LIFTED_MODULE, collect, is_public
 from raytrain.user_code.copies import Named, compare_with_copies
 from raytrain.user_code.definitions import Definition
 from raytrain.user_code.differences import ABSENT, Difference
 from raytrain.user_code.originals import texts_behind
 from raytrain.user_code.values import LiftError, Literal
 
-MODULE = "raytrain_main"
 _HEADER = '"""Definitions from the script or notebook that started this run."""\n\nfrom __future__ import annotations'
 
 
@@ -37,14 +37,14 @@ class Lifter:
     @property
     def written(self) -> dict[str, str]:
         parts = [_HEADER, "\n".join(sorted(self._imports)), *self._statements]
-        return {f"{MODULE}.py": "\n\n\n".join(filter(None, parts)) + "\n"} if self._statements else {}
+        return {f"{LIFTED_MODULE}.py": "\n\n\n".join(filter(None, parts)) + "\n"} if self._statements else {}
 
     def reference(self, thing: Any) -> str:
         if not isinstance(thing, type) and not inspect.isroutine(thing):
             raise LiftError(f"is a {type(thing).__name__} object. Pass the class itself, and its arguments as args.")
         if (module := self._home(thing)) is None:
             self._bind(thing.__name__, thing, thing.__name__)
-        named = Named(module or MODULE, thing.__name__, thing)
+        named = Named(module or LIFTED_MODULE, thing.__name__, thing)
         while differences := self._unsettled(named):
             for difference in differences:
                 self._patch(difference, named.name)
@@ -54,12 +54,12 @@ class Lifter:
         """Where what a worker would import is not what the caller holds."""
         folders = [*self.folders, os.getcwd()]
         code = collect([named.module], folders, self.written)
-        return compare_with_copies(named, code, folders, MODULE) if code.sources else []
+        return compare_with_copies(named, code, folders, LIFTED_MODULE) if code.sources else []
 
     def _patch(self, difference: Difference, user: str) -> None:
         """Repeats what was done to a lifted class after its definition. Anything else is refused."""
         label, value = difference.label, difference.live
-        if difference.module != MODULE:
+        if difference.module != LIFTED_MODULE:
             raise LiftError(
                 f"uses {difference.module}.{label}, which is not what that module's file says: the file was edited "
                 "after its import, or this was set from outside. Workers import the file. Restart, or import it again "
@@ -107,6 +107,8 @@ class Lifter:
             self._note_folder(value.__name__)
             self._imports.add(f"import {value.__name__}" + f" as {name}" * (name != value.__name__))
         elif module := self._home(value):
+            if is_public(module, value.__name__) and getattr(raytrain, value.__name__) is value:
+                module = "raytrain"  # A run keeps this line for good, and only the public path is sure to stay.
             self._imports.add(f"from {module} import {value.__name__}" + f" as {name}" * (name != value.__name__))
         elif isinstance(value, type) or inspect.isfunction(value):
             self._define(name, value)

@@ -9,9 +9,14 @@ import torch
 from torch import nn
 
 import raytrain
+from raytrain import Loss, Task
+from raytrain import eval as evaluate_run
 from raytrain.config.importing import code_of
 from raytrain.config.loading import load_config
 from raytrain.launch.remote.job_bundle import modules
+from raytrain.models.softmax import SoftmaxRegression
+from raytrain.user_code import lifting
+from tests.support.own import own
 from tests.support.runs import LSTM, cli, snapshot, train
 
 pytestmark = pytest.mark.usefixtures("corpus")
@@ -147,6 +152,45 @@ def test_lifted_definitions_are_sent_with_a_job():
     config = load_config(LSTM, [{"model": make}])
     assert modules(config) == {path: text.encode() for path, text in code_of(config).sources.items()}
     assert b"def make" in modules(config)["raytrain_main.py"]
+
+
+def script_task(scale=1):
+    """A task that no worker can import, as one in a script."""
+
+    class Scaled(Task):
+        other_imports = SoftmaxRegression, evaluate_run
+
+        def loss(self, rows):
+            points, labels, _ = rows
+            return Loss(scale * (self.model(points) - labels).square().sum(), len(labels))
+
+    return {"task": Scaled}
+
+
+def test_stored_code_imports_public_names_from_raytrain_itself():
+    lines = code_of(load_config(own(), [script_task()])).sources["raytrain_main.py"].splitlines()
+    assert [line for line in lines if line.startswith("from raytrain")] == [
+        "from raytrain import Loss",
+        "from raytrain import Task",
+        "from raytrain import evaluate as evaluate_run",
+        "from raytrain.models.softmax import SoftmaxRegression",
+    ]
+
+
+def test_a_run_that_stored_the_defining_module_of_task_has_the_same_code(monkeypatch, capsys):
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(lifting, "is_public", lambda module, name: False)
+        finished = train(script_task(), "train.steps=2", config=own())
+    (stored,) = Path("run/code").rglob("raytrain_main.py")
+    assert "from raytrain.tasks.task import Task" in stored.read_text()
+    assert raytrain.eval("run", trust=True)["step"] == 2
+    assert train(script_task(), "train.steps=2", config=own()) == finished
+    with pytest.raises(raytrain.InputError, match=r"raytrain_main\.py"):
+        train(script_task(scale=2), "train.steps=2", config=own())
+    capsys.readouterr()
+    resumed = train(script_task(), "train.steps=4", config=own())
+    assert "changed" not in capsys.readouterr().err
+    assert resumed.weights_sha256 == train(script_task(), "train.steps=4", "run.dir=new", config=own()).weights_sha256
 
 
 @pytest.mark.parametrize(
