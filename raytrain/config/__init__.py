@@ -1,1 +1,1 @@
-"""YAML and overrides to checked settings."""
+"""Turns YAML files and overrides into checked settings."""

@@ -1,4 +1,4 @@
-"""A step size is written for one attack. It is derived anew when a later layer of settings makes that another."""
+"""Merges layers of settings so that an attack's step size is derived anew when a later layer changes the attack."""
 
 import copy
 from typing import Any
@@ -11,46 +11,48 @@ from raytrain.config.settings import Config
 
 Values = dict[str, Any]
 
-_FOLLOWING_THE_TASK = ("epsilon", "norm")
+_KEYS_FROM_TASK = ("epsilon", "norm")
 
 
 def layered(inherited: Values, given: Values) -> Values:
-    """`given` over `inherited`, without the inherited step sizes that no longer fit."""
+    """Merges `given` over `inherited`, and drops the inherited step size of an attack that it no longer suits."""
     merged: Values = merge(Config, inherited, given)
     for section in ("task", "eval"):
-        before = _attack(inherited, section)
-        after = _attack(merged, section)
-        if not before or not after or "step_size" in _written(given, section):
+        before = _attack_settings(inherited, section)
+        after = _attack_settings(merged, section)
+        if not before or not after or "step_size" in _attack_values(given, section):
             continue
         # A training attack keeps its recipe's step while that works. An evaluation's must be as strong as it can be.
         is_changed = (before.epsilon, before.step_count) != (after.epsilon, after.step_count)
-        if before.is_l2 != after.is_l2 or (is_changed and (section == "eval" or after.falls_short())):
-            _written(merged, section).pop("step_size", None)
+        if before.is_l2 != after.is_l2 or (is_changed and (section == "eval" or after.cannot_reach_epsilon())):
+            _attack_values(merged, section).pop("step_size", None)
     return merged
 
 
 def reopened(stored: Values) -> Values:
-    """A checkpoint's settings, with `eval.attack` following `task.attack` again, and able to reach its ε."""
+    """Prepares a checkpoint's settings for new overrides: `eval.attack` follows `task.attack` again, and reaches ε."""
     values = copy.deepcopy(stored)
-    own = _written(values, "eval")
-    if (attack := _attack(values, "eval")) and attack.falls_short():
+    own = _attack_values(values, "eval")
+    attack = _attack_settings(values, "eval")
+    if attack and attack.cannot_reach_epsilon():
         del own["step_size"]
-    for key in _FOLLOWING_THE_TASK:
-        if own.get(key) == _written(values, "task").get(key):
+    for key in _KEYS_FROM_TASK:
+        if own.get(key) == _attack_values(values, "task").get(key):
             own.pop(key, None)
     return values
 
 
-def _written(values: Values, section: str) -> Values:
+def _attack_values(values: Values, section: str) -> Values:
+    """Returns the mapping at `section.attack` itself, so that the caller can edit it."""
     attack = values[section].get("attack") if isinstance(values.get(section), dict) else None
     return attack if isinstance(attack, dict) else {}
 
 
-def _attack(values: Values, section: str) -> AttackSettings | None:
-    """None if it has a mistake, which the check of the whole config words."""
-    followed = {key: _written(values, "task").get(key) for key in _FOLLOWING_THE_TASK}
-    own = {key: value for key, value in _written(values, section).items() if value is not None}
+def _attack_settings(values: Values, section: str) -> AttackSettings | None:
+    """Returns the section's attack, or None if it has a mistake, which the check of the whole config reports."""
+    from_task = {key: _attack_values(values, "task").get(key) for key in _KEYS_FROM_TASK}
+    own = {key: value for key, value in _attack_values(values, section).items() if value is not None}
     try:
-        return AttackSettings.model_validate(followed | own)
+        return AttackSettings.model_validate(from_task | own)
     except ValidationError:
         return None

@@ -4,26 +4,39 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from raytrain.config.section import Choice, Count, NonNegative, Positive, SettingError
+from raytrain.config.fields import Count, NonNegative, Positive
+from raytrain.config.section import Choice, SettingError
 
 # Lets 0.0157 stand for 4/255.
 _ROUNDING = 0.99
 
 
 class AttackSettings(Choice):
-    kind_bound: ClassVar = ("step_size", "random_start")
+    """An adversarial attack on images. A classifier trains on `task.attack`, and is scored under `eval.attack`."""
+
+    kind_specific: ClassVar = ("step_size", "random_start")
     kind: str = "pgd"
     epsilon: NonNegative | None = Field(
-        None, description="The largest change, where pixels run from 0 to 1. Unset in `eval.attack`: the task's."
+        None,
+        description="ε, the largest change to an image, where pixels run from 0 to 1. Unset in `eval.attack`: that "
+        "of `task.attack`.",
     )
-    norm: Literal["linf", "l2"] | None = Field(None, description="`linf` or `l2`. Unset: the task's, or else `linf`.")
+    norm: Literal["linf", "l2"] | None = Field(
+        None,
+        description="The norm that ε is measured in, `linf` or `l2`. Unset: that of `task.attack`, or else `linf`.",
+    )
     step_size: Positive | None = Field(
         None,
-        description="Unset, or inherited from an attack that it suits no longer: ε for `fgsm`, 1.25 ε with a random "
-        "start, and 2.5 ε over the steps for `pgd`. In `eval.attack`, the steps must add up to ε or more.",
+        description="The size of one step of the attack. Unset: ε for `fgsm` (1.25 ε with a random start), and 2.5 ε "
+        "divided by `steps` for `pgd`. An inherited value counts as unset once it no longer suits the attack. In "
+        "`eval.attack`, the steps must add up to ε or more.",
     )
-    random_start: bool | None = Field(None, description="Start anywhere within ε. Unset: on for `pgd` only.")
-    restarts: Count = Field(1, description="Tries. An image is robust only if it withstands them all.")
+    random_start: bool | None = Field(
+        None, description="Start from a random point within ε of the image. Unset: on for `pgd` only."
+    )
+    restarts: Count = Field(
+        1, description="How many times the attack is tried. An image counts as robust only if it withstands every try."
+    )
 
     @property
     def is_l2(self) -> bool:
@@ -34,11 +47,16 @@ class AttackSettings(Choice):
         return 1
 
     def resolved(self) -> dict[str, Any]:
-        """The attack as it runs, with nothing left unset."""
+        """Returns the attack as it runs, with nothing left unset."""
         epsilon = self.epsilon or 0.0
         iterative = self.kind == "pgd"
         random_start = iterative if self.random_start is None else self.random_start
-        reach = 2.5 if iterative else 1.25 if random_start else 1
+        if iterative:
+            reach = 2.5
+        elif random_start:
+            reach = 1.25
+        else:
+            reach = 1
         return {
             "kind": self.kind,
             "norm": self.norm or "linf",
@@ -49,19 +67,12 @@ class AttackSettings(Choice):
             "restarts": self.restarts,
         }
 
-    def falls_short(self) -> bool:
-        """Whether all of its steps in one direction stay inside the ball."""
+    def cannot_reach_epsilon(self) -> bool:
+        """Whether all of its steps in one direction would still end inside the ball of radius ε."""
         return self.step_size is not None and self.step_size * self.step_count < _ROUNDING * (self.epsilon or 0)
 
-    def shortfall(self) -> str:
-        """Continues a sentence that starts with the key of the step size."""
-        return (
-            f"is too small: {self.step_count} × {self.step_size:g} cannot reach epsilon={self.epsilon:g}, so the model "
-            "would seem more robust than it is. Remove it, and it is derived from epsilon."
-        )
-
     def require_usable(self, key: str) -> None:
-        """Called once anything inherited has been filled in. `key` is this section's own."""
+        """Refuses a missing or impossible ε, once inherited keys are filled in. `key` is this section's own."""
         if self.epsilon is None:
             raise SettingError(f"{key}.epsilon", "is missing. Set it in pixel units, as in 8/255.")
         for name, value in (("epsilon", self.epsilon), ("step_size", self.step_size)):
@@ -80,7 +91,7 @@ class PgdSettings(AttackSettings):
     """Projected gradient descent (Madry et al., 2018)."""
 
     kind: Literal["pgd"] = "pgd"
-    steps: Count = Field(20, description="Steps in each try.")
+    steps: Count = Field(20, description="The gradient steps in each try.")
 
     @property
     def step_count(self) -> int:
@@ -88,7 +99,8 @@ class PgdSettings(AttackSettings):
 
 
 def attack_text(resolved: dict[str, Any]) -> str:
-    """As it is printed beside a robust accuracy."""
-    return "{kind}, {norm}, epsilon {epsilon:.4g}, steps {steps} of {step_size:.4g}, restarts {restarts}".format(
-        **resolved
-    ) + (", from a random start" if resolved["random_start"] else "")
+    """Describes a resolved attack in the words that are printed beside a robust accuracy."""
+    template = "{kind}, {norm}, epsilon {epsilon:.4g}, steps {steps} of {step_size:.4g}, restarts {restarts}"
+    if resolved["random_start"]:
+        template += ", from a random start"
+    return template.format(**resolved)

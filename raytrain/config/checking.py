@@ -1,4 +1,4 @@
-"""Checks a tree of values, and words every mistake with its file, line and key."""
+"""Checks a tree of values, and reports every mistake with its file, line and key."""
 
 import itertools
 import re
@@ -18,7 +18,7 @@ from raytrain.config.settings import Config, show
 from raytrain.config.tasks import TaskSettings
 from raytrain.errors import InputError
 
-_MOST_PROBLEMS = 10
+_MAX_PROBLEMS = 10
 
 # What other trainers call our settings.
 _SYNONYMS = {
@@ -37,16 +37,18 @@ _SYNONYMS = {
 
 
 def check(values: dict[str, Any], origins: Origins) -> Config:
+    """Fills in the defaults and returns the Config, or raises an InputError that lists the mistakes."""
     values = merge(Config, {}, values)
     values = merge(Config, _defaults(values), values)
     for error in _errors(Config, values):
         if error["type"] == "string_type" and error["input"] is not None and "[key]" not in error["loc"]:
             _restore_spelling(values, error["loc"], origins)
     # Wording a problem takes a search for what was meant, so only those that are shown are worded.
-    if problems := list(itertools.islice(_all_problems(values), _MOST_PROBLEMS + 1)):
-        lines = [origins.describe(key, problem) for key, problem in problems[:_MOST_PROBLEMS]]
-        if len(problems) > _MOST_PROBLEMS:
-            lines.append(f"These are the first {_MOST_PROBLEMS} mistakes, and there are more. Is this a config?")
+    problems = list(itertools.islice(_all_problems(values), _MAX_PROBLEMS + 1))
+    if problems:
+        lines = [origins.describe(key, problem) for key, problem in problems[:_MAX_PROBLEMS]]
+        if len(problems) > _MAX_PROBLEMS:
+            lines.append(f"These are the first {_MAX_PROBLEMS} mistakes, and there are more. Is this a config?")
         raise InputError("\n".join(map(shortened, lines)))
     config = Config.model_validate(values)
     config._origins = origins
@@ -54,6 +56,7 @@ def check(values: dict[str, Any], origins: Origins) -> Config:
 
 
 def _all_problems(values: dict[str, Any]) -> Iterator[tuple[Key, str]]:
+    """Yields the config's problems, or if it has none, those of each phase's optimizer settings."""
     try:
         optimizer = Config.model_validate(values).optimizer
     except ValidationError:
@@ -66,7 +69,7 @@ def _all_problems(values: dict[str, Any]) -> Iterator[tuple[Key, str]]:
 
 
 def check_stored(values: dict[str, Any], run: object) -> Config:
-    """Settings that a run folder holds. A later release may have written keys that this one lacks."""
+    """Checks the settings that a run folder holds. A later release may have written keys that this one lacks."""
     try:
         return check(values, Origins({(): str(run)}))
     except InputError as error:
@@ -74,11 +77,11 @@ def check_stored(values: dict[str, Any], run: object) -> Config:
 
 
 def _defaults(values: dict[str, Any]) -> dict[str, Any]:
-    """The kind of data suggests a task, and the task suggests the rest."""
+    """Returns the defaults that depend on other settings: the kind of data suggests a task, and the task the rest."""
     data = DataSettings.variant(values.get("data")) or DataSettings
-    usual = {"kind": data.usual_task} if data.usual_task else {}
-    task = TaskSettings.variant(merge(None, usual, values.get("task") or {})) or TaskSettings
-    return {"data": {}, "task": usual, **task.defaults}
+    task_values = {"kind": data.default_task} if data.default_task else {}
+    task = TaskSettings.variant(merge(None, task_values, values.get("task") or {})) or TaskSettings
+    return {"data": {}, "task": task_values, **task.defaults}
 
 
 def _errors(section: type[Section], values: dict[str, Any]) -> list[ErrorDetails]:
@@ -90,7 +93,10 @@ def _errors(section: type[Section], values: dict[str, Any]) -> list[ErrorDetails
 
 
 def _restore_spelling(values: Any, path: tuple[int | str, ...], origins: Origins) -> None:
-    """The path may run on past a single value, where a list is also allowed."""
+    """Puts back the text that was typed, where YAML read a number such as 1.10 and the key takes text.
+
+    The path may run on past a single value, where a list is also allowed.
+    """
     for depth, part in enumerate(path, 1):
         if not isinstance(values[part], dict | list):
             values[part] = origins.spellings.get(tuple(map(str, path[:depth])), values[part])
@@ -111,6 +117,7 @@ def _problems(section: type[Section], values: dict[str, Any], prefix: Key) -> It
 
 
 def _wrong_value(error: ErrorDetails) -> str:
+    """Turns one of pydantic's complaints into the rest of a sentence that starts with the key."""
     if error["type"] == "missing":
         return "is missing. Set it in the config, or as key=value on the command line."
     given = repr(error["input"]) if isinstance(error["input"], str) else show(error["input"])
@@ -121,20 +128,23 @@ def _wrong_value(error: ErrorDetails) -> str:
 
 
 def _unknown_key(root: type[Section], values: Any, key: Key, prefix: Key) -> str:
-    family = root
+    """Says what was probably meant: a key of another kind, a key of another section, or a similar name."""
+    section = root
     for part in key[:-1]:
-        if (current := family.variant(values) or family).subsection(part) or part in current.model_fields:
-            family = current.subsection(part) or current.member(part) or family
+        variant = section.variant(values) or section
+        if part in variant.model_fields:
+            section = variant.subsection(part) or variant.item_section(part) or section
         values = values.get(part, values) if isinstance(values, dict) else values[int(part)]
-    known = (family.variant(values) or family).model_fields
+    known = (section.variant(values) or section).model_fields
     name = _SYNONYMS.get(key[-1], key[-1])
     parent = "".join(f"{part}." for part in (*prefix, *key[:-1]))
-    if name not in known and issubclass(family, Choice):
-        owners = [kind for kind, variant in family.kinds().items() if name in variant.model_fields]
-        if owners:
-            return f"is a setting only where {parent}kind is {' or '.join(owners)}. Remove it, or change the kind."
-    if name not in known and (homes := [home for home in Config.model_fields if name in _keys_of(home)]):
-        return f"is not a setting. Did you mean {' or '.join(f'{home}.{name}' for home in homes)}?"
+    if name not in known and issubclass(section, Choice):
+        kinds = [kind for kind, variant in section.kinds().items() if name in variant.model_fields]
+        if kinds:
+            return f"is a setting only where {parent}kind is {' or '.join(kinds)}. Remove it, or change the kind."
+    elsewhere = [f"{other}.{name}" for other in Config.model_fields if name in _keys_of(other)]
+    if name not in known and elsewhere:
+        return f"is not a setting. Did you mean {' or '.join(elsewhere)}?"
     return f"is not a setting. {suggestion(name, known, parent)}"
 
 

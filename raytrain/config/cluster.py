@@ -6,11 +6,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from raytrain.config.section import NonNegative, Positive, Section, Text, Whole
+from raytrain.config.fields import NonNegative, Positive, Text, Whole
+from raytrain.config.section import Section
 
 MAX_WORKERS = 4096
-_LEAST_COLLECTIVE_SECONDS = 1800  # Rank 0 may take long over a large checkpoint.
-_MOST_COLLECTIVE_SECONDS = 20 * 86_400  # torch keeps some timeouts as 32-bit milliseconds.
+_MIN_COLLECTIVE_SECONDS = 1800  # Rank 0 may take long over a large checkpoint.
+_MAX_COLLECTIVE_SECONDS = 20 * 86_400  # torch keeps some timeouts as 32-bit milliseconds.
 _RESOURCE_NAME = re.compile(r"[A-Za-z0-9][\w./:-]*", re.ASCII)
 
 
@@ -28,34 +29,55 @@ def _number_or_range(value: Any) -> Any:
 
 
 def sharers(share: float) -> int:
-    """How many workers fit on one GPU. Ray never splits a worker's fraction over two."""
+    """Counts the workers that fit on one GPU if each takes this share. Ray never splits a share over two GPUs."""
     return int(1 / share + 1e-9)
 
 
 class ClusterSettings(Section):
+    """How many workers train, what each of them needs, and how long the run waits when something fails."""
+
     launcher: Literal["ray", "local", "torchrun"] = Field(
-        "ray", description="`local` is this one process. Under `torchrun`, that is detected."
+        "ray",
+        description="What starts the workers. `local` trains in the command's own process, without Ray. A command "
+        "that runs under `torchrun` detects that by itself.",
     )
     workers: Annotated[int | tuple[int, int] | Literal["auto"], BeforeValidator(_number_or_range)] = Field(
         1,
-        description="Ray workers: a number, `[min, max]` to shrink and grow with the cluster, or `auto` for one on "
-        "each GPU (with none, each core) up to the number of slices.",
+        description="The number of Ray workers. Give a number, or `[min, max]` to shrink and grow with the cluster. "
+        "`auto` is one for each GPU, or for each core where there are no GPUs, up to the number of slices in a "
+        "batch.",
     )
     gpus_per_worker: NonNegative | None = Field(
-        None, le=1, description="0, 1 or a fraction. Unset: 1 where the cluster has GPUs."
+        None,
+        le=1,
+        description="The GPUs for each worker: 0, 1, or a fraction to share one. Unset: 1 if the cluster has GPUs.",
     )
     gpu_memory_fraction: Positive | None = Field(
-        None, le=1, description="The most of its GPU's memory that a worker may take. Unset: all."
+        None, le=1, description="The largest share of its GPU's memory that a worker may take. Unset: all of it."
     )
-    cpus_per_worker: Positive = Field(1, description="May be a fraction. Rounded down, it is torch's thread count.")
+    cpus_per_worker: Positive = Field(
+        1,
+        description="The CPU cores for each worker, which may be a fraction below 1. Rounded down, to 1 at least, it "
+        "is also torch's thread count.",
+    )
     accelerator_type: Text | None = Field(None, description="Use only this kind of GPU, as Ray names it: `A100`, `L4`.")
-    resources: dict[str, Positive] = Field({}, description="Other Ray resources for each worker, as in `{spot: 1}`.")
-    max_restarts: Whole = Field(
-        10, description="How often one command replaces lost or hung workers. Growing and drain notices do not count."
+    resources: dict[str, Positive] = Field(
+        {}, description="Other Ray resources that each worker needs, as in `{spot: 1}`."
     )
-    wait_seconds: Positive = Field(300, description="How long to wait for a cluster to have room for the workers.")
-    hang_seconds: Positive = Field(300, description="Workers that do nothing for this long are replaced.")
-    outage_seconds: NonNegative = Field(600, description="How long a run waits for remote storage that is down.")
+    max_restarts: Whole = Field(
+        10,
+        description="How many times one command replaces lost or hung workers. Restarts in order to grow, or after a "
+        "node's drain notice, do not count.",
+    )
+    wait_seconds: Positive = Field(
+        300, description="How many seconds to wait for the cluster to have the resources for the workers."
+    )
+    hang_seconds: Positive = Field(
+        300, description="Workers that do nothing for this many seconds count as hung, and are replaced."
+    )
+    outage_seconds: NonNegative = Field(
+        600, description="How many seconds a run waits for remote storage that is down."
+    )
 
     @property
     def min_workers(self) -> int:
@@ -76,8 +98,8 @@ class ClusterSettings(Section):
     @property
     def collective_timeout(self) -> timedelta:
         """How long a rank waits for the others. It outlasts a hang and an outage, which are handled elsewhere."""
-        seconds = max(_LEAST_COLLECTIVE_SECONDS, 2 * (self.hang_seconds + self.outage_seconds))
-        return timedelta(seconds=min(seconds, _MOST_COLLECTIVE_SECONDS))
+        seconds = max(_MIN_COLLECTIVE_SECONDS, 2 * (self.hang_seconds + self.outage_seconds))
+        return timedelta(seconds=min(seconds, _MAX_COLLECTIVE_SECONDS))
 
     @field_validator("cpus_per_worker")
     @classmethod

@@ -1,4 +1,4 @@
-"""How two configs differ."""
+"""Finds the settings in which two configs differ."""
 
 from typing import Any
 
@@ -8,11 +8,11 @@ from raytrain.redaction import is_same_setting
 Changes = dict[str, tuple[Any, Any]]
 """The old and the new value, by dotted key."""
 
-_SCORING = ("eval.max_batches", "eval.weights", "eval.attack", "task.")
+_SCORING_KEYS = ("eval.max_batches", "eval.weights", "eval.attack", "task.")
 
 
 def differences(old: Config, new: Config) -> Changes:
-    """A rotated key or a fresh signature is none."""
+    """Returns the changed settings, without credentials. A rotated key or a fresh URL signature is no change."""
     before = flatten(old.values())
     after = flatten(new.values())
     changed = [key for key in before | after if not is_same_setting(key, before.get(key), after.get(key))]
@@ -28,6 +28,6 @@ def differences(old: Config, new: Config) -> Changes:
 
 
 def scoring_changes(old: Config, new: Config) -> Changes:
-    """The changes that give the same weights other figures."""
+    """Returns the changes under which the same weights would get other evaluation figures."""
     changes = differences(old, new)
-    return {key: pair for key, pair in changes.items() if key.startswith(_SCORING) and key != "task.sample_tokens"}
+    return {key: pair for key, pair in changes.items() if key.startswith(_SCORING_KEYS) and key != "task.sample_tokens"}

@@ -6,25 +6,23 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
-from raytrain.config.formats import TEXT_FORMATS
-from raytrain.config.models import HuggingFaceSettings, ModelSettings
-from raytrain.config.section import (
+from raytrain.config.fields import (
     LISTED,
     Arguments,
-    Choice,
     Count,
-    Custom,
     NonNegative,
     Positive,
     Reference,
-    SettingError,
     Share,
     Side,
     Text,
     Texts,
+    as_list,
     one_message,
-    suggestion,
 )
+from raytrain.config.formats import TEXT_FORMATS
+from raytrain.config.models import HuggingFaceSettings, ModelSettings
+from raytrain.config.section import Choice, Custom, SettingError, suggestion
 from raytrain.config.tasks import TaskSettings
 
 
@@ -56,32 +54,46 @@ FITTED_TOKENIZERS = ("word", "char", "byte", "bpe")
 
 
 class DataSettings(Choice):
+    """The files to train and evaluate on, and how they are prepared into shards."""
+
     replaces: ClassVar = {"train": ("valid", "test")}
-    usual_task: ClassVar[str | None] = None
+    default_task: ClassVar[str | None] = None
     companions: ClassVar[str | None] = None
     """Names a function that finds the other files that a source brings with it, such as its labels."""
     kind: str = "tokens"
-    train: Sources = Field(description="A file, folder, glob or URL, or a list of them.")
-    valid: Sources | None = Field(None, description="Like `train`. Unset, a share of `train` is held out.")
-    test: Sources | None = Field(None, description="Like `train`. The best checkpoint is scored on it at the end.")
-    valid_fraction: Share = Field(0.05, description="The share of `train` held out when `valid` is unset; 0 for none.")
-    valid_limit: Count = Field(1_000_000, description="The most tokens or examples to hold out.")
+    train: Sources = Field(description="The training data: a file, folder, glob or URL, or a list of them.")
+    valid: Sources | None = Field(
+        None, description="The validation data, named like `train`. Unset: a share of `train` is held out."
+    )
+    test: Sources | None = Field(
+        None, description="The test data, named like `train`. The best checkpoint is scored on it at the end."
+    )
+    valid_fraction: Share = Field(
+        0.05, description="The share of `train` that is held out when `valid` is unset. 0 holds out nothing."
+    )
+    valid_limit: Count = Field(
+        1_000_000, description="The most tokens or examples to hold out. For `images` the default is 10,000."
+    )
     dir: Text | None = Field(
         None, description="Where prepared data is kept. Unset: `./prepared`, or `prepared` beside a remote run folder."
     )
-    shard_mb: Positive = Field(8, le=1024, description="The size of a shard, in MiB.")
-    cache_gb: Positive = Field(20, description="The most remote shards to keep on each node, in GiB.")
+    shard_mb: Positive = Field(8, le=1024, description="The size of one shard of prepared data, in MiB.")
+    cache_gb: Positive = Field(20, description="The size of each node's cache of shards from remote storage, in GiB.")
     part_mb: Positive = Field(
-        32, description="The input of one task of `prepare`, in MiB. Over two parts run in parallel."
+        32,
+        description="How much input one task of `prepare` reads, in MiB. Data of more than two such parts is "
+        "prepared in parallel.",
     )
     workers: Count | None = Field(
-        None, description="Ray tasks that prepare at once; 1 is this process. Unset: one for each CPU."
+        None,
+        description="How many Ray tasks prepare data at once. With 1, the command's own process does it. Unset: one "
+        "for each CPU.",
     )
 
-    def fitted_to(self, task: TaskSettings, model: ModelSettings) -> Self:
-        """With the unset keys that follow from the task and the model filled in."""
+    def completed_for(self, task: TaskSettings, model: ModelSettings) -> Self:
+        """Returns these settings with the keys that follow from the task and the model filled in."""
         if task.data_kind not in (None, self.kind):
-            if self.usual_task is None:
+            if self.default_task is None:
                 raise SettingError(
                     "task.kind", f"must name your own task for data.kind={self.kind}, as in model:MyTask."
                 )
@@ -89,29 +101,30 @@ class DataSettings(Choice):
         return self
 
     def given(self) -> dict[str, Any]:
-        """The splits that are set."""
-        return {split: value for split in SPLITS if (value := getattr(self, split)) is not None}
+        """Returns the value of each split that is set."""
+        return {split: getattr(self, split) for split in SPLITS if getattr(self, split) is not None}
 
     def sources(self) -> dict[str, list[str]]:
-        """The files that `prepare` reads."""
+        """Returns the names of the files that `prepare` reads, by split."""
         return self.given()
 
     def held_out(self, total: int) -> int:
-        """How many of `total` training rows go to validation."""
+        """Counts how many of `total` training rows go to validation."""
         if self.valid is not None:
             return 0
         return min(total - max(1, int(total * (1 - self.valid_fraction))), self.valid_limit)
 
     def content_values(self) -> dict[str, Any]:
+        """Returns the settings that decide what the prepared data holds."""
         return {key: value for key, value in self.values().items() if key not in STORAGE_KEYS}
 
 
 class TokenSettings(DataSettings):
-    """Text, as one stream of tokens: plain, or in JSON Lines, CSV, Parquet or Arrow; compressed or not."""
+    """Text, read as one stream of tokens from plain files, JSON Lines, CSV, Parquet or Arrow, compressed or not."""
 
     target = "raytrain.data.text.preparation:prepare_text"
     companions = "raytrain.data.text.tokenizers.existing:tokenizer_files"
-    usual_task = "lm"
+    default_task = "lm"
     replaces: ClassVar = {
         "train": ("valid", "test", "weights"),
         "tokenizer": ("vocabulary_size", "min_count", "end_token"),
@@ -121,41 +134,56 @@ class TokenSettings(DataSettings):
     kind: Literal["tokens"] = "tokens"
     tokenizer: Text = Field(
         "word",
-        description="`word`, `char`, `byte` or `bpe`; or that of a `tokenizer.json`, a Hugging Face model or a run. "
-        "A Hugging Face model brings its own.",
+        description="`word`, `char`, `byte` or `bpe` makes a new tokenizer. To use an existing one, name a "
+        "`tokenizer.json`, a Hugging Face model or a run. A Hugging Face model in `model` brings its own.",
     )
     vocabulary_size: Annotated[Count, Field(ge=3, le=1 << 24)] | None = Field(
         None, description="The most tokens that `word` or `bpe` learns. Unset: all words, or 16,384 for `bpe`."
     )
-    min_count: Count = Field(1, description="Rarer words become `<unk>`, and `bpe` merges no rarer pair.")
-    end_token: Text | None = Field(None, description="Of an existing tokenizer. Unset: found in its files.")
+    min_count: Count = Field(
+        1, description="Words that occur less often than this become `<unk>`, and `bpe` merges no pair that is rarer."
+    )
+    end_token: Text | None = Field(
+        None,
+        description="The token that ends a document, for an existing tokenizer. Unset: found in the tokenizer's files.",
+    )
     format: Annotated[Text, AfterValidator(_known_format)] | None = Field(
-        None, description=f"`{'`, `'.join(TEXT_FORMATS)}`. Unset: by each file's name."
+        None, description=f"The files' format: `{'`, `'.join(TEXT_FORMATS)}`. Unset: told by each file's name."
     )
     encoding: Encoding = Field("utf-8", description="The files' encoding, such as `cp1252` or `utf-16`.")
     document: Literal["file", "line"] = Field(
-        "file", description="What ends with an end token in plain text. For `word` and `char` it is always a line."
+        "file",
+        description="What counts as one document in plain text, and so is followed by an end token. For `word` and "
+        "`char` it is always a line.",
     )
     keep_blank_lines: bool = Field(
-        False, description="Every line of `word` or `char` text gets its end token, as WikiText's figures need."
+        False,
+        description="Give blank lines an end token too, with `word` or `char`. WikiText's published figures need this.",
     )
-    text_column: Text | None = Field(None, description="In records. Unset: found by its name or type.")
-    template: Text | None = Field(None, description="Joins columns, as in `Q: {question}\\nA: {answer}`.")
-    loss_on: Texts = Field([], description="The columns of `template` that the loss is limited to.")
-    bad_records: Literal["stop", "skip"] = Field("stop", description="`skip` counts them, and goes on.")
+    text_column: Text | None = Field(
+        None, description="The column that holds the text, in files of records. Unset: found by its name or type."
+    )
+    template: Text | None = Field(
+        None, description="Builds each document from several columns, as in `Q: {question}\\nA: {answer}`."
+    )
+    loss_on: Texts = Field([], description="Limits the loss to the tokens of these columns of `template`.")
+    bad_records: Literal["stop", "skip"] = Field(
+        "stop", description="What to do with a record that cannot be read. `skip` counts it and goes on."
+    )
     weights: list[Positive] | None = Field(
-        None, description="Mixes the entries of `train`: one share of the tokens for each."
+        None, description="Mixes the entries of `train` in these proportions of tokens. Give one number for each entry."
     )
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_keys(self) -> Self:
         fields = [field for _, field in self.template_parts() if field]
         if self.template and (not fields or self.text_column):
             raise SettingError("template", "must name a column, as in {text}, and takes the place of data.text_column.")
-        for name in set(self.loss_on) - set(fields):
-            raise SettingError(
-                "loss_on", f"has {name!r}, which data.template does not. Put {{{name}}} in the template."
-            )
+        for name in self.loss_on:
+            if name not in fields:
+                raise SettingError(
+                    "loss_on", f"has {name!r}, which data.template does not. Put {{{name}}} in the template."
+                )
         if self.weights and len(self.weights) != len(self.train):
             raise SettingError(
                 "weights", f"must have one number for each of the {len(self.train)} entries of data.train."
@@ -167,28 +195,35 @@ class TokenSettings(DataSettings):
         return self
 
     def template_parts(self) -> list[tuple[str, str | None]]:
-        """Each piece of fixed text, with the column that follows it. A shell leaves \\n as two characters."""
-        pieces = re.split(r"\{([^{}]+)\}(?!\})", (self.template or "").replace("\\n", "\n").replace("\\t", "\t"))
+        """Splits `template` into pieces of fixed text, each with the column that follows it."""
+        if not self.template:
+            return []
+        template = self.template.replace("\\n", "\n").replace("\\t", "\t")  # A shell leaves each as two characters.
+        pieces = re.split(r"\{([^{}]+)\}(?!\})", template)
         literals = [piece.replace("{{", "{").replace("}}", "}") for piece in pieces[::2]]
-        return list(zip(literals, [*pieces[1::2], None], strict=True)) if self.template else []
+        return list(zip(literals, [*pieces[1::2], None], strict=True))
 
     def content_values(self) -> dict[str, Any]:
         return {**super().content_values(), "weights": bool(self.weights)}
 
-    def fitted_to(self, task: TaskSettings, model: ModelSettings) -> Self:
-        is_set = (
-            isinstance(model, HuggingFaceSettings) and not model.pretrained and "tokenizer" in self.model_fields_set
-        )
-        if isinstance(model, HuggingFaceSettings) and self.tokenizer in FITTED_TOKENIZERS and not is_set:
-            return super().fitted_to(task, model).model_copy(update={"tokenizer": model.name})
-        return super().fitted_to(task, model)
+    def completed_for(self, task: TaskSettings, model: ModelSettings) -> Self:
+        completed = super().completed_for(task, model)
+        if not isinstance(model, HuggingFaceSettings) or self.tokenizer not in FITTED_TOKENIZERS:
+            return completed
+        # A Hugging Face model brings its tokenizer. Only one that starts from random weights may be given another.
+        if not model.pretrained and "tokenizer" in self.model_fields_set:
+            return completed
+        return completed.model_copy(update={"tokenizer": model.name})
 
 
 class RowSettings(DataSettings):
+    """The keys of every kind of data that consists of separate examples."""
+
     sampling: Sampling = Field(
         "shuffled",
-        description="`shuffled` takes each row once an epoch. Rows are drawn with replacement if `balanced` by class, "
-        "`weighted` by a weight of their own, or given weights by class name (1 for the rest).",
+        description="How training rows are chosen. `shuffled` takes each row once in an epoch. The other choices "
+        "draw with replacement: `balanced` makes all classes equally likely, `weighted` follows each row's own "
+        "weight, and a mapping such as `{cat: 2}` gives weights by class name (1 for the rest).",
     )
 
     def content_values(self) -> dict[str, Any]:
@@ -202,29 +237,37 @@ def _pair(value: Any) -> Any:
 
 
 class ImageSettings(RowSettings):
-    """Labelled images: folders, CSV, Parquet, IDX, CIFAR's binary archives or `.npz`."""
+    """Labelled images, from folders, CSV, Parquet, IDX, CIFAR's binary archives or `.npz`."""
 
     target = "raytrain.data.images.preparation:prepare_images"
     companions = "raytrain.data.images.readers:companions"
-    usual_task = "classifier"
+    default_task = "classifier"
     replaces: ClassVar = {"train": ("valid", "test", "classes")}
     kind: Literal["images"] = "images"
     valid_limit: Count = Field(10_000, description="The most examples to hold out.")
     size: Annotated[tuple[Side, Side], BeforeValidator(_pair)] | None = Field(
         None,
-        description="One number, or `[height, width]`. Unset: the commonest size, shrunk to 224 at most, and for a "
-        "Hugging Face model cropped to a square.",
+        description="The size that images are stored at, in pixels: one number, or `[height, width]`. Unset: the "
+        "commonest size, shrunk to 224 at most, and cropped to a square for a Hugging Face model.",
     )
-    channels: Literal[1, 3] | None = Field(None, description="1 or 3. Unset: 3 if any training image is in colour.")
+    channels: Literal[1, 3] | None = Field(
+        None, description="The number of colour channels, 1 or 3. Unset: 3 if any training image is in colour."
+    )
     classes: Texts | None = Field(
-        None, description="Names for the labels 0, 1, 2...: a list, or a file with one on each line."
+        None, description="The names of the labels 0, 1, 2 and so on: a list, or a file with one name on each line."
     )
-    image_column: Text | None = Field(None, description="In a table or `.npz`. Unset: found by its name or type.")
-    label_column: Text | None = Field(None, description="Like `image_column`.")
+    image_column: Text | None = Field(
+        None,
+        description="The column of a table, or the array of an `.npz`, that holds the images. Unset: found by its "
+        "name or type.",
+    )
+    label_column: Text | None = Field(
+        None, description="The column or array that holds the labels. Unset: found like `image_column`."
+    )
     image_folder: Texts = Field(
-        [], description="Where a labels CSV's images are: a folder, or several. Unset: beside the CSV."
+        [], description="The folder, or folders, with the images that a CSV of labels names. Unset: beside the CSV."
     )
-    encoding: Encoding = Field("utf-8", description="Of a CSV or a file of class names.")
+    encoding: Encoding = Field("utf-8", description="The text encoding of a CSV, or of a file of class names.")
 
     _square: bool = PrivateAttr(False)
 
@@ -233,52 +276,73 @@ class ImageSettings(RowSettings):
         """Whether an unset size is a square. A Hugging Face model takes one, and its export can crop to no other."""
         return self._square
 
-    def fitted_to(self, task: TaskSettings, model: ModelSettings) -> Self:
-        fitted = super().fitted_to(task, model).model_copy()
-        fitted._square = isinstance(model, HuggingFaceSettings) and self.size is None
-        return fitted
+    def completed_for(self, task: TaskSettings, model: ModelSettings) -> Self:
+        completed = super().completed_for(task, model).model_copy()
+        completed._square = isinstance(model, HuggingFaceSettings) and self.size is None
+        return completed
 
     def content_values(self) -> dict[str, Any]:
-        return super().content_values() | ({"square": True} if self._square else {})
+        values = super().content_values()
+        if self._square:
+            values["square"] = True
+        return values
 
 
-def _named(value: Any) -> Any:
+def _by_tensor_name(value: Any) -> Any:
     if isinstance(value, dict):
         return value
-    return {str(name): name for name in (value if isinstance(value, list | tuple) else [value])}
+    return {str(name): name for name in as_list(value)}
 
 
 class TableSettings(RowSettings):
-    """Columns of Parquet, Arrow, CSV, JSON Lines or `.npz` files, as tensors."""
+    """Columns of Parquet, Arrow, CSV, JSON Lines or `.npz` files, read as tensors."""
 
     target = "raytrain.data.tables.preparation:prepare_table"
     kind: Literal["table"] = "table"
-    columns: Annotated[dict[str, Text | list[Text]], BeforeValidator(_named)] = Field(
-        {}, description="A list of those to read; or for each tensor's name, a column or a list to join. Unset: all."
+    columns: Annotated[dict[str, Text | list[Text]], BeforeValidator(_by_tensor_name)] = Field(
+        {},
+        description="The columns to read, as a list. Or a mapping from each tensor's name to its column, or to a "
+        "list of columns to join. Unset: all columns.",
     )
-    label_column: Text | None = Field(None, description="The one that holds the class.")
-    weight_column: Text | None = Field(None, description="The one that `sampling: weighted` follows.")
-    categories: Texts = Field([], description="Columns whose values are names, even where they look like numbers.")
-    missing: Literal["refuse", "nan"] = Field("refuse", description="What to do with an empty cell among numbers.")
-    encoding: Encoding = Field("utf-8", description="Of CSV and JSON Lines.")
+    label_column: Text | None = Field(None, description="The column that holds each row's class.")
+    weight_column: Text | None = Field(
+        None, description="The column that holds each row's weight, for `sampling: weighted`."
+    )
+    categories: Texts = Field(
+        [], description="The columns whose values are names of categories, even where they look like numbers."
+    )
+    missing: Literal["refuse", "nan"] = Field(
+        "refuse", description="What to do with an empty cell in a column of numbers."
+    )
+    encoding: Encoding = Field("utf-8", description="The text encoding of CSV and JSON Lines files.")
 
 
 SplitArguments = Annotated[Text | Arguments, one_message("should be a path, or a mapping of arguments.")]
 
 
 class CustomDataSettings(RowSettings, Custom):
-    """Your own map-style `Dataset`. A split is a path for its first argument, or a mapping of further `args`."""
+    """Your own map-style `Dataset`. Each split is a path to pass as its first argument, or a mapping of more `args`."""
 
     target = "raytrain.user_dataset.preparation:prepare_index"
-    usual_task = "classifier"
+    default_task = "classifier"
     train: SplitArguments = Field({})  # type: ignore[assignment]
     valid: SplitArguments | None = Field(None)  # type: ignore[assignment]
     test: SplitArguments | None = Field(None)  # type: ignore[assignment]
-    collate: Reference | None = Field(None, description="`module:name`. Unset: its `collate_fn` method, or torch's.")
-    loaders: Annotated[int, Field(ge=0, le=256)] = Field(0, description="Processes that load for each worker.")
-    labelled: bool | None = Field(None, description="Read each sample's class. Unset: as the task or `sampling` needs.")
+    collate: Reference | None = Field(
+        None,
+        description="The `module:name` of a function that joins samples into a batch. Unset: the Dataset's "
+        "`collate_fn` method, or else torch's default.",
+    )
+    loaders: Annotated[int, Field(ge=0, le=256)] = Field(
+        0, description="How many processes load samples for each worker, like a `DataLoader`'s `num_workers`."
+    )
+    labelled: bool | None = Field(
+        None,
+        description="Read each sample's class when the data is prepared. Unset: only if "
+        "the task or `sampling` needs it.",
+    )
 
-    def fitted_to(self, task: TaskSettings, model: ModelSettings) -> Self:
+    def completed_for(self, task: TaskSettings, model: ModelSettings) -> Self:
         if task.data_kind not in (None, "images"):
             raise SettingError(
                 "task.kind", f"cannot be {task.kind} with a Dataset of your own. Name a task of your own."

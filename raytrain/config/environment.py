@@ -1,4 +1,4 @@
-"""Values that a config takes from the environment. `${env:NAME}` stays as text until the value is used."""
+"""Fills in the values that a config takes from the environment. `${env:NAME}` stays as text until it is used."""
 
 import json
 import os
@@ -12,7 +12,7 @@ _MAY_REFER = re.compile(r"(data\.(train|valid|test)|init\.(source|vectors)|track
 
 
 def may_refer(key: str) -> bool:
-    """Any other setting decides the result or where it goes, so its value must be on record."""
+    """Whether this key may hold `${env:NAME}`. Any other decides the result or where it goes, so must be on record."""
     return bool(_MAY_REFER.fullmatch(key))
 
 
@@ -21,15 +21,15 @@ def variables_in(value: Any) -> list[str]:
 
 
 def supplied(value: Any, user: str, name: str = "") -> Any:
-    """The value with its references filled in, and with the credentials that were masked when it was stored.
+    """Returns the value with each `${env:NAME}` filled in, and each credential that was masked when it was stored.
 
-    Each of those comes from a variable that is called after its `name`. `user` says in an error what needs them.
+    Such a credential comes from a variable that is called after the value's `name`. `user` names what needs it.
     """
     if isinstance(value, dict):
         return {key: supplied(item, user, f"{name}.{key}".lstrip(".")) for key, item in value.items()}
     if isinstance(value, list):
         names = [name] if len(value) == 1 else [f"{name}.{index}" for index in range(len(value))]
-        return [supplied(item, user, own) for item, own in zip(value, names, strict=True)]
+        return [supplied(item, user, item_name) for item, item_name in zip(value, names, strict=True)]
     if not isinstance(value, str):
         return value
     if is_masked(value):
@@ -44,8 +44,10 @@ def supplied(value: Any, user: str, name: str = "") -> Any:
 
 
 def _unmasked(masked: str, user: str, name: str) -> str:
+    """Reads a masked value from its `RAYTRAIN_SECRET_` variable, which must agree with it in all but the credential."""
     variable = "RAYTRAIN_SECRET_" + re.sub(r"\W", "_", name, flags=re.ASCII).upper()
-    if not (value := os.environ.get(variable)) or not is_same_setting(f"args.{name}", masked, value):
+    value = os.environ.get(variable)
+    if not value or not is_same_setting(f"args.{name}", masked, value):
         raise InputError(
             f"{user} needs {name}, which is stored as {masked} since a run keeps no credentials. "
             f"Set the variable {variable} to its whole value."

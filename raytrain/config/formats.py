@@ -1,11 +1,13 @@
-"""The formats of files of records. A new one is a reader in `data/records`, and a line here."""
+"""Lists the formats of files of records. A new one is a reader in `data/files/records`, and a line here."""
 
 from typing import NamedTuple
 
 
 class Format(NamedTuple):
+    """How one file format is recognised and read."""
+
     reader: str
-    """Its `module:name` below `data/records`."""
+    """The `module:name` of its reader, below `data/files/records`."""
     suffixes: tuple[str, ...]
     has_lines: bool = False
     """Whether a message names a record by its line, or else by its row."""
@@ -19,4 +21,4 @@ FORMATS = {
     "arrow": Format("columnar:read_arrow", (".arrow", ".feather", ".ipc")),
     "npz": Format("columnar:read_npz", (".npz",), has_text=False),
 }
-TEXT_FORMATS = ("text", *(name for name, each in FORMATS.items() if each.has_text))
+TEXT_FORMATS = ("text", *(name for name, spec in FORMATS.items() if spec.has_text))

@@ -5,57 +5,69 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from raytrain.config.data import Encoding
-from raytrain.config.patterns import Selection
-from raytrain.config.section import SettingError, Text, Whole, one_message
+from raytrain.config.fields import Text, Whole, as_list, one_message
+from raytrain.config.section import Selection, SettingError
 
-Which = Annotated[Literal["best", "latest"] | Whole, one_message("should be best, latest or a step.")]
+CheckpointChoice = Annotated[Literal["best", "latest"] | Whole, one_message("should be best, latest or a step.")]
 
 
-class _Choices(Selection):
-    checkpoint: Which | None = Field(
-        None, description="Of a run: `best`, `latest` or a step. Unset: `best`, or `latest` for a fork."
+class _SourceOptions(Selection):
+    """The keys that say what to take from a source. They may be set for one source, or for all."""
+
+    checkpoint: CheckpointChoice | None = Field(
+        None,
+        description="Which checkpoint to take when the source is a run: `best`, `latest` or a step. Unset: `best`, "
+        "or `latest` for a fork.",
     )
-    weights: Literal["raw", "averaged"] = Field("raw", description="Of a run.")
+    weights: Literal["raw", "averaged"] = Field(
+        "raw",
+        description="Whether to take a run's weights as they were trained, or their average from `optimizer.average`.",
+    )
     rename: dict[str, str] = Field(
-        {}, description="New beginnings for the source's names, as in `{encoder: backbone}`."
+        {}, description="Replaces the beginnings of the source's tensor names, as in `{encoder: backbone}`."
     )
 
 
-class SourceSettings(_Choices):
+class SourceSettings(_SourceOptions):
+    """One run or file to take weights from."""
+
     source: Text
 
 
 def _entries(value: Any) -> Any:
-    entries = value if isinstance(value, list | tuple) else [] if value is None else [value]
-    return [entry if isinstance(entry, dict) else {"source": entry} for entry in entries]
+    if value is None:
+        return []
+    return [entry if isinstance(entry, dict) else {"source": entry} for entry in as_list(value)]
 
 
-class InitSettings(_Choices):
+class InitSettings(_SourceOptions):
+    """Starts a run from existing weights, such as another run's, instead of random ones."""
+
     shorthand = "source"
     source: Annotated[list[SourceSettings], BeforeValidator(_entries)] = Field(
         [],
-        description="A run, or a `.safetensors`, `.pt` or `.npz` file; or a list, in which the later win. An entry may "
-        "be a mapping with its own `source` and the keys above.",
+        description="A run folder, or a `.safetensors`, `.pt` or `.npz` file. In a list of them, later entries "
+        "override earlier ones. An entry may also be a mapping with its own `source` and the keys above.",
     )
-    fork: bool = Field(False, description="Also take the run's step, position and optimizer state.")
-    vectors: Text | None = Field(None, description="GloVe or word2vec text vectors, for the embedding.")
-    encoding: Encoding = Field("utf-8", description="Of `vectors`.")
+    fork: bool = Field(False, description="Also take the source run's step, position in the data and optimizer state.")
+    vectors: Text | None = Field(
+        None, description="A text file of GloVe or word2vec vectors to initialize the embedding with."
+    )
+    encoding: Encoding = Field("utf-8", description="The text encoding of the `vectors` file.")
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        partial = any(each.include or each.exclude or each.rename or each.weights != "raw" for each in self.sources())
-        if self.fork and (len(self.source) != 1 or partial or self.vectors):
+    def _check_fork(self) -> Self:
+        is_partial = any(
+            source.include or source.exclude or source.rename or source.weights != "raw" for source in self.sources()
+        )
+        if self.fork and (len(self.source) != 1 or is_partial or self.vectors):
             raise SettingError("fork", "takes one run, whole. Set init.source to it, and remove the other init keys.")
         return self
 
     def sources(self) -> list[SourceSettings]:
-        """Each with this section's choices, where it has none of its own."""
-        own = {key: getattr(self, key) for key in _Choices.model_fields}
-        return [
-            each.model_copy(update={key: value for key, value in own.items() if _is_default(each, key)})
-            for each in self.source
-        ]
-
-
-def _is_default(settings: SourceSettings, key: str) -> bool:
-    return bool(getattr(settings, key) == SourceSettings.model_fields[key].default)
+        """Lists the sources, each with this section's options where it has none of its own."""
+        completed = []
+        for source in self.source:
+            unset = [key for key, field in _SourceOptions.model_fields.items() if getattr(source, key) == field.default]
+            completed.append(source.model_copy(update={key: getattr(self, key) for key in unset}))
+        return completed

@@ -1,4 +1,4 @@
-"""From a path, a shipped name or a mapping, with overrides, to a Config."""
+"""Loads a Config from a path, a shipped config's name or a mapping, with its `extends` and overrides."""
 
 import os
 import re
@@ -30,43 +30,56 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
     origins = Origins()
     if isinstance(source, Mapping):
         own = Origins(lifter=origins.lifter)
-        name, values = "run", _extended(parse_overrides([source], own), own, Path(), origins, ())
+        name = "run"
+        values = _extended(parse_overrides([source], own), own, Path(), origins, ())
     else:
         path = _find(os.fspath(source), Path())
-        origins.file = path.stem if path == shipped_configs().get(path.stem) else os.path.abspath(path)
-        name, values = path.stem, _read(path, origins, ())
+        name = path.stem
+        origins.file = name if path == shipped_configs().get(name) else os.path.abspath(path)
+        values = _read(path, origins, ())
     values = merge(Config, {"run": {"dir": f"runs/{name}"}}, values)
     config = check(layered(values, parse_overrides(overrides, origins)), origins)
     # Not in `check`, as a run that holds such an attack must still open.
-    if config.eval.attack and config.eval.attack.falls_short():
-        raise config.mistake("eval.attack.step_size", config.eval.attack.shortfall())
+    attack = config.eval.attack
+    if attack and attack.cannot_reach_epsilon():
+        raise config.mistake(
+            "eval.attack.step_size",
+            f"is too small: {attack.step_count} × {attack.step_size:g} cannot reach epsilon={attack.epsilon:g}, so the "
+            "model would seem more robust than it is. Remove it, and it is derived from epsilon.",
+        )
     return config.model_copy(update={"run": config.run.model_copy(update={"dir": _run_dir(config)})})
 
 
-def _find(name: str, beside: Path, skip: tuple[Path, ...] = ()) -> Path:
+def _find(name: str, beside: Path, chain: tuple[Path, ...] = ()) -> Path:
+    """Finds a config's file: beside the one that names it, in the current folder, or among the shipped ones."""
     shipped = shipped_configs()
     given = Path(os.path.expanduser(name))
     candidates = [beside / given, beside / f"{given}.yaml", given, shipped.get(name.removesuffix(".yaml"))]
     found = [path for path in candidates if path and os.path.exists(path) and not os.path.isdir(path)]
     # A user's ptb-small.yaml may extend the shipped config of the same name.
-    found.sort(key=lambda path: path.resolve() in skip)
+    found.sort(key=lambda path: path.resolve() in chain)
     if not found:
         raise InputError(f"{name} is neither a config file nor a shipped config. {suggestion(name, shipped)}")
     return found[0]
 
 
-def _read(path: Path, origins: Origins, children: tuple[Path, ...]) -> dict[str, Any]:
+def _read(path: Path, origins: Origins, chain: tuple[Path, ...]) -> dict[str, Any]:
     # Both, where it is a link: a ConfigMap's files link into a folder whose name differs from pod to pod.
     origins.folders += dict.fromkeys([os.path.dirname(os.path.abspath(path)), str(path.resolve().parent)])
-    return _extended(parse_file(path, own := Origins()), own, path.parent, origins, (*children, path.resolve()))
+    own = Origins()
+    return _extended(parse_file(path, own), own, path.parent, origins, (*chain, path.resolve()))
 
 
 def _extended(
     values: dict[str, Any], own: Origins, folder: Path, origins: Origins, chain: tuple[Path, ...]
 ) -> dict[str, Any]:
-    """`values` over the config that they extend. `origins` gains the parent's places, then `own`."""
+    """Merges `values` over the config that they extend. `origins` gains the parent's places, and then `own`.
+
+    `chain` holds the files that are being read, so that a circle is noticed.
+    """
     inherited: dict[str, Any] = {}
-    if (parent := values.pop("extends", None)) is not None:
+    parent = values.pop("extends", None)
+    if parent is not None:
         try:
             path = _find(str(parent), folder, chain)
         except InputError as error:
@@ -80,6 +93,7 @@ def _extended(
 
 
 def _run_dir(config: Config) -> str:
+    """Returns `run.dir` with each `{key}` replaced by that setting's value."""
     settings = flatten(config.stored_values())
 
     def fill(match: re.Match[str]) -> str:

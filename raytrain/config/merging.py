@@ -1,4 +1,4 @@
-"""Lays one tree of settings over another."""
+"""Merges one tree of settings over another."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from raytrain.config.section import Choice, Section
 
 
 def merge(section: type[Section] | None, old: Any, new: Any) -> Any:
-    """Mappings merge key by key. An inherited key is dropped where the new values make it meaningless."""
+    """Returns `new` over `old`, key by key. An inherited key is dropped where the new values make it meaningless."""
     if section and section.shorthand and isinstance(new, str | list):
         new = {section.shorthand: new}
     if not isinstance(new, dict):
@@ -25,11 +25,14 @@ def merge(section: type[Section] | None, old: Any, new: Any) -> Any:
 
 
 def _stale_keys(section: type[Section], old: dict[str, Any], new: dict[str, Any]) -> set[str]:
-    before, after = section.variant(old), section.variant({**old, **new})
-    replaced = (
-        keys for given, keys in (after or section).replaces.items() if not isinstance(new.get(given), dict | None)
-    )
-    stale = {key for keys in replaced for key in keys}
-    if before and after and issubclass(section, Choice) and new.get("kind", old.get("kind")) != old.get("kind"):
-        stale |= (set(before.model_fields) - set(after.model_fields)) | set(section.kind_bound)
+    """Finds the inherited keys that the new values replace, or that belong to a kind that has been replaced."""
+    before = section.variant(old)
+    after = section.variant({**old, **new})
+    stale: set[str] = set()
+    for key, replaced in (after or section).replaces.items():
+        if not isinstance(new.get(key), dict | None):
+            stale.update(replaced)
+    has_new_kind = "kind" in new and new["kind"] != old.get("kind")
+    if has_new_kind and before and after and issubclass(section, Choice):
+        stale.update(before.model_fields.keys() - after.model_fields.keys(), section.kind_specific)
     return stale

@@ -4,34 +4,42 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from raytrain.config.section import Arguments, Choice, Count, Custom, Positive, SettingError, Share, Side, Text
+from raytrain.config.fields import Arguments, Count, Positive, Share, Side, Text
+from raytrain.config.section import Choice, Custom, SettingError
 from raytrain.config.tasks import GanSettings, LanguageSettings, TaskSettings
 
 
 class ModelSettings(Choice):
+    """The network to train."""
+
     kind: str = "lstm"
     family: ClassVar[str | None] = None
+    """What it is a model of. A built-in task takes only the family that its `model_family` names."""
 
-    def fitted_to(self, task: TaskSettings) -> Self:
-        """With the unset keys that follow from the task filled in."""
+    def completed_for(self, task: TaskSettings) -> Self:
+        """Returns these settings with the keys that follow from the task filled in."""
         return self
 
 
 class _LanguageModelSettings(ModelSettings):
+    """The keys that the recurrent models and the transformer share."""
+
     family = "language"
     hidden: Count = Field(256, description="The width of the embedding and of each layer.")
     layers: Count = Field(2, description="The number of layers.")
-    dropout: Share = Field(0.0, description="Dropout after the embedding and in each layer.")
-    tied: bool = Field(False, description="Share the embedding with the output layer.")
+    dropout: Share = Field(0.0, description="The dropout rate after the embedding and in each layer.")
+    tied: bool = Field(False, description="Share the embedding's weights with the output layer.")
 
 
 class RecurrentSettings(_LanguageModelSettings):
-    """A recurrent language model. Its state carries from window to window, and is zeroed each epoch."""
+    """A recurrent language model. Its hidden state carries over from window to window, and is zeroed each epoch."""
 
     target = "raytrain.models.recurrent:RecurrentLanguageModel"
     kind: Literal["lstm", "gru", "rnn"] = "lstm"
     init_range: Positive | None = Field(
-        None, description="Draw every weight uniformly within ± this. Unset: torch's defaults, and ±0.1 to embed."
+        None,
+        description="Initialize every weight uniformly within ± this. Unset: torch's defaults, and ±0.1 for the "
+        "embedding.",
     )
 
 
@@ -44,12 +52,18 @@ class AwdSettings(ModelSettings):
     embedding: Count = Field(400, description="The width of the embedding and of the last layer.")
     hidden: Count = Field(1150, description="The width of the other layers.")
     layers: Count = Field(3, description="The number of layers.")
-    tied: bool = Field(True, description="Share the embedding with the output layer.")
-    dropout: Share = Field(0.4, description="On the last layer's output. A row keeps one mask for its whole window.")
-    input_dropout: Share = Field(0.4, description="Like `dropout`, on the embedded input.")
-    layer_dropout: Share = Field(0.25, description="Like `dropout`, between layers.")
-    embedding_dropout: Share = Field(0.1, description="The share of the vocabulary whose vectors a slice zeroes.")
-    weight_drop: Share = Field(0.5, description="Dropout on an LSTM's recurrent weights, or on a QRNN's gate weights.")
+    tied: bool = Field(True, description="Share the embedding's weights with the output layer.")
+    dropout: Share = Field(
+        0.4, description="The dropout rate on the last layer's output. A row keeps one mask for its whole window."
+    )
+    input_dropout: Share = Field(0.4, description="The same kind of dropout, on the embedded input.")
+    layer_dropout: Share = Field(0.25, description="The same kind of dropout, between layers.")
+    embedding_dropout: Share = Field(
+        0.1, description="The share of the vocabulary whose vectors are zeroed, drawn anew for each slice."
+    )
+    weight_drop: Share = Field(
+        0.5, description="The dropout rate on an LSTM's recurrent weights, or on a QRNN's gate weights."
+    )
 
 
 class TransformerSettings(_LanguageModelSettings):
@@ -57,11 +71,13 @@ class TransformerSettings(_LanguageModelSettings):
 
     target = "raytrain.models.transformer:Transformer"
     kind: Literal["transformer"] = "transformer"
-    heads: Count = Field(4, description="Attention heads. They must divide `hidden`.")
-    context: Count | None = Field(None, description="The most positions it can attend to. Unset: `task.window`.")
+    heads: Count = Field(4, description="The number of attention heads, which must divide `hidden`.")
+    context: Count | None = Field(None, description="The most tokens that it can attend to. Unset: `task.window`.")
     bias: bool = Field(False, description="Give linear layers and norms a bias.")
     positions: Literal["learned", "rotary"] = Field(
-        "learned", description="`learned` adds a vector for each position. `rotary` turns queries and keys instead."
+        "learned",
+        description="How positions are encoded. `learned` adds a vector for each position, and `rotary` rotates "
+        "queries and keys.",
     )
 
     @model_validator(mode="after")
@@ -69,11 +85,12 @@ class TransformerSettings(_LanguageModelSettings):
         if self.hidden % self.heads:
             key = "heads" if "heads" in self.model_fields_set else "hidden"
             raise SettingError(key, f"does not fit: hidden={self.hidden} must be a multiple of heads={self.heads}.")
-        if self.positions == "rotary" and (width := self.hidden // self.heads) % 2:
+        width = self.hidden // self.heads
+        if self.positions == "rotary" and width % 2:
             raise SettingError("positions", f"cannot be rotary with heads {width} wide. Make hidden / heads even.")
         return self
 
-    def fitted_to(self, task: TaskSettings) -> Self:
+    def completed_for(self, task: TaskSettings) -> Self:
         window = task.window if isinstance(task, LanguageSettings) else None
         if self.context is None and window is None:
             raise SettingError("model.context", "must be set when the task has no window.")
@@ -83,10 +100,14 @@ class TransformerSettings(_LanguageModelSettings):
 
 
 class _ClassifierModelSettings(ModelSettings):
+    """Marks the models that the classifier tasks can train."""
+
     family = "classifier"
 
 
 def _depth(remainder: int) -> AfterValidator:
+    """Makes a validator for a depth that must have the form 6n + `remainder`."""
+
     def check(layers: int) -> int:
         if layers < 6 + remainder or layers % 6 != remainder:
             nearest = max(1, round((layers - remainder) / 6)) * 6 + remainder
@@ -101,8 +122,8 @@ class ResNetSettings(_ClassifierModelSettings):
 
     target = "raytrain.models.resnet:ResNet"
     kind: Literal["resnet"] = "resnet"
-    layers: Annotated[Count, _depth(2)] = Field(20, description="The depth, 6n+2.")
-    width: Count = Field(16, description="Channels in the first stage. They double in each of the next two.")
+    layers: Annotated[Count, _depth(2)] = Field(20, description="The depth, which must have the form 6n+2.")
+    width: Count = Field(16, description="The channels in the first stage. They double in each of the next two.")
 
 
 class PreActivationSettings(_ClassifierModelSettings):
@@ -111,7 +132,7 @@ class PreActivationSettings(_ClassifierModelSettings):
     target = "raytrain.models.preactivation:preactivation_resnet18"
     kind: Literal["preact_resnet"] = "preact_resnet"
     layers: Literal[18] = Field(18, description="The depth.")
-    width: Count = Field(64, description="Channels in the first stage. They double in each of the next three.")
+    width: Count = Field(64, description="The channels in the first stage. They double in each of the next three.")
 
 
 class WideResNetSettings(_ClassifierModelSettings):
@@ -119,9 +140,9 @@ class WideResNetSettings(_ClassifierModelSettings):
 
     target = "raytrain.models.preactivation:wide_resnet"
     kind: Literal["wide_resnet"] = "wide_resnet"
-    layers: Annotated[Count, _depth(4)] = Field(28, description="The depth, 6n+4.")
+    layers: Annotated[Count, _depth(4)] = Field(28, description="The depth, which must have the form 6n+4.")
     widen: Count = Field(10, description="The stages have 16, 32 and 64 times this many channels.")
-    dropout: Share = Field(0.0, description="Dropout between a block's two convolutions.")
+    dropout: Share = Field(0.0, description="The dropout rate between a block's two convolutions.")
 
 
 class ConvNetSettings(_ClassifierModelSettings):
@@ -129,8 +150,8 @@ class ConvNetSettings(_ClassifierModelSettings):
 
     target = "raytrain.models.convnet:ConvNet"
     kind: Literal["convnet"] = "convnet"
-    width: Count = Field(16, description="Channels of the first convolution. The second has twice as many.")
-    hidden: Count = Field(100, description="Units in the hidden layer.")
+    width: Count = Field(16, description="The channels of the first convolution. The second has twice as many.")
+    hidden: Count = Field(100, description="The units in the hidden layer.")
 
 
 class SoftmaxSettings(_ClassifierModelSettings):
@@ -146,16 +167,21 @@ class DcganSettings(ModelSettings):
     target = "raytrain.models.dcgan:Dcgan"
     family = "gan"
     kind: Literal["dcgan"] = "dcgan"
-    width: Count = Field(64, description="Channels next to the image. They double at each halving of its size.")
-    latent: Count = Field(64, description="The size of the noise.")
-    conditional: bool = Field(False, description="Give each network the class.")
+    width: Count = Field(
+        64, description="The channels of the layers next to the image. They double at each halving of its size."
+    )
+    latent: Count = Field(64, description="The length of the noise vector that the generator starts from.")
+    conditional: bool = Field(False, description="Give each network the image's class as an input.")
     norm: Literal["batch", "spectral", "none"] | None = Field(
         None,
-        description="The discriminator's: `batch`, `spectral` or `none`. Unset: `none` for `wgan_gp`, else `batch`.",
+        description="The discriminator's normalization: `batch`, `spectral` or `none`. Unset: `none` with "
+        "`task.loss=wgan_gp`, and otherwise `batch`.",
     )
-    encoder: bool | None = Field(None, description="Add a network from image to latent. Unset: as the loss needs.")
+    encoder: bool | None = Field(
+        None, description="Add a network that maps an image to a latent vector. Unset: only with `task.loss=vae_gan`."
+    )
 
-    def fitted_to(self, task: TaskSettings) -> Self:
+    def completed_for(self, task: TaskSettings) -> Self:
         loss = task.loss if isinstance(task, GanSettings) else None
         if loss == "wgan_gp" and self.norm == "batch":
             problem = "cannot be batch with wgan_gp, whose penalty is for one image at a time"
@@ -171,12 +197,16 @@ class HuggingFaceSettings(ModelSettings):
 
     target = "raytrain.models.huggingface:huggingface_model"
     kind: Literal["huggingface"] = "huggingface"
-    name: Text = Field(description="A name on the hub, with `@REVISION` to pin it, or a folder.")
+    name: Text = Field(
+        description="A model's name on the hub, with `@REVISION` to pin it, or a folder that holds a model."
+    )
     pretrained: bool = Field(True, description="Start from its weights. If false, only its architecture is used.")
-    size: Side | None = Field(None, description="The side that images are scaled to. Unset: the model's own.")
+    size: Side | None = Field(
+        None, description="The side of the square that images are scaled to, in pixels. Unset: the model's own."
+    )
     args: Arguments = Field({}, description="Changes to its `config.json`, such as a dropout rate.")
 
-    def fitted_to(self, task: TaskSettings) -> Self:
+    def completed_for(self, task: TaskSettings) -> Self:
         if isinstance(task, GanSettings):
             raise SettingError("model.kind", "cannot be huggingface for a GAN. Use dcgan, or a model of your own.")
         return self

@@ -21,7 +21,7 @@ MAX_BYTES = 1 << 20
 MAX_KEYS = 10_000
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
-_LONGEST_LINE = 800
+_MAX_LINE = 800
 
 Override = str | Mapping[str, Any]
 
@@ -31,11 +31,11 @@ _PLAIN_WORD = re.compile(r"[\w.+~-]*")
 
 
 def shortened(line: str) -> str:
-    """A message's line without the middle of a huge key or value. Half a credential would no longer be recognised."""
-    if len(line) <= _LONGEST_LINE:
+    """Cuts the middle out of a very long line. It redacts first, since half a credential would not be recognised."""
+    if len(line) <= _MAX_LINE:
         return line
     line = redact(line)
-    return line if len(line) <= _LONGEST_LINE else f"{line[: _LONGEST_LINE // 2]} ... {line[-_LONGEST_LINE // 2 :]}"
+    return line if len(line) <= _MAX_LINE else f"{line[: _MAX_LINE // 2]} ... {line[-_MAX_LINE // 2 :]}"
 
 
 def parse_file(path: Path, origins: Origins) -> dict[str, Any]:
@@ -44,44 +44,49 @@ def parse_file(path: Path, origins: Origins) -> dict[str, Any]:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is not a config. Name a YAML file.")
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: this is not UTF-8 text. Save the config as UTF-8.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Name a YAML file that you may read.") from None
     origins.places[()] = str(path)
-    values = _Reader(str(path), origins, numbered=True).read(text, ())
+    values = _YamlReader(str(path), origins, numbered=True).read(text, ())
     if not isinstance(values, dict | None):
         raise InputError(f"{path}:1: a config is a mapping of sections, such as `data:` and `model:`.")
     return values or {}
 
 
 def parse_overrides(overrides: Iterable[Override], origins: Origins) -> dict[str, Any]:
-    """One tree from `key=value` strings, and from mappings whose keys may be dotted."""
+    """Builds one tree from `key=value` strings, and from mappings whose keys may be dotted."""
     tree: dict[str, Any] = {}
-    if len(overrides := list(overrides)) > MAX_KEYS:
+    overrides = list(overrides)
+    if len(overrides) > MAX_KEYS:
         raise InputError(f"There are {len(overrides):,} overrides, and the limit is {MAX_KEYS:,}. Check the command.")
     for override in overrides:
         if isinstance(override, Mapping):
             for name, value in override.items():
                 key = tuple(str(name).split("."))
-                _insert(tree, key, _plain(value, key, origins))
-            continue
-        name, equals, text = override.partition("=")
-        key = tuple(name.strip().split("."))
-        if not equals or not all(key):
-            raise InputError(
-                f"{shortened(repr(override))} is not an override. Write key=value, as in optimizer.lr=0.01."
-            )
-        _require_shallow(key)
-        origins.places.update({key[:length]: "command line" for length in range(len(key), 0, -1)})
-        # Anything else is text as it stands: YAML would cut a path at " #" and split it at ": ".
-        is_yaml = text.startswith(("[", "{", '"', "'")) or (_PLAIN_WORD.fullmatch(text) and text.strip("-."))
-        is_template = key[-1] == "template" and text.startswith(("{", "["))
-        reader = _Reader(f"command line ({name})", origins, numbered=False)
-        _insert(tree, key, reader.read(text, key) if is_yaml and not is_template else text or None)
+                _insert(tree, key, _from_python(value, key, origins))
+        else:
+            _insert(tree, *_from_command_line(override, origins))
     return tree
+
+
+def _from_command_line(override: str, origins: Origins) -> tuple[Key, Any]:
+    name, equals, text = override.partition("=")
+    key = tuple(name.strip().split("."))
+    if not equals or not all(key):
+        raise InputError(f"{shortened(repr(override))} is not an override. Write key=value, as in optimizer.lr=0.01.")
+    _require_shallow(key)
+    origins.places.update({key[:length]: "command line" for length in range(len(key), 0, -1)})
+    is_yaml = text.startswith(("[", "{", '"', "'")) or (_PLAIN_WORD.fullmatch(text) and text.strip("-."))
+    is_template = key[-1] == "template" and text.startswith(("{", "["))
+    if is_yaml and not is_template:
+        return key, _YamlReader(f"command line ({name})", origins, numbered=False).read(text, key)
+    # Anything else is text as it stands: YAML would cut a path at " #" and split it at ": ".
+    return key, text or None
 
 
 def _require_shallow(key: Key) -> None:
@@ -89,14 +94,15 @@ def _require_shallow(key: Key) -> None:
         raise InputError(f"{shortened('.'.join(key))} has over {MAX_DEPTH} levels. Make it smaller.")
 
 
-def _plain(value: Any, key: Key, origins: Origins) -> Any:
+def _from_python(value: Any, key: Key, origins: Origins) -> Any:
+    """Converts a value that was passed in Python to what YAML could hold. A class becomes its `module:name`."""
     _require_shallow(key)
     origins.places[key] = "argument"
     origins.spellings.pop(key, None)
     if isinstance(value, Mapping):
-        return {str(name): _plain(item, (*key, str(name)), origins) for name, item in value.items()}
+        return {str(name): _from_python(item, (*key, str(name)), origins) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, (*key, str(index)), origins) for index, item in enumerate(value)]
+        return [_from_python(item, (*key, str(index)), origins) for index, item in enumerate(value)]
     if key[-1] in _CODE_KEYS and "args" not in key and not isinstance(value, str | int | float | None):
         try:
             return origins.lifter.reference(value)
@@ -108,8 +114,10 @@ def _plain(value: Any, key: Key, origins: Origins) -> Any:
 
 
 def _insert(tree: dict[str, Any], key: Key, value: Any) -> None:
+    """Sets a value in the tree, merging mappings. A section that was given as just its kind keeps that kind."""
     for part in key[:-1]:
-        if not isinstance(given := tree.get(part), dict):
+        given = tree.get(part)
+        if not isinstance(given, dict):
             tree[part] = {"kind": given} if part in _CODE_KEYS and isinstance(given, str) else {}
         tree = tree[part]
     if isinstance(value, dict) and isinstance(tree.get(key[-1]), dict):
@@ -124,20 +132,25 @@ class _TooManyKeysError(Exception):
 
 
 class _CountingComposer(Composer):
-    """Scanning is slow, so it stops at the first key too many."""
+    """A YAML composer that stops at the first key too many, since scanning a huge file is slow."""
 
     keys = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self.keys += isinstance(parent, MappingNode) and index is None
+        if isinstance(parent, MappingNode) and index is None:
+            self.keys += 1
         if self.keys > MAX_KEYS:
             raise _TooManyKeysError
         return super().compose_node(parent, index)
 
 
-class _Reader:
+class _YamlReader:
+    """Converts YAML text to plain values within the limits on size, and records each key's line in `origins`."""
+
     def __init__(self, name: str, origins: Origins, numbered: bool) -> None:
-        self.name, self.origins, self.numbered = name, origins, numbered
+        self.name = name
+        self.origins = origins
+        self.numbered = numbered
         self.yaml = YAML(typ="safe", pure=True)
         self.yaml.Composer = _CountingComposer
         self.count = 0
@@ -169,8 +182,9 @@ class _Reader:
         self.count += 1
         if self.count > MAX_VALUES or len(key) > MAX_DEPTH:
             raise self._too_big()
-        place, tag = self._place(node.start_mark.line), str(node.tag).removeprefix(_TAG)
+        tag = str(node.tag).removeprefix(_TAG)
         if tag not in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value"):
+            place = self._place(node.start_mark.line)
             raise InputError(f"{place}: {'.'.join(key)} has the tag {tag}. Configs hold plain values; remove it.")
         if isinstance(node, MappingNode):
             return self._mapping(node, key)
@@ -188,7 +202,8 @@ class _Reader:
         # Merged anchors go first, so that the mapping's own keys win.
         for name_node, value_node in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
             line = name_node.start_mark.line
-            if not isinstance(name := name_node.value, str):
+            name = name_node.value
+            if not isinstance(name, str):
                 raise InputError(f"{self._place(line)}: a list or mapping stands where a key should. Write key: value.")
             if name == "<<" and isinstance(value_node, MappingNode):
                 values.update(self._value(value_node, key))

@@ -4,24 +4,35 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from raytrain.config.section import Choice, Count, Custom, Factor, Fraction, Positive, SettingError, Whole
+from raytrain.config.fields import Count, Factor, Fraction, Positive, Whole
+from raytrain.config.section import Choice, Custom, SettingError
 
-_LENGTHS = [(f"{length}steps", f"{length}epochs") for length in ("", "warmup_", "period_")]
+_IN_EPOCHS = {"steps": "epochs", "warmup_steps": "warmup_epochs", "period_steps": "period_epochs"}
+"""The two keys in which each length can be given. Setting one replaces an inherited other."""
 
 
 class ScheduleSettings(Choice):
-    replaces: ClassVar = {one: (other,) for pair in _LENGTHS for one, other in (pair, pair[::-1])}
+    """How the learning rate changes over the run. A schedule gives a factor that multiplies `optimizer.lr`."""
+
+    replaces: ClassVar = {
+        **{steps: (epochs,) for steps, epochs in _IN_EPOCHS.items()},
+        **{epochs: (steps,) for steps, epochs in _IN_EPOCHS.items()},
+    }
     kind: str = "constant"
-    warmup_steps: Whole = Field(0, description="Steps over which the rate first rises in a line to its full value.")
+    warmup_steps: Whole = Field(0, description="The steps over which the rate first rises linearly to its full value.")
     steps: Count | None = Field(
-        None, description="Its length, warm-up included. Unset: the length of the run at its first launch."
+        None,
+        description="The schedule's length in steps, including the warm-up. Unset: the length of the run at its "
+        "first launch.",
     )
-    warmup_epochs: Positive | None = Field(None, description="`warmup_steps`, in epochs.")
-    epochs: Positive | None = Field(None, description="`steps`, in epochs.")
+    warmup_epochs: Positive | None = Field(
+        None, description="The length of the warm-up in epochs, in place of `warmup_steps`."
+    )
+    epochs: Positive | None = Field(None, description="The schedule's length in epochs, in place of `steps`.")
 
     @model_validator(mode="after")
     def _one_unit(self) -> Self:
-        for steps, epochs in _LENGTHS:
+        for steps, epochs in _IN_EPOCHS.items():
             if getattr(self, steps, None) and getattr(self, epochs, None):
                 raise SettingError(epochs, f"and {steps} give the same length. Keep one.")
         return self
@@ -39,33 +50,35 @@ class EpochDecaySettings(ScheduleSettings):
 
     target = "raytrain.optim.schedules:EpochDecay"
     kind: Literal["epoch_decay"] = "epoch_decay"
-    factor: Factor = Field(0.5, description="What the rate is multiplied by.")
-    after_epochs: Count = Field(1, description="Epochs at the full rate.")
+    factor: Factor = Field(0.5, description="What the rate is multiplied by at each fall.")
+    after_epochs: Count = Field(1, description="The epochs at the full rate, before the first fall.")
 
 
 class DecaySettings(ScheduleSettings):
-    """After the warm-up the rate falls along half a cosine, or a line."""
+    """After the warm-up the rate falls along half a cosine, or linearly."""
 
     target = "raytrain.optim.schedules:Decay"
     kind: Literal["cosine", "linear"] = "cosine"
-    final_factor: Fraction = Field(0.0, description="The last rate, as a share of `lr`.")
+    final_factor: Fraction = Field(0.0, description="The final rate, as a share of `lr`.")
 
 
 class StableDecaySettings(ScheduleSettings):
-    """The rate holds, then falls in a line."""
+    """The rate stays constant, and then falls linearly at the end of the schedule."""
 
     target = "raytrain.optim.schedules:StableDecay"
     kind: Literal["stable_decay"] = "stable_decay"
     decay_fraction: Factor = Field(0.2, description="The share of the schedule that the fall takes.")
-    final_factor: Fraction = Field(0.0, description="The last rate, as a share of `lr`.")
+    final_factor: Fraction = Field(0.0, description="The final rate, as a share of `lr`.")
 
 
 class CycleSettings(ScheduleSettings):
-    """The rate rises to `lr` and falls again: in lines from and to 0, or along cosines as in torch's `OneCycleLR`."""
+    """The rate rises to `lr` and falls again: linearly from and to 0, or along cosines as in torch's `OneCycleLR`."""
 
     target = "raytrain.optim.schedules:Cycle"
     kind: Literal["triangular", "one_cycle"] = "triangular"
-    peak_fraction: Annotated[Positive, Field(lt=1)] = Field(0.4, description="How far through the schedule it peaks.")
+    peak_fraction: Annotated[Positive, Field(lt=1)] = Field(
+        0.4, description="The share of the schedule after which the rate peaks."
+    )
 
 
 class MilestoneSettings(ScheduleSettings):
@@ -73,15 +86,17 @@ class MilestoneSettings(ScheduleSettings):
 
     target = "raytrain.optim.schedules:Milestones"
     kind: Literal["milestones"] = "milestones"
-    at_steps: list[Count] = Field([], description="Steps after which it falls.")
-    at_fractions: list[Factor] = Field([], description="Shares of the schedule's length after which it falls.")
-    at_epochs: list[Count] = Field([], description="Epochs after which it falls.")
-    factor: Factor = Field(0.1, description="What the rate is multiplied by.")
+    at_steps: list[Count] = Field([], description="The steps after which the rate falls.")
+    at_fractions: list[Factor] = Field([], description="The shares of the schedule's length after which it falls.")
+    at_epochs: list[Count] = Field([], description="The epochs after which it falls.")
+    factor: Factor = Field(0.1, description="What the rate is multiplied by at each fall.")
 
 
 class _PeriodicSettings(ScheduleSettings):
-    period_steps: Count | None = Field(None, description="The length of a period. Unset: one epoch.")
-    period_epochs: Positive | None = Field(None, description="`period_steps`, in epochs.")
+    """The keys of the schedules that work in periods."""
+
+    period_steps: Count | None = Field(None, description="The length of a period in steps. Unset: one epoch.")
+    period_epochs: Positive | None = Field(None, description="That length in epochs, in place of `period_steps`.")
 
 
 class RestartSettings(_PeriodicSettings):
@@ -89,7 +104,9 @@ class RestartSettings(_PeriodicSettings):
 
     target = "raytrain.optim.schedules:Restarts"
     kind: Literal["cosine_restarts"] = "cosine_restarts"
-    period_factor: Annotated[Positive, Field(ge=1)] = Field(2, description="How much longer each period is.")
+    period_factor: Annotated[Positive, Field(ge=1)] = Field(
+        2, description="Each period is this many times as long as the one before."
+    )
     factor: Factor = Field(1, description="What the height of the cosine is multiplied by at each restart.")
     final_factor: Fraction = Field(0.0, description="The rate at the end of a period, as a share of `lr`.")
 
@@ -99,8 +116,8 @@ class ExponentialSettings(_PeriodicSettings):
 
     target = "raytrain.optim.schedules:Exponential"
     kind: Literal["exponential"] = "exponential"
-    factor: Factor = Field(0.5, description="What the rate is multiplied by.")
-    staircase: bool = Field(False, description="Fall all at once, at the end of a period.")
+    factor: Factor = Field(0.5, description="What the rate is multiplied by over one period.")
+    staircase: bool = Field(False, description="Fall all at once at the end of each period, instead of smoothly.")
 
 
 class PlateauSettings(ScheduleSettings):
@@ -108,12 +125,14 @@ class PlateauSettings(ScheduleSettings):
 
     target = "raytrain.optim.schedules:Plateau"
     kind: Literal["plateau"] = "plateau"
-    factor: Factor = Field(0.25, description="What the rate is multiplied by.")
-    patience: Whole = Field(0, description="Validations in a row without a new best that are let pass.")
+    factor: Factor = Field(0.25, description="What the rate is multiplied by at each fall.")
+    patience: Whole = Field(
+        0, description="The rate falls after more than this many validations in a row without a new best."
+    )
 
 
 class CustomScheduleSettings(ScheduleSettings, Custom):
-    """Your own function from `step`, `epoch` or `steps` to a factor of the rate; or a scheduler like torch's."""
+    """Your own function that takes `step`, `epoch` or `steps` and returns the factor, or a scheduler like torch's."""
 
     target = "raytrain.optim.own_schedule:OwnSchedule"
     interval: Literal["step", "epoch"] = Field("step", description="How often a scheduler like torch's is stepped.")

@@ -1,25 +1,25 @@
-"""What every section of a config is built from."""
+"""The base classes that every section of a config is built from."""
 
 import difflib
-import json
-import re
-from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
+from collections.abc import Collection, Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     ModelWrapValidatorHandler,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
     model_validator,
 )
 
 from raytrain.config.environment import supplied
+from raytrain.config.fields import Arguments, Texts
+
+CUSTOM = "module:name"
+"""Stands among the kinds for any class or function of the user's own."""
+REFERENCE_KEYS = ("kind", "collate")
+"""The keys whose value may be a `module:name`."""
 
 
 class SettingError(ValueError):
@@ -27,83 +27,24 @@ class SettingError(ValueError):
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key} {problem}")
-        self.key, self.problem = key, problem
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"should be a number, not {str(value).lower()}.")
-    if isinstance(value, str) and "/" in value:
-        numerator, _, denominator = value.partition("/")
-        try:
-            return float(numerator) / float(denominator)
-        except (ValueError, ZeroDivisionError):
-            raise ValueError(f"should be a number, or a fraction such as 8/255, not {value!r}.") from None
-    return value
-
-
-_NUMBER = BeforeValidator(_number)
-Count = Annotated[int, Field(ge=1), _NUMBER]
-Whole = Annotated[int, Field(ge=0), _NUMBER]
-Positive = Annotated[float, Field(gt=0), _NUMBER]
-NonNegative = Annotated[float, Field(ge=0), _NUMBER]
-Share = Annotated[float, Field(ge=0, lt=1), _NUMBER]
-Fraction = Annotated[float, Field(ge=0, le=1), _NUMBER]
-Text = Annotated[str, Field(min_length=1)]
-Factor = Annotated[Positive, Field(le=1)]
-Side = Annotated[Count, Field(le=4096)]
-
-CUSTOM = "module:name"
-REFERENCE_KEYS = ("kind", "collate")
-
-
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _plain_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
-    def refuse(value: Any) -> None:
-        raise ValueError(
-            f"holds a {type(value).__name__}, and only numbers, text, lists and mappings can be stored and sent to "
-            "workers. Make it inside your class."
-        )
-
-    json.dumps(arguments, default=refuse)
-    return arguments
-
-
-def _reference(text: str) -> str:
-    if not re.fullmatch(r"[\w.]+:[\w.]+", text):
-        raise ValueError(f"should be {CUSTOM}, as in my_data:collate, not {text!r}.")
-    return text
-
-
-def one_message(problem: str) -> WrapValidator:
-    """For a key that takes several types, about each of which pydantic would complain."""
-
-    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return handler(value)
-        except ValidationError:
-            raise ValueError(problem) from None
-
-    return WrapValidator(validate)
-
-
-LISTED = BeforeValidator(_listed)
-Texts = Annotated[list[Text], LISTED]
-Arguments = Annotated[dict[str, Any], AfterValidator(_plain_arguments)]
-Reference = Annotated[str, AfterValidator(_reference)]
+        self.key = key
+        self.problem = problem
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
-    """A sentence that points from a wrong name to the nearest right one, or lists them all."""
+    """Returns a sentence that points from a wrong name to the nearest right one, or else lists them all."""
     names = sorted(known)
-    close = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.7)
-    return f"Did you mean {prefix}{close[0]}?" if close else f"Choose from: {', '.join(names)}."
+    nearest = _nearest(word, names)
+    return f"Did you mean {prefix}{nearest}?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def _nearest(word: str, names: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.7)), None)
 
 
 class Section(BaseModel):
+    """A group of settings under one key. It is frozen, and refuses keys that it does not have."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
     replaces: ClassVar[dict[str, tuple[str, ...]]] = {}
     """For a key, the inherited keys that overriding it drops."""
@@ -116,28 +57,32 @@ class Section(BaseModel):
 
     @classmethod
     def variant(cls, values: Any) -> type[Self] | None:
-        """The class that checks these values, or None if they name an unknown kind."""
+        """Returns the class that checks these values, or None if they name an unknown kind."""
         return cls
 
     @classmethod
     def subsection(cls, key: str) -> "type[Section] | None":
+        """Returns the section that stands under this key, if the key holds one."""
         annotation = cls.model_fields[key].annotation if key in cls.model_fields else None
         options = get_args(annotation) if type(None) in get_args(annotation) else (annotation,)
-        return next((item for item in options if isinstance(item, type) and issubclass(item, Section)), None)
+        return _first_section(options)
 
     @classmethod
-    def member(cls, key: str) -> "type[Section] | None":
-        """The section that a list or mapping under this key holds."""
-        options = get_args(cls.model_fields[key].annotation)
-        return next((item for item in options if isinstance(item, type) and issubclass(item, Section)), None)
+    def item_section(cls, key: str) -> "type[Section] | None":
+        """Returns the section of pattern item, if this key holds a list or mapping of sections."""
+        return _first_section(get_args(cls.model_fields[key].annotation))
 
     def values(self) -> dict[str, Any]:
         return self.model_dump(mode="json", serialize_as_any=True)
 
     def references(self) -> list[str]:
-        """Every `module:name` in this section and below it."""
+        """Lists every `module:name` in this section and below it."""
         own = [value for key, value in self if key in REFERENCE_KEYS and value and ":" in value]
         return own + [name for _, value in self if isinstance(value, Section) for name in value.references()]
+
+
+def _first_section(options: Iterable[Any]) -> type[Section] | None:
+    return next((option for option in options if isinstance(option, type) and issubclass(option, Section)), None)
 
 
 class Choice(Section):
@@ -145,13 +90,15 @@ class Choice(Section):
 
     kind: str
     shorthand = "kind"
-    kind_bound: ClassVar[tuple[str, ...]] = ("args",)
+    kind_specific: ClassVar[tuple[str, ...]] = ("args",)
     """Keys that several kinds have, but whose value suits only the kind that it was written for."""
     target: ClassVar[str]
     """The `module:name` that implements a built-in kind. It is named, not imported, to keep torch out of here."""
 
     @classmethod
     def kinds(cls) -> dict[str, type[Self]]:
+        """Maps pattern kind to the subclass that holds its settings."""
+
         def descendants(parent: type[Self]) -> Iterator[type[Self]]:
             for child in parent.__subclasses__():
                 yield child
@@ -168,17 +115,20 @@ class Choice(Section):
 
     @classmethod
     def variant(cls, values: Any) -> type[Self] | None:
-        default = cls.model_fields["kind"].default
-        kind = str(values.get("kind", default) if isinstance(values, dict) else default)
-        return cls.kinds().get(CUSTOM if ":" in kind else kind)
+        kind = cls.model_fields["kind"].default
+        if isinstance(values, dict):
+            kind = str(values.get("kind", kind))
+        return cls.kinds().get(CUSTOM if ":" in str(kind) else kind)
 
     @model_validator(mode="wrap")
     @classmethod
     def _choose(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """Hands the values of a family's base class, such as ModelSettings, to the subclass for their kind."""
         if Choice not in cls.__bases__ or not isinstance(values, dict):
             return validate(values)
         values = {"kind": cls.model_fields["kind"].default, **values}
-        if (variant := cls.variant(values)) is None:
+        variant = cls.variant(values)
+        if variant is None:
             kind = str(values["kind"])
             raise SettingError("kind", f"cannot be {kind!r}. {suggestion(kind, cls.kinds())}")
         return variant.model_validate(values)
@@ -190,6 +140,46 @@ class Custom(Section):
     args: Arguments = Field({}, description="Keyword arguments for your class or function.")
 
     def arguments(self) -> dict[str, Any]:
-        """`args` as the user's code gets them: with the values that come from the environment."""
+        """Returns `args` as the user's code gets them, with the values from the environment filled in."""
         arguments: dict[str, Any] = supplied(self.args, dict(self)["kind"])
         return arguments
+
+
+class Selection(Section):
+    """Chooses some of a model's tensors by their names."""
+
+    shorthand = "include"
+    include: Texts = Field(
+        [], description="The names of tensors, or of modules that hold them, with `*` as a wildcard. Unset: all."
+    )
+    exclude: Texts = Field([], description="The names to leave out, written like `include`.")
+
+    def takes(self, *names: str) -> bool:
+        """Whether it selects the tensor that has these names."""
+        included = not self.include or any(_matches(name, self.include) for name in names)
+        return included and not any(_matches(name, self.exclude) for name in names)
+
+    def require_matches(self, names: Collection[str], key: str) -> None:
+        """Refuses a pattern that matches none of the names, as a misspelt one would. `key` is this section's own."""
+        for part, patterns in (("include", self.include), ("exclude", self.exclude)):
+            for pattern in patterns:
+                if not any(_matches(name, [pattern]) for name in names):
+                    raise SettingError(
+                        f"{key}.{part}".lstrip("."),
+                        f"has {pattern!r}, which matches nothing. {_pattern_advice(pattern, names)}",
+                    )
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern.rstrip('.')}.*") for pattern in patterns)
+
+
+def _pattern_advice(pattern: str, names: Collection[str]) -> str:
+    paths = [name.split(".") for name in names]
+    modules = {".".join(path[: depth + 1]) for path in paths for depth in range(len(path))}
+    nested = [module for module in modules if module.endswith(f".{pattern}")]
+    meant = min(nested, key=len) if nested else _nearest(pattern, modules)
+    if meant:
+        return f"Did you mean {meant}?"
+    outermost = sorted(module for module in modules if module.count(".") < 2)
+    return f"The names begin with: {', '.join(outermost[:20])}."

@@ -1,5 +1,6 @@
-"""The whole config, and the sections that have no kinds."""
+"""The Config class, and those of its sections that have no `kind`."""
 
+import json
 import os
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
@@ -9,11 +10,12 @@ from raytrain.config.attacks import AttackSettings
 from raytrain.config.cluster import ClusterSettings
 from raytrain.config.data import DataSettings
 from raytrain.config.environment import may_refer, variables_in
+from raytrain.config.fields import LISTED, Count, Positive, Text, Whole
 from raytrain.config.init import InitSettings
 from raytrain.config.models import ModelSettings, RecurrentSettings
 from raytrain.config.optimizers import AdamSettings, OptimizerSettings
 from raytrain.config.origins import Origins
-from raytrain.config.section import LISTED, Count, Positive, Section, SettingError, Text, Whole
+from raytrain.config.section import Section, SettingError
 from raytrain.config.tasks import LanguageSettings, TaskSettings
 from raytrain.errors import InputError
 from raytrain.redaction import redact_settings, watch_for
@@ -33,61 +35,96 @@ def _compile_mode(value: Any) -> Any:
 
 
 class RunSettings(Section):
+    """Where the run is stored, and its random seed."""
+
     dir: Text = Field(
         "runs/run",
-        description="A folder or fsspec URL. It may name settings, as in `runs/lr-{optimizer.lr}`. "
-        "Unset: `runs/` and the config's name.",
+        description="The run folder: a path or an fsspec URL. It may include the values of settings, as in "
+        "`runs/lr-{optimizer.lr}`. Unset: `runs/` followed by the config's name.",
     )
-    seed: Whole = Field(0, description="Decides the first weights, the order of the data and every random number.")
+    seed: Whole = Field(
+        0, description="Decides the initial weights, the order of the data and every other random number."
+    )
 
 
 class TrainSettings(Section):
+    """How long to train, on how large a batch, and how each step is computed."""
+
     replaces: ClassVar = {"epochs": ("steps",), "steps": ("epochs",)}
-    epochs: Whole | None = Field(None, description="The run ends at the first of `epochs` and `steps`.")
-    steps: Whole | None = Field(None, description="With neither set, the run takes one epoch.")
-    max_seconds: Positive | None = Field(None, description="Save and stop when one command has trained this long.")
-    batch_size: Count = Field(32, description="Rows in the global batch, on any number of workers.")
+    epochs: Whole | None = Field(
+        None, description="How many epochs to train. With `steps` set too, the run ends at whichever comes first."
+    )
+    steps: Whole | None = Field(
+        None, description="How many steps to train. If neither this nor `epochs` is set, the run takes one epoch."
+    )
+    max_seconds: Positive | None = Field(
+        None, description="Save and stop once one command has trained for this many seconds."
+    )
+    batch_size: Count = Field(
+        32, description="The rows in the global batch, which is the same on any number of workers."
+    )
     micro_batch_size: Count | None = Field(
-        None, description="Rows in a slice. Unset: the batch over the workers at the first launch."
+        None,
+        description="The rows in a slice, which a worker runs in one forward pass. Unset: the batch size divided by "
+        "the number of workers at the first launch.",
     )
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = Field(
         "auto",
-        description="`auto` is bf16 on GPUs that have it, and fp32 elsewhere. `fp16` scales the loss. "
-        "On a GPU, all but `fp32` allow TF32.",
+        description="The number format. `auto` is bf16 on GPUs that support it, and fp32 elsewhere. `fp16` uses loss "
+        "scaling. On a GPU, every choice but `fp32` allows TF32.",
     )
     compile: Annotated[bool | CompileMode, BeforeValidator(_compile_mode)] = Field(
-        False, description="Run full-size slices through `torch.compile`: `true`, or one of its modes."
+        False, description="Run full-size slices through `torch.compile`. Give `true`, or the name of one of its modes."
     )
     activation_checkpointing: bool = Field(
-        False, description="Run each block again in the backward pass, instead of keeping its activations."
+        False,
+        description="Save memory by running each block again in the backward pass, instead of keeping its activations.",
     )
-    shard_optimizer: bool = Field(False, description="Each worker keeps the optimizer state of only some parameters.")
-    profile: Count | None = Field(None, description="Trace this many steps, and say where their time goes.")
+    shard_optimizer: bool = Field(
+        False, description="Save memory by having each worker keep the optimizer state of only some parameters."
+    )
+    profile: Count | None = Field(None, description="Profile this many steps, and report where their time goes.")
     exact: bool | None = Field(
-        None, description="Add gradients in slice order, with deterministic kernels. Unset: on for CPUs, off for GPUs."
+        None,
+        description="Add the slices' gradients in a fixed order and use deterministic kernels, so that the weights "
+        "do not depend on the number of workers. Unset: on for CPUs, off for GPUs.",
     )
-    max_skipped: Whole = Field(10, description="More non-finite gradients in a row than this end the run.")
+    max_skipped: Whole = Field(
+        10,
+        description="An update whose gradient is not finite is skipped. More such updates "
+        "in a row than this end the run.",
+    )
 
     @model_validator(mode="after")
-    def _exact_kernels_are_not_timed(self) -> Self:
+    def _check_autotune(self) -> Self:
         if "autotune" in str(self.compile) and self.exact is not False:
             raise SettingError("compile", "would choose kernels by timing them. Also set train.exact=false.")
         return self
 
 
 class EvalSettings(Section):
-    every_steps: Count | None = Field(None, description="Steps between validations. Unset: after each epoch.")
-    max_batches: Count | None = Field(None, description="Score only this many batches of a split while training.")
-    metric: Text | None = Field(None, description="What decides the best checkpoint. Unset: the task's first metric.")
-    mode: Literal["min", "max"] | None = Field(None, description="Which way is better. Unset: as suits the metric.")
-    patience: Count | None = Field(None, description="End the run after this many validations without a new best.")
+    """When the model is evaluated, on which splits, and how the best checkpoint is chosen."""
+
+    every_steps: Count | None = Field(
+        None, description="The steps between evaluations. Unset: evaluate after each epoch."
+    )
+    max_batches: Count | None = Field(
+        None, description="During training, score only this many batches of each split. Unset: the whole split."
+    )
+    metric: Text | None = Field(
+        None, description="The validation metric that decides which checkpoint is best. Unset: the task's first metric."
+    )
+    mode: Literal["min", "max"] | None = Field(
+        None, description="Whether a lower or a higher `metric` is better. Unset: whichever suits the metric."
+    )
+    patience: Count | None = Field(None, description="Stop early, after this many validations without a new best.")
     at_start: bool = Field(False, description="Also evaluate before the first step.")
-    splits: SplitNames | None = Field(None, description="What each evaluation scores. Unset: `valid`.")
+    splits: SplitNames | None = Field(None, description="The splits that each evaluation scores. Unset: `valid`.")
     final_splits: SplitNames | None = Field(
-        None, description="What the best checkpoint is scored on at the end. Unset: `test`."
+        None, description="The splits that the best checkpoint is scored on when training ends. Unset: `test`."
     )
     weights: Literal["averaged", "raw"] = Field(
-        "averaged", description="Which to use, once `optimizer.average` has begun."
+        "averaged", description="Which weights are evaluated, once `optimizer.average` has begun to average them."
     )
     attack: AttackSettings | None = None
 
@@ -101,31 +138,46 @@ class EvalSettings(Section):
 
 
 class LogSettings(Section):
-    every_steps: Count = Field(10, description="Steps between records of the training metrics, which are means.")
-    histogram_steps: Count = Field(500, description="Steps between TensorBoard's histograms of weights and gradients.")
+    """How often training is logged."""
+
+    every_steps: Count = Field(
+        10,
+        description="The steps between records of the training metrics. A record holds their means over those steps.",
+    )
+    histogram_steps: Count = Field(
+        500, description="The steps between TensorBoard's histograms of weights and gradients."
+    )
 
 
 class CheckpointSettings(Section):
-    every_steps: Count | None = Field(None, description="Steps between saves.")
-    every_epochs: Count | None = Field(None, description="Epochs between saves.")
-    every_seconds: Positive | None = Field(120, description="The longest time between saves.")
-    keep: Count = Field(2, description="How many of the newest to keep, besides the best.")
-    keep_every_steps: Count | None = Field(None, description="Also save, and keep for good, at multiples of this.")
+    """When checkpoints are saved, and which of them are kept."""
+
+    every_steps: Count | None = Field(None, description="Save every this many steps.")
+    every_epochs: Count | None = Field(None, description="Save every this many epochs.")
+    every_seconds: Positive | None = Field(120, description="The longest time between saves, in seconds.")
+    keep: Count = Field(2, description="How many of the newest checkpoints to keep, besides the best.")
+    keep_every_steps: Count | None = Field(
+        None, description="Also save at each multiple of this many steps, and never delete those checkpoints."
+    )
 
 
 class TrackingSettings(Section):
+    """Where metrics are sent, besides the run folder and the terminal."""
+
     uri: Text | None = Field(
         None,
-        description="An MLflow server or database; `none` turns tracking off. "
-        "Unset: `MLFLOW_TRACKING_URI`, else SQLite in `./mlflow.db`.",
+        description="The address of an MLflow server or database, or `none` to turn tracking off. Unset: "
+        "`MLFLOW_TRACKING_URI`, or else SQLite in `./mlflow.db`.",
     )
-    experiment: Text = Field("raytrain", description="The MLflow experiment.")
-    name: Text | None = Field(None, description="The MLflow run's name. Unset: the run folder's.")
+    experiment: Text = Field("raytrain", description="The name of the MLflow experiment.")
+    name: Text | None = Field(None, description="The name of the MLflow run. Unset: the name of the run folder.")
     tags: dict[str, str] = Field({}, description="Tags for the MLflow run.")
     tensorboard: bool = Field(False, description="Also write TensorBoard's files. It needs the `tensorboard` package.")
 
 
 class Config(Section):
+    """All the settings of a run, checked one by one and against each other."""
+
     run: RunSettings = Field(default_factory=RunSettings)
     data: DataSettings
     task: TaskSettings = Field(default_factory=LanguageSettings)
@@ -142,13 +194,16 @@ class Config(Section):
     _origins: Origins = PrivateAttr(default_factory=Origins)
 
     @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
-        task, model = self.task, self.model
-        self.__dict__["data"] = self.data.fitted_to(task, model)
+    def _complete_sections(self) -> Self:
+        """Fills in the keys that follow from other sections, and refuses sections that do not go together."""
+        task = self.task
+        model = self.model
+        # The class is frozen, so the completed sections go in through __dict__.
+        self.__dict__["data"] = self.data.completed_for(task, model)
         if task.model_family and model.family not in (None, task.model_family):
             suitable = [kind for kind, other in ModelSettings.kinds().items() if other.family == task.model_family]
             raise SettingError("model.kind", f"must be one of {', '.join(suitable)} for task.kind={task.kind}.")
-        self.__dict__["model"] = model.fitted_to(task)
+        self.__dict__["model"] = model.completed_for(task)
         self.__dict__["eval"] = self.eval.model_copy(update={"attack": task.evaluation_attack(self.eval.attack)})
         if self.init.vectors and self.data.kind != "tokens":
             raise SettingError("init.vectors", "are for text, and this data is not. Remove it.")
@@ -162,12 +217,14 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _credentials_stay_off_record(self) -> Self:
-        watch_for(values := self.values())
+    def _check_environment_references(self) -> Self:
+        values = self.values()
+        watch_for(values)
         for key, value in flatten(values).items():
             # A Hugging Face model's `args` go into its config.json, which is stored.
             is_recorded = not may_refer(key) or (key.startswith("model.") and self.model.kind == "huggingface")
-            if is_recorded and (names := variables_in(value)):
+            names = variables_in(value)
+            if is_recorded and names:
                 raise SettingError(
                     key,
                     f"is kept on record, so it takes no ${{env:...}}. Let the shell fill in ${names[0]}.",
@@ -179,12 +236,12 @@ class Config(Section):
         return list(dict.fromkeys([*super().references(), *phases]))
 
     def stored_values(self) -> dict[str, Any]:
-        """The settings as they may be written down: without credentials."""
+        """Returns the settings as they may be written down: without credentials."""
         values: dict[str, Any] = redact_settings(self.values())
         return values
 
     def mistake(self, key: str, problem: str) -> InputError:
-        """An error that names the file and line where `key` was set."""
+        """Returns an error that names the file and line where `key` was set."""
         return InputError(self._origins.describe(tuple(key.split(".")), problem))
 
     @property
@@ -203,25 +260,29 @@ class Config(Section):
         return list(dict.fromkeys([*self._origins.lifter.folders, *self._origins.folders, os.getcwd()]))
 
     @property
-    def written_modules(self) -> dict[str, str]:
-        """The text of the definitions that it was given from a script or notebook."""
-        return self._origins.lifter.written
+    def lifted_sources(self) -> dict[str, str]:
+        """The source of the classes and functions that it was given from a script or notebook, by path."""
+        return self._origins.lifter.sources
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under dotted keys."""
+    """Returns nested settings as one mapping with dotted keys."""
     flat = {}
     for key, value in values.items():
-        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value})
+        if isinstance(value, dict):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
 def show(value: Any) -> str:
-    """A setting's value as a user would type it."""
+    """Formats a setting's value as a user would type it."""
     if isinstance(value, list):
         return show(value[0]) if len(value) == 1 else f"[{', '.join(map(show, value))}]"
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{key}: {show(item)}' for key, item in value.items() if item not in (None, [], {}))}}}"
+        pairs = [f"{key}: {show(item)}" for key, item in value.items() if item not in (None, [], {})]
+        return f"{{{', '.join(pairs)}}}"
     if value is None or isinstance(value, bool):
-        return {None: "null", True: "true", False: "false"}[value]
+        return json.dumps(value)
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)

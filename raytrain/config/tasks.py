@@ -5,20 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from raytrain.config.attacks import AttackSettings, PgdSettings
-from raytrain.config.section import (
-    Choice,
-    Count,
-    Custom,
-    Factor,
-    Fraction,
-    NonNegative,
-    Positive,
-    SettingError,
-    Share,
-    Whole,
-    one_message,
-    suggestion,
-)
+from raytrain.config.fields import Count, Factor, Fraction, NonNegative, Positive, Share, Whole, one_message
+from raytrain.config.section import Choice, Custom, SettingError, suggestion
 
 ClassWeights = Annotated[
     Literal["balanced"] | dict[str, NonNegative],
@@ -27,14 +15,18 @@ ClassWeights = Annotated[
 
 
 class AugmentationSettings(Choice):
+    """An augmentation of the training images that you write yourself."""
+
     kind: str = ""
 
 
 class CustomAugmentationSettings(AugmentationSettings, Custom):
-    """Your own function or class, from a slice of images (rows, channels, height, width) between 0 and 1 to another."""
+    """Your own function or class. It takes and returns images (rows, channels, height, width) between 0 and 1."""
 
 
 class TaskSettings(Choice):
+    """What the model learns. The task decides the loss and the metrics."""
+
     kind: str = "lm"
     data_kind: ClassVar[str | None] = None
     model_family: ClassVar[str | None] = None
@@ -42,52 +34,74 @@ class TaskSettings(Choice):
     """What the other sections hold for this task, unless the config says otherwise."""
 
     def evaluation_attack(self, given: AttackSettings | None) -> AttackSettings | None:
-        """`eval.attack`, completed."""
+        """Returns `eval.attack` with its unset keys filled in, or refuses it for a task that has no use for it."""
         if given:
             raise SettingError("eval.attack", f"is for classifiers, and this task is {self.kind}. Remove it.")
         return None
 
 
 class LanguageSettings(TaskSettings):
-    """Predicts the next token."""
+    """Language modelling: the model predicts the next token."""
 
     target = "raytrain.tasks.language:LanguageModelling"
     data_kind = "tokens"
     model_family = "language"
     kind: Literal["lm"] = "lm"
-    window: Count = Field(64, description="Tokens in a row of the batch; how far gradients reach back.")
-    sample_tokens: Whole = Field(200, description="The length of the sample written at each evaluation; 0 for none.")
+    window: Count = Field(
+        64, description="The sequence length: the tokens in each row of the batch, and so how far back gradients reach."
+    )
+    sample_tokens: Whole = Field(
+        200, description="How many tokens of sample text are generated at each evaluation. 0 turns that off."
+    )
     reverse: bool = Field(False, description="Read the text backwards.")
     variable_window: bool = Field(
-        False, description="Draw each step's window around `window`, and scale the rate with it. For recurrent models."
+        False,
+        description="Draw each step's sequence length at random around `window`, and scale the learning rate with "
+        "it. It is for recurrent models.",
     )
     activation_penalty: NonNegative = Field(
-        0.0, description="α: the weight of the mean square of the last layer's output, after dropout."
+        0.0,
+        description="AWD-LSTM's α: the weight in the loss of the mean square of the last "
+        "layer's output, after dropout.",
     )
     temporal_penalty: NonNegative = Field(
-        0.0, description="β: the weight of the mean square of that output's change between tokens, before dropout."
+        0.0,
+        description="AWD-LSTM's β: the weight in the loss of the mean square of that output's change from token to "
+        "token, before dropout.",
     )
 
 
 class ClassifierSettings(TaskSettings):
-    """Predicts an image's class."""
+    """Classification: the model predicts an image's class."""
 
     target = "raytrain.tasks.classifier:Classification"
     data_kind = "images"
     model_family = "classifier"
     defaults: ClassVar = {"data": {"kind": "images"}, "model": {"kind": "resnet"}}
     kind: Literal["classifier"] = "classifier"
-    crop_padding: Whole = Field(0, description="Train on random crops from the image padded by this many black pixels.")
-    flip: bool = Field(False, description="Mirror half of the training images.")
-    resized_crop: Factor | None = Field(
-        None, description="Train on random parts of an image, of this share of its area or more, scaled to full size."
+    crop_padding: Whole = Field(
+        0, description="Pad each training image with this many black pixels, and crop it back at a random place."
     )
-    color_jitter: Share = Field(0.0, description="Brightness, contrast and saturation each vary by up to this share.")
-    mixup: NonNegative = Field(0.0, description="Blend pairs of images and labels, in shares from Beta(this, this).")
+    flip: bool = Field(False, description="Mirror a random half of the training images.")
+    resized_crop: Factor | None = Field(
+        None,
+        description="Train on a random part of each image, scaled to full size. The part covers at least this share "
+        "of the image's area.",
+    )
+    color_jitter: Share = Field(
+        0.0, description="Vary brightness, contrast and saturation at random, each by up to this share."
+    )
+    mixup: NonNegative = Field(
+        0.0,
+        description="Mixup's α: pairs of images and their labels are blended in shares drawn from Beta(α, α). 0 "
+        "turns it off.",
+    )
     augmentation: AugmentationSettings | None = None
     label_smoothing: Share = Field(0.0, description="The share of the target that is spread over all classes.")
     class_weights: ClassWeights | None = Field(
-        None, description="`balanced`, or weights by class name (1 for the rest). They are scaled to average 1."
+        None,
+        description="Weights for the classes in the loss: `balanced`, or a mapping by class name (1 for the rest). "
+        "They are scaled to average 1.",
     )
 
     def evaluation_attack(self, given: AttackSettings | None) -> AttackSettings | None:
@@ -97,17 +111,21 @@ class ClassifierSettings(TaskSettings):
 
 
 class AdversarialSettings(ClassifierSettings):
-    """A classifier that trains on attacked images."""
+    """Adversarial training: a classifier learns from attacked images."""
 
     target = "raytrain.tasks.adversarial:AdversarialTraining"
     kind: Literal["adversarial"] = "adversarial"  # type: ignore[assignment]
     attack: AttackSettings
-    loss: Literal["cross_entropy", "trades"] = Field("cross_entropy", description="`trades` is Zhang et al.'s (2019).")
+    loss: Literal["cross_entropy", "trades"] = Field(
+        "cross_entropy", description="The training loss. `trades` is that of Zhang et al. (2019)."
+    )
     clean_weight: Fraction = Field(0.0, description="With `cross_entropy`, the clean images' share of the loss.")
     trades_beta: Positive = Field(
         6, description="With `trades`, the weight of the divergence from the clean prediction."
     )
-    ramp_epochs: NonNegative = Field(0, description="Epochs over which ε and the step size rise in a line from 0.")
+    ramp_epochs: NonNegative = Field(
+        0, description="The epochs over which the attack's ε and step size rise linearly from 0."
+    )
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -119,7 +137,7 @@ class AdversarialSettings(ClassifierSettings):
         return self
 
     def evaluation_attack(self, given: AttackSettings | None) -> AttackSettings | None:
-        """PGD by default: a model that was trained with one step can resist that step, and nothing else."""
+        """Defaults to PGD, since a model that was trained with one step may resist that step and nothing else."""
         attack = given or PgdSettings()
         inherited = {key: getattr(self.attack, key) for key in ("epsilon", "norm") if getattr(attack, key) is None}
         return super().evaluation_attack(attack.model_copy(update=inherited))
@@ -137,13 +155,22 @@ class GanSettings(TaskSettings):
         "optimizer": {"kind": "adam", "lr": 2e-4, "betas": [0.5, 0.999]},
     }
     kind: Literal["gan"] = "gan"
-    loss: Literal["non_saturating", "wgan_gp", "fisher", "vae_gan"] = Field("non_saturating", description="The game.")
-    repeats: dict[str, Count] = Field({}, description="For a phase's name, its updates in each step. The rest have 1.")
+    loss: Literal["non_saturating", "wgan_gp", "fisher", "vae_gan"] = Field(
+        "non_saturating", description="The objective that the networks train on."
+    )
+    repeats: dict[str, Count] = Field(
+        {},
+        description="How many updates a phase makes in each step, as in `{discriminator: 5}`. A phase that is not "
+        "listed makes one.",
+    )
     real_smoothing: Share = Field(
-        0.1, description="With `non_saturating` and `vae_gan`, a real image's target is 1 less this."
+        0.1,
+        description="With `non_saturating` and `vae_gan`, the discriminator's target for a real image is 1 minus this.",
     )
     penalty_weight: NonNegative = Field(10, description="With `wgan_gp`, the weight of the gradient penalty.")
-    rho: Positive = Field(0.01, description="With `fisher`, the weight of the penalty and the rate of the multiplier.")
+    rho: Positive = Field(
+        0.01, description="With `fisher`, the weight of the penalty, and the learning rate of the Lagrange multiplier."
+    )
     reconstruction_weight: NonNegative = Field(
         5, description="With `vae_gan`, the weight of the reconstruction error in the generator's loss."
     )
@@ -155,8 +182,9 @@ class GanSettings(TaskSettings):
 
     @model_validator(mode="after")
     def _known_phases(self) -> Self:
-        for name in self.repeats.keys() - self.phases:
-            raise SettingError(f"repeats.{name}", f"is not a phase of this task. {suggestion(name, self.phases)}")
+        for name in self.repeats:
+            if name not in self.phases:
+                raise SettingError(f"repeats.{name}", f"is not a phase of this task. {suggestion(name, self.phases)}")
         return self
 
 

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict
 import raytrain
 from raytrain.errors import InputError
 from raytrain.user_code.credentials import credentials_in
+from raytrain.user_code.originals import parse
 
 MAX_BYTES = 8 << 20
 LIFTED_MODULE = "raytrain_main"
@@ -24,9 +25,11 @@ _CODING = re.compile(r"\A((?:#.*\n|\n)??[ \t]*#.*?coding[:=][ \t]*)[-\w.]+")
 
 
 class Code(BaseModel):
+    """A snapshot of the user's modules, which a run stores and its workers import."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
     sources: dict[str, str] = {}
-    """Text, by its path below the folder that it is imported from."""
+    """The text of each file, by its path below the folder that it is imported from."""
 
     @property
     def digest(self) -> str:
@@ -38,6 +41,7 @@ class Code(BaseModel):
 
     @property
     def imported_names(self) -> list[str]:
+        """The top-level modules that this code imports and does not hold."""
         return sorted({name for text in self.sources.values() for name in _imports(text)} - self.top_names)
 
     def changed_since(self, before: "Code") -> list[str]:
@@ -68,58 +72,66 @@ def is_public(module: str, name: str) -> bool:
     return module.startswith("raytrain.") and name in raytrain.__all__
 
 
-def collect(names: Iterable[str], folders: Iterable[str], written: Mapping[str, str]) -> Code:
-    """These modules, and those that they import, as far as they lie in `folders` or are `written` already."""
-    homes, named = [Path(folder) for folder in folders], list(names)
-    waiting = sorted({name.partition(".")[0] for name in named})
-    for name in waiting:
-        if name in sys.stdlib_module_names and _files(name, homes):
+def collect(names: Iterable[str], folders: Iterable[str], lifted: Mapping[str, str]) -> Code:
+    """Reads the named modules and all that they import, as far as those lie in `folders` or are `lifted`."""
+    roots = [Path(folder) for folder in folders]
+    names = list(names)
+    pending = sorted({name.partition(".")[0] for name in names})
+    for name in pending:
+        if name in sys.stdlib_module_names and _files(name, roots):
             raise InputError(f"{name}.py has the name of one of Python's own modules. Rename it.")
     sources: dict[str, str] = {}
     seen = {"raytrain", *sys.stdlib_module_names}
     size = 0
-    while waiting:
-        if (name := waiting.pop()) in seen:
+    while pending:
+        name = pending.pop()
+        if name in seen:
             continue
         seen.add(name)
-        files = _files(name, homes)
-        if (size := size + sum(file.stat().st_size for file in files.values())) > MAX_BYTES:
+        files = _files(name, roots)
+        size += sum(file.stat().st_size for file in files.values())
+        if size > MAX_BYTES:
             raise InputError(
                 f"With {name}, the modules that the config uses take over {MAX_BYTES >> 20} MiB, which is too much to "
                 "keep in a run. Install it as a package on every node, and run from another folder."
             )
-        own = {path: text for path, text in written.items() if path == f"{name}.py"}
-        found = own or {path: _read(file) for path, file in files.items()}
+        found = {path: text for path, text in lifted.items() if path == f"{name}.py"}
+        if not found:
+            found = {path: _read(file) for path, file in files.items()}
         sources |= found
-        waiting += [imported for text in found.values() for imported in _imports(text)]
-    needed = {path: text for path, text in sources.items() if not _is_idle_credential(path, sources, named)}
-    return Code(sources=dict(sorted(needed.items())))
+        pending += [imported for text in found.values() for imported in _imports(text)]
+    needed = [path for path in sorted(sources) if not _is_unused_key_file(path, sources, names)]
+    return Code(sources={path: sources[path] for path in needed})
 
 
-def _is_idle_credential(path: str, sources: Mapping[str, str], named: list[str]) -> bool:
-    """A package's file that holds a key is left out if no other module so much as mentions it."""
+def _is_unused_key_file(path: str, sources: Mapping[str, str], names: list[str]) -> bool:
+    """Whether this is a package's file that holds a credential, and that no other module even mentions."""
     if "/" not in path or path.endswith("/__init__.py") or not credentials_in(sources[path]):
         return False
-    others = [*named, *(text for other, text in sources.items() if other != path)]
+    others = [*names, *(text for other, text in sources.items() if other != path)]
     return not any(re.search(rf"\b{Path(path).stem}\b", text) for text in others)
 
 
-def _files(name: str, homes: list[Path]) -> dict[str, Path]:
-    """A package is taken whole, since it may choose among its modules as it runs."""
-    for home in homes if name.isidentifier() else ():
-        package = home / name
-        if not (package / "__init__.py").is_file() and (home / f"{name}.py").is_file():
-            return {f"{name}.py": home / f"{name}.py"}
-        if (package / "__init__.py").is_file() or (package.is_dir() and not _is_installed(name)):
-            paths = (file.relative_to(home) for file in package.rglob("*.py") if file.is_file())
+def _files(name: str, roots: list[Path]) -> dict[str, Path]:
+    """Finds a top-level module's files. A package is taken whole, since it may choose among its modules as it runs."""
+    if not name.isidentifier():
+        return {}
+    for root in roots:
+        package = root / name
+        module = root / f"{name}.py"
+        has_init = (package / "__init__.py").is_file()
+        if module.is_file() and not has_init:
+            return {module.name: module}
+        if has_init or (package.is_dir() and not _is_installed(name)):
+            paths = (file.relative_to(root) for file in package.rglob("*.py") if file.is_file())
             importable = [path for path in paths if all(map(str.isidentifier, path.with_suffix("").parts))]
             if importable:
-                return {path.as_posix(): home / path for path in importable}
+                return {path.as_posix(): root / path for path in importable}
     return {}
 
 
 def _is_installed(name: str) -> bool:
-    """Python prefers a module anywhere on its path to a folder without an __init__.py."""
+    """Whether Python finds a real module of this name, which it prefers to a folder without an __init__.py."""
     spec = PathFinder.find_spec(name)
     return spec is not None and spec.origin is not None
 
@@ -133,11 +145,8 @@ def _read(file: Path) -> str:
 
 
 def _imports(text: str) -> Iterator[str]:
-    try:
-        nodes = list(ast.walk(ast.parse(text)))
-    except (SyntaxError, ValueError):
-        return  # Importing it will say where.
-    for node in nodes:
+    """Yields the top-level modules that the text imports, by a statement or by a call such as `import_module`."""
+    for node in ast.walk(parse(text)):
         match node:
             case ast.Import():
                 yield from (alias.name.partition(".")[0] for alias in node.names)

@@ -1,4 +1,4 @@
-"""Imports a class or function afresh, as a worker will, to hold it against the live one."""
+"""Imports a class or function afresh, as a worker will, and compares that copy with the live one."""
 
 import contextlib
 import importlib
@@ -6,67 +6,55 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
-from raytrain.user_code.code import Code
+from raytrain.user_code.code import LIFTED_MODULE, Code
 from raytrain.user_code.differences import ABSENT, Comparison, Difference
-from raytrain.user_code.importer import importable
+from raytrain.user_code.importer import importable, unload
 from raytrain.user_code.originals import is_unchanged
 from raytrain.user_code.values import LiftError
 
 
-@dataclass(frozen=True)
-class Named:
-    """A live class or function, and where a worker will look for it."""
-
-    module: str
-    name: str
-    live: Any
-
-
-def compare_with_copies(named: Named, code: Code, folders: list[str], lifted: str) -> list[Difference]:
-    """`lifted` is the module that was written from live values, and so can hold any of them."""
+def compare_with_copy(live: Any, module: str, code: Code, folders: list[str]) -> list[Difference]:
+    """Lists where `live` differs from what a worker gets by importing its name from `module`."""
+    name = live.__name__
     try:
-        copy = _imported(named, code, folders)
+        copy = _import_copy(module, name, code, folders)
     except Exception as error:  # Importing runs the module, which may raise anything.
         files = (os.path.join(folder, path) for folder in folders for path in code.sources)
-        if edited := next((file for file in files if os.path.isfile(file) and not is_unchanged(file)), None):
+        edited = [file for file in files if os.path.isfile(file) and not is_unchanged(file)]
+        if edited:
             raise LiftError(
-                f"cannot be imported again, and {edited} may have been edited since the first time: {error}. "
+                f"cannot be imported again, and {edited[0]} may have been edited since the first time: {error}. "
                 "Mend it, and start Python again."
             ) from None
         return []  # Some modules can be imported only once. Any other fault is reported when the run imports it.
-    comparison = _compared(named, named.live, copy)
-    found = [
-        each
-        for each in dict.fromkeys(comparison.differences)
-        if (each.module == lifted and isinstance(each.live, int | float | str)) or not comparison.is_working_state(each)
-    ]
-    if any(each.module != lifted for each in found):
-        # A clock or a random draw differs between any two imports, so nobody has changed it.
-        unsteady = _compared(named, _imported(named, code, folders), copy).differences
-        found = [each for each in found if each.module == lifted or each not in unsteady]
-    return found
-
-
-def _compared(named: Named, live: Any, copy: Any) -> Comparison:
     comparison = Comparison()
-    comparison.compare(named.module, named.name, live, copy)
-    return comparison
+    comparison.compare(module, name, live, copy)
+    found = []
+    for difference in dict.fromkeys(comparison.differences):
+        # The lifted module is written from live values, so it can repeat a number or a text that the code has set.
+        can_be_written = difference.module == LIFTED_MODULE and isinstance(difference.live, int | float | str)
+        if can_be_written or not comparison.is_working_state(difference):
+            found.append(difference)
+    if all(difference.module == LIFTED_MODULE for difference in found):
+        return found
+    # A clock or a random draw differs between any two imports, so nobody has changed it.
+    noise = Comparison()
+    noise.compare(module, name, _import_copy(module, name, code, folders), copy)
+    return [
+        difference for difference in found if difference.module == LIFTED_MODULE or difference not in noise.differences
+    ]
 
 
-def _imported(named: Named, code: Code, folders: list[str]) -> Any:
-    quietly = contextlib.redirect_stdout(io.StringIO())
-    with _set_aside(code.top_names), importable(code, folders), quietly, warnings.catch_warnings(action="ignore"):
-        return getattr(importlib.import_module(named.module), named.name, ABSENT)
-
-
-@contextlib.contextmanager
-def _set_aside(top_names: set[str]) -> Iterator[None]:
-    live = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in top_names}
+def _import_copy(module: str, name: str, code: Code, folders: list[str]) -> Any:
+    live_modules = unload(code.top_names)
     try:
-        yield
+        with (
+            importable(code, folders),
+            contextlib.redirect_stdout(io.StringIO()),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return getattr(importlib.import_module(module), name, ABSENT)
     finally:
-        sys.modules.update(live)
+        sys.modules.update(live_modules)

@@ -6,15 +6,16 @@ from collections.abc import Iterator, Mapping
 
 from raytrain.errors import InputError
 from raytrain.redaction import holds_credential, issued_key_in
+from raytrain.user_code.originals import parse
 
 ALLOWED = "# pragma: allowlist secret"
-"""The mark that detect-secrets reads too."""
+"""Marks a line as holding no secret. detect-secrets reads the same comment."""
 _LOOKUPS = ("get", "getenv", "setdefault", "putenv")
-_SHORTEST = 6
+_MIN_LENGTH = 6
 
 
 def require_no_credentials(sources: Mapping[str, str], place: str) -> None:
-    """`sources` are texts by their paths. `place` says where they would be copied to."""
+    """Refuses source texts, given by path, that hold a credential. `place` says where they would be copied to."""
     found = [f"{path}:{line} ({name})" for path, text in sources.items() for line, name in credentials_in(text)]
     if found:
         raise InputError(
@@ -24,34 +25,36 @@ def require_no_credentials(sources: Mapping[str, str], place: str) -> None:
 
 
 def credentials_in(text: str) -> list[tuple[int, str]]:
-    """Each one's line, with what it is called there."""
+    """Returns the line number of keyword credential in the source text, and the name that it has there."""
     lines = text.split("\n")
     found = {number: "a key" for number, line in enumerate(lines, 1) if issued_key_in(line)}
     for name, literal in _literals(text):
         value = literal.value.decode(errors="replace") if isinstance(literal.value, bytes) else str(literal.value)
         # As in API_KEY = "api_key", or password="Your password": these name a credential, and are none.
         is_label = name.lower() in (value.lower(), *value.lower().split())
-        if len(value) >= _SHORTEST and not is_label and holds_credential(value, name):
-            own = range(literal.lineno, (literal.end_lineno or literal.lineno) + 1)
-            if not any(ALLOWED in lines[number - 1] for number in own) and (name or own[0] not in found):
-                found[own[0]] = name or "a password or key"
+        if len(value) < _MIN_LENGTH or is_label or not holds_credential(value, name):
+            continue
+        if any(ALLOWED in line for line in lines[literal.lineno - 1 : literal.end_lineno]):
+            continue
+        if name or literal.lineno not in found:
+            found[literal.lineno] = name or "a password or key"
     return sorted((number, name) for number, name in found.items() if ALLOWED not in lines[number - 1])
 
 
 def _literals(text: str) -> Iterator[tuple[str, ast.Constant]]:
-    """Every string but the docstrings, with no name, and again with each name that it is given."""
-    try:
-        nodes = list(ast.walk(ast.parse(text)))
-    except (SyntaxError, ValueError):
-        return  # Importing it will say where.
-    prose = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    """Yields every string but the docstrings: once with no name, and again with keyword name that it is given."""
+    nodes = list(ast.walk(parse(text)))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
     for node in nodes:
-        for name, value in [("", node)] if isinstance(node, ast.Constant) else _bindings(node):
-            yield from ((name, each) for each in _strings(value) if each not in prose)
+        for name, value in _bindings(node):
+            yield from ((name, literal) for literal in _strings(value) if literal not in docstrings)
 
 
 def _bindings(node: ast.AST) -> list[tuple[str, ast.AST | None]]:
+    """Pairs keyword name that this node assigns, passes or gives a default with the expression that it gets."""
     match node:
+        case ast.Constant():
+            return [("", node)]
         case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
             return list(zip(map(_name, targets), values, strict=False))
         case ast.Assign():
@@ -65,11 +68,11 @@ def _bindings(node: ast.AST) -> list[tuple[str, ast.AST | None]]:
         case ast.arguments():
             positional = zip(reversed(node.posonlyargs + node.args), reversed(node.defaults), strict=False)
             named = zip(node.kwonlyargs, node.kw_defaults, strict=True)
-            return [(each.arg, value) for each, value in (*positional, *named)]
+            return [(parameter.arg, value) for parameter, value in (*positional, *named)]
         case ast.Call(args=[key, fallback]) if _name(node.func) in _LOOKUPS and isinstance(key, ast.Constant):
             return [(_name(key), fallback)]
         case ast.Call(args=[*_, ast.Constant(value=str(flag))]) if re.match(r"--\w", flag):
-            return [(flag, each.value) for each in node.keywords if each.arg == "default"]
+            return [(flag, keyword.value) for keyword in node.keywords if keyword.arg == "default"]
     return []
 
 
@@ -83,7 +86,7 @@ def _name(node: ast.AST | None) -> str:
 
 
 def _strings(node: ast.AST | None) -> Iterator[ast.Constant]:
-    """Those that an expression may come to, or that it lists."""
+    """Yields the string literals that an expression may evaluate to, or that it lists."""
     match node:
         case ast.Constant(value=str() | bytes()):
             yield node

@@ -1,4 +1,4 @@
-"""The source of a class or function in a script or notebook, and the outside names that it uses."""
+"""Finds the source of a class or function in a script or notebook, and the outside names that it uses."""
 
 import ast
 import contextlib
@@ -10,56 +10,64 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from raytrain.user_code.originals import Original, texts_behind
+from raytrain.user_code.originals import Original, candidate_texts
 
 
 @dataclass(frozen=True)
 class Definition:
+    """The source of one class or function, with the variables that were in scope where it was written."""
+
     text: str
     scope: dict[str, Any]
-    """What names mean where it was written."""
 
     @classmethod
-    def of(cls, thing: Any) -> "Definition | None":
-        """For a class it is the likeliest, since only functions can be traced to their text."""
-        functions = list(_functions(thing))
-        closures = {name: value for each in functions for name, value in closure_of(each).items()}
+    def of(cls, defined: Any) -> "Definition | None":
+        """Finds the definition. Only functions can be traced to their text, so a class is found by its methods.
+
+        For a class without any, this takes the newest definition of its name.
+        """
+        functions = list(_functions(defined))
+        closures = {name: value for function in functions for name, value in closure_variables(function).items()}
         closures.pop("__class__", None)
         for function in functions:
             original = Original.of(function)
-            if original and isinstance(thing, type):
-                original = _class_around(original, thing.__name__)
-            if original and getattr(original.node, "name", None) == thing.__name__:
+            if original and isinstance(defined, type):
+                original = _class_around(original, defined.__name__)
+            if original and getattr(original.node, "name", None) == defined.__name__:
                 return cls(original.source, {**function.__globals__, **closures})
-        if not isinstance(thing, type):
+        if not isinstance(defined, type):
             return None
-        scope = dict(vars(sys.modules[thing.__module__])) if thing.__module__ in sys.modules else {}
-        original = next(Original.classes_named(thing.__name__, texts_behind(scope)), None)
+        scope = dict(vars(sys.modules[defined.__module__])) if defined.__module__ in sys.modules else {}
+        original = next(Original.classes_named(defined.__name__, candidate_texts(scope)), None)
         return cls(original.source, scope) if original else None
 
     def names(self, when_called: bool) -> list[str]:
-        """Those that it needs when it is called, or else those that it needs to be defined."""
+        """Lists the outside names that it needs when it is called, or else those that it needs to be defined."""
 
-        def below(table: symtable.SymbolTable, called: bool) -> Iterator[str]:
-            for symbol in table.get_symbols() if called == when_called else ():
-                if symbol.is_referenced() and (symbol.is_global() or table.get_type() == "module"):
-                    yield symbol.get_name()
+        def globals_in(table: symtable.SymbolTable, in_function: bool) -> Iterator[str]:
+            if in_function == when_called:
+                for symbol in table.get_symbols():
+                    if symbol.is_referenced() and (symbol.is_global() or table.get_type() == "module"):
+                        yield symbol.get_name()
             for child in table.get_children():
-                yield from below(child, called or child.get_type() == "function")
+                yield from globals_in(child, in_function or child.get_type() == "function")
 
-        return sorted(set(below(symtable.symtable(self.text, "", "exec"), False)) & self.scope.keys())
+        return sorted(self.scope.keys() & globals_in(symtable.symtable(self.text, "", "exec"), in_function=False))
 
     def submodules(self) -> Iterator[str]:
-        """`PIL.Image.open` works only after `import PIL.Image`."""
+        """Yields the submodules that it reaches by attribute: `PIL.Image.open` works only after `import PIL.Image`."""
         for node in ast.walk(ast.parse(self.text)):
             if isinstance(node, ast.Attribute):
                 first, _, rest = ast.unparse(node).partition(".")
-                if inspect.ismodule(root := self.scope.get(first)) and f"{root.__name__}.{rest}" in sys.modules:
+                root = self.scope.get(first)
+                if inspect.ismodule(root) and f"{root.__name__}.{rest}" in sys.modules:
                     yield f"{root.__name__}.{rest}"
 
 
-def _functions(thing: Any) -> Iterator[FunctionType]:
-    for member in vars(thing).values() if isinstance(thing, type) else [thing]:
+def _functions(defined: Any) -> Iterator[FunctionType]:
+    """Yields a class's methods, or the function itself, without their decorators."""
+    members = vars(defined).values() if isinstance(defined, type) else [defined]
+    for member in members:
         if isinstance(member, property):
             member = member.fget
         if isinstance(member, FunctionType | staticmethod | classmethod):
@@ -68,7 +76,7 @@ def _functions(thing: Any) -> Iterator[FunctionType]:
                 yield function
 
 
-def closure_of(function: FunctionType) -> dict[str, Any]:
+def closure_variables(function: FunctionType) -> dict[str, Any]:
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable has no value yet.

@@ -1,4 +1,4 @@
-"""Imports from a snapshot of the code, so that a file edited during a run changes no restarted worker."""
+"""Imports the user's code from a snapshot, so that a file edited during a run changes no restarted worker."""
 
 import contextlib
 import importlib.util
@@ -16,28 +16,34 @@ from raytrain.user_code.originals import is_unchanged
 
 @contextlib.contextmanager
 def importable(code: Code, folders: Iterable[str]) -> Iterator[None]:
-    """Afterwards the names mean what they did before: one process may open runs with different versions of a module."""
-    homes = [os.path.abspath(folder) for folder in folders]
-    sys.path.extend(home for home in dict.fromkeys(homes) if home not in sys.path)
-    finder = _Finder(code, homes)
-    ours = {name for name in code.top_names if not finder.is_loaded(name)}
-    displaced = _unload(ours)
-    sys.meta_path.insert(0, finder)
+    """Within the block, imports of these modules read the snapshot.
+
+    Afterwards the names mean what they did before, since one process may open runs with different versions of a module.
+    """
+    roots = [os.path.abspath(folder) for folder in folders]
+    sys.path.extend(root for root in dict.fromkeys(roots) if root not in sys.path)
+    importer = _SnapshotImporter(code, roots)
+    replaced = {name for name in code.top_names if not importer.is_loaded(name)}
+    displaced = unload(replaced)
+    sys.meta_path.insert(0, importer)
     try:
         yield
     finally:
-        sys.meta_path.remove(finder)
-        _unload(ours)
+        sys.meta_path.remove(importer)
+        unload(replaced)
         sys.modules.update(displaced)
 
 
-def _unload(top_names: set[str]) -> dict[str, ModuleType]:
+def unload(top_names: set[str]) -> dict[str, ModuleType]:
+    """Takes these modules and their submodules out of `sys.modules`, and returns them."""
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in top_names}
 
 
-class _Finder(MetaPathFinder, ExecutionLoader):
-    def __init__(self, code: Code, homes: list[str]) -> None:
-        self._homes = homes
+class _SnapshotImporter(MetaPathFinder, ExecutionLoader):
+    """The finder and loader that serves a snapshot's modules from memory."""
+
+    def __init__(self, code: Code, roots: list[str]) -> None:
+        self._roots = roots
         self._paths = {
             path.removesuffix(".py").removesuffix("/__init__").replace("/", "."): path for path in code.sources
         }
@@ -48,13 +54,12 @@ class _Finder(MetaPathFinder, ExecutionLoader):
         """Whether the caller has imported this very code, as a script does that passes its classes."""
         loaded = [name for name in self._paths if name.partition(".")[0] == top_name and name in sys.modules]
         try:
-            texts = [
-                importlib.util.decode_source(Path(str(sys.modules[name].__file__)).read_bytes()) for name in loaded
-            ]
+            files = [str(sys.modules[name].__file__) for name in loaded]
+            texts = [importlib.util.decode_source(Path(file).read_bytes()) for file in files]
         except (OSError, AttributeError, ValueError, SyntaxError):
             return False
         # A file that is newer than this process may have been imported as it was before.
-        is_current = all(is_unchanged(str(sys.modules[name].__file__)) for name in loaded)
+        is_current = all(map(is_unchanged, files))
         return bool(loaded) and is_current and texts == list(map(self.get_source, loaded))
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -72,7 +77,7 @@ class _Finder(MetaPathFinder, ExecutionLoader):
         return self.source_to_code(self.get_source(name), self.get_filename(name))
 
     def get_filename(self, name: str) -> str:
-        """The original where this node has it, since code often finds its data beside its own file."""
+        """Returns the original file where this node has it, since code often looks for its data beside `__file__`."""
         path = self._paths.get(name) or f"{name.replace('.', '/')}/__init__.py"
-        places = (os.path.join(home, path) for home in self._homes)
-        return next(filter(os.path.exists, places), path)
+        files = (os.path.join(root, path) for root in self._roots)
+        return next(filter(os.path.exists, files), path)

@@ -1,7 +1,7 @@
-"""The text that a live function was compiled from.
+"""Finds the source text that a live function was compiled from.
 
-A name and a line prove nothing: cells are run again, magics and `exec` keep no text, and files are edited. So a text
-counts only if it compiles to the function's own bytecode, or is a file that is older than this process.
+A file name and a line number prove nothing: cells are run again, magics and `exec` keep no text, and files are edited.
+So a text counts only if it compiles to the function's own bytecode, or is a file that is older than this process.
 """
 
 import ast
@@ -22,7 +22,7 @@ _DEFERRED_ANNOTATIONS = compile("from __future__ import annotations", "", "exec"
 
 @dataclass(frozen=True)
 class Original:
-    """A definition, within the text of its file or cell."""
+    """The syntax node of a function or class, with the whole text of the file or cell that it stands in."""
 
     text: str
     node: ast.stmt
@@ -30,11 +30,11 @@ class Original:
     @classmethod
     def of(cls, function: FunctionType) -> "Original | None":
         code = function.__code__
-        kept = "".join(linecache.getlines(code.co_filename))
-        if is_unchanged(code.co_filename) and (node := _node_at(kept, code)):
-            return cls(kept, node)
+        cached = "".join(linecache.getlines(code.co_filename))
+        if is_unchanged(code.co_filename) and (node := _node_at(cached, code)):
+            return cls(cached, node)
         wanted = bytecode(code)
-        for text in _with_quoted_code([kept, *texts_behind(function.__globals__)]):
+        for text in _with_quoted_code([cached, *candidate_texts(function.__globals__)]):
             for candidate in _compiled(text, code.co_flags & _DEFERRED_ANNOTATIONS):
                 if bytecode(candidate) == wanted and (node := _node_at(text, candidate)):
                     return cls(text, node)
@@ -42,7 +42,7 @@ class Original:
 
     @classmethod
     def classes_named(cls, name: str, texts: list[str]) -> Iterator["Original"]:
-        """The last of each text comes first."""
+        """Yields the classes of this name in the texts. Within a text, the last comes first."""
         for text in _with_quoted_code(texts):
             nodes = [node for node in ast.walk(_parsed(text)) if isinstance(node, ast.ClassDef) and node.name == name]
             yield from (cls(text, node) for node in sorted(nodes, key=lambda node: -node.lineno))
@@ -54,8 +54,11 @@ class Original:
         return "\n".join(self.text.split("\n")[_first_line(self.node) - 1 : self.node.end_lineno])
 
 
-def texts_behind(scope: Mapping[str, Any]) -> list[str]:
-    """A notebook's cells from the newest, a module's own text, and the variables that `exec` may have been given."""
+def candidate_texts(scope: Mapping[str, Any]) -> list[str]:
+    """Lists the texts that a module's definitions may have come from.
+
+    Those are a notebook's cells (newest first), the module's own text, and variables that `exec` may have been given.
+    """
     cells = scope["In"] if isinstance(scope.get("In"), list) else []
     texts = [*reversed(cells), "".join(linecache.getlines(scope.get("__file__") or ""))]
     with contextlib.suppress(AttributeError, KeyError, ImportError, SyntaxError, ValueError):
@@ -64,18 +67,19 @@ def texts_behind(scope: Mapping[str, Any]) -> list[str]:
 
 
 def is_unchanged(file: str) -> bool:
-    """Whether it has been as it is since before this process could import it."""
+    """Whether the file was last changed before this process started, so that any import read what it holds now."""
     return os.path.isfile(file) and os.stat(file).st_ctime < psutil.Process().create_time()
 
 
 def bytecode(code: CodeType) -> tuple[Any, ...]:
-    """What it does, without where it stands."""
-    constants = [bytecode(each) if isinstance(each, CodeType) else (type(each), each) for each in code.co_consts]
+    """Returns what the code does, without its file and line numbers, for comparing."""
+    constants = [bytecode(const) if isinstance(const, CodeType) else (type(const), const) for const in code.co_consts]
     names = code.co_name, code.co_names, code.co_varnames, code.co_freevars
     return code.co_code, code.co_exceptiontable, code.co_argcount, code.co_kwonlyargcount, names, constants
 
 
 def code_within(code: CodeType) -> Iterator[CodeType]:
+    """Yields the code object and all those nested in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -87,23 +91,32 @@ def _may_define(value: Any) -> bool:
 
 
 def _with_quoted_code(texts: list[str]) -> Iterator[str]:
-    """IPython turns a cell under a magic into a call with the cell as a string."""
+    """Yields part text and the code in its strings. IPython turns a cell under a magic into such a string."""
     for text in texts:
         yield text
         constants: list[Any] = [node.value for node in ast.walk(_parsed(text)) if isinstance(node, ast.Constant)]
         yield from _with_quoted_code(list(filter(_may_define, constants)))
 
 
-@functools.lru_cache(1024)
-def _parsed(text: str) -> ast.Module:
-    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+def parse(text: str) -> ast.Module:
+    """Parses a module. One with a syntax error counts as empty, since importing it will say where the error is."""
+    with contextlib.suppress(SyntaxError, ValueError):
         return ast.parse(text)
     return ast.Module([], [])
 
 
 @functools.lru_cache(1024)
+def _parsed(text: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):
+        return parse(text)
+
+
+@functools.lru_cache(1024)
 def _compiled(text: str, flags: int) -> list[CodeType]:
-    """As a whole and by statement, as IPython does: a method call compiles differently on a name that is imported."""
+    """Compiles the text as a whole, and also by statement as IPython does, and returns all the code objects.
+
+    The two differ: a method call compiles differently on a name that the same text imports.
+    """
     whole = _parsed(text)
     found: list[CodeType] = []
     for tree in (whole, *(ast.Module([statement], []) for statement in whole.body)):
@@ -113,7 +126,7 @@ def _compiled(text: str, flags: int) -> list[CodeType]:
 
 
 def _node_at(text: str, code: CodeType) -> ast.stmt | None:
-    """For a lambda, the innermost statement around it."""
+    """Finds the statement that defines this code. For a lambda it is the innermost statement around it."""
     statements = [node for node in ast.walk(_parsed(text)) if isinstance(node, ast.stmt)]
     line = code.co_firstlineno
     if code.co_name == "<lambda>":
@@ -124,4 +137,4 @@ def _node_at(text: str, code: CodeType) -> ast.stmt | None:
 
 
 def _first_line(node: ast.stmt) -> int:
-    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))

@@ -1,4 +1,4 @@
-"""An error in a user's code is shown with that code's lines, and none of ours."""
+"""Reports an error in the user's code with that code's frames, and none of raytrain's."""
 
 import contextlib
 import traceback
@@ -7,19 +7,21 @@ from pathlib import Path
 
 from raytrain.errors import InputError, RaytrainError
 
-_PACKAGE = str(Path(__file__).parents[1]) + "/"
+_PACKAGE_FOLDER = str(Path(__file__).parents[1]) + "/"
 
 
 @contextlib.contextmanager
 def own_faults_explained(what: str) -> Iterator[None]:
+    """Turns an exception from the user's code into an InputError that shows only the frames below raytrain's."""
     try:
         yield
     except RaytrainError:
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        theirs = frames[1 + max(index for index, frame in enumerate(frames) if frame.filename.startswith(_PACKAGE)) :]
-        if not theirs or frames[-1].filename.startswith(_PACKAGE):
+        last_of_ours = max(index for index, frame in enumerate(frames) if frame.filename.startswith(_PACKAGE_FOLDER))
+        user_frames = frames[last_of_ours + 1 :]
+        if not user_frames:
             raise
-        lines = [*traceback.format_list(theirs), *traceback.format_exception_only(error)]
+        lines = [*traceback.format_list(user_frames), *traceback.format_exception_only(error)]
         raise InputError(f"{what} failed:\n{''.join(lines).rstrip()}") from error

@@ -1,3 +1,5 @@
+"""Loading a config: its values, its overrides, and the messages for its mistakes."""
+
 from pathlib import Path
 
 import pytest
@@ -153,9 +155,9 @@ def test_the_run_folder_is_named_after_the_config_or_its_settings():
 def test_a_config_knows_its_file_and_whether_it_chose_its_run_folder():
     Path("demo.yaml").write_text("extends: demo\n")
     Path("placed.yaml").write_text("extends: demo\nrun: {dir: runs/placed}\n")
-    configs = [load_config(each) for each in ("demo.yaml", "mnist", {"extends": "placed.yaml"})]
-    assert [each.file for each in configs] == [str(Path("demo.yaml").absolute()), "mnist", None]
-    assert [each.has_default_run_dir for each in configs] == [True, True, False]
+    configs = [load_config(source) for source in ("demo.yaml", "mnist", {"extends": "placed.yaml"})]
+    assert [config.file for config in configs] == [str(Path("demo.yaml").absolute()), "mnist", None]
+    assert [config.has_default_run_dir for config in configs] == [True, True, False]
     assert not load_config("mnist", ["run.dir=runs/mnist"]).has_default_run_dir
 
 
@@ -167,7 +169,8 @@ def test_a_config_may_extend_the_shipped_one_of_the_same_name():
 
 def test_a_phase_overrides_the_shared_optimizer():
     optimizer = load(BASE, "optimizer.clip=2", "optimizer.phases.critic={kind: sgd, lr: 0.5}").optimizer
-    critic, other = optimizer.for_phase("critic"), optimizer.for_phase("other")
+    critic = optimizer.for_phase("critic")
+    other = optimizer.for_phase("other")
     assert (critic.kind, critic.lr, critic.clip, other.kind) == ("sgd", 0.5, 2, "adam")
 
 

@@ -1,3 +1,5 @@
+"""A run stores the user's modules and lifted classes, and opens and resumes from them."""
+
 import json
 import shutil
 import subprocess
@@ -125,7 +127,8 @@ def test_a_notebook_passes_its_classes():
 
 
 def test_what_cannot_travel_is_named(monkeypatch):
-    monkeypatch.setenv("MY_API_KEY", key := "a-long-secret")
+    key = "a-long-secret"
+    monkeypatch.setenv("MY_API_KEY", key)
     table = torch.randn(3)
 
     def with_tensor():
@@ -222,5 +225,6 @@ def test_the_copy_of_a_module_in_another_encoding_means_the_same(corpus):
     text = "#!/bin/python\n# coding: latin-1\nfrom tests.support.toys import Bigram\nWORD = 'é'\n"
     Path("nets.py").write_bytes(text.encode("latin-1"))
     train("model=nets:Bigram", "train.steps=1")
-    exec(next(Path("run/code").rglob("nets.py")).read_bytes(), names := {})
+    names = {}
+    exec(next(Path("run/code").rglob("nets.py")).read_bytes(), names)
     assert names["WORD"] == "é"
