@@ -9,7 +9,6 @@ import pytest
 import raytrain
 from raytrain.config.loading import load_config
 from raytrain.redaction import HIDDEN
-from raytrain.runs import code
 from raytrain.user_code import credentials
 from tests.support.mlflow import only_run
 from tests.support.runs import snapshot, train
@@ -35,7 +34,8 @@ CONFIG = {
     "cluster": {"launcher": "local"},
     "tracking": {"uri": "none"},
 }
-FIRST, SECOND = "dummy-first-key", "dummy-second-key"
+FIRST = "dummy-first-key"
+SECOND = "dummy-second-key"
 
 
 @pytest.fixture
@@ -114,7 +114,7 @@ def test_a_module_with_a_key_is_refused_before_anything_is_written_unless_the_ru
         train(f"data.args.api_key={FIRST}", config=CONFIG)
     assert snapshot() == before
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(code, "credentials_in", lambda _: [])
+        earlier_release.setattr(credentials, "credentials_in", lambda _: [])
         train(f"data.args.api_key={FIRST}", config=CONFIG)
     assert train(f"data.args.api_key={FIRST}", "train.steps=3", config=CONFIG).step == 3
     shutil.rmtree("run")

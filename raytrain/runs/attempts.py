@@ -1,4 +1,4 @@
-"""One attempt for each start of the workers. The newest owns the run."""
+"""Records a run's attempts. Each start of the workers is one attempt, and the newest owns the run."""
 
 import contextlib
 import time
@@ -18,12 +18,16 @@ State = Literal["running", "lost"] | Ending
 
 
 class DataOrigin(Record):
+    """Where an attempt's prepared data lies, and which source files it was made from."""
+
     location: str
     stamp: str | None
     """A digest of the source files' names, sizes and times when they were prepared."""
 
 
 class AttemptRecord(Record):
+    """What an attempt was started with. It is written once, as `attempt.json`, which claims the attempt."""
+
     launch: str
     """The same for every attempt that one command starts."""
     started: float
@@ -34,11 +38,13 @@ class AttemptRecord(Record):
     workers: int
     slice_size: int
     conditions: dict[str, Any]
-    """What equal bits depend on."""
+    """The settings and hardware that must be the same for a resume to give the same bits."""
     versions: dict[str, str]
 
 
 class Heartbeat(Record):
+    """How far an attempt has come. Rank 0 rewrites it every few seconds, which shows that the attempt is alive."""
+
     time: float
     step: int
     epoch: int
@@ -46,6 +52,8 @@ class Heartbeat(Record):
 
 
 class Outcome(Record):
+    """How an attempt ended."""
+
     state: Ending
     time: float
     error: str | None = None
@@ -53,6 +61,8 @@ class Outcome(Record):
 
 @dataclass(frozen=True)
 class Attempt:
+    """One attempt's folder, with its record, heartbeat, outcome and stop request."""
+
     location: Location
 
     @property
@@ -75,16 +85,18 @@ class Attempt:
     def state(self) -> State:
         if outcome := self.outcome():
             return outcome.state
-        record, heartbeat = self.record(), self.heartbeat()
+        record = self.record()
+        heartbeat = self.heartbeat()
         if record is None or record.driver.is_known_dead():
             return "lost"
-        return "lost" if time.time() - (heartbeat.time if heartbeat else record.started) > STALE_SECONDS else "running"
+        last_seen = heartbeat.time if heartbeat else record.started
+        return "lost" if time.time() - last_seen > STALE_SECONDS else "running"
 
     def beat(self, heartbeat: Heartbeat) -> None:
         (self.location / "heartbeat.json").write(heartbeat.to_bytes())
 
     def end(self, state: Ending, error: str | None = None) -> None:
-        """The first outcome stands."""
+        """Records the outcome, unless one is recorded already."""
         file = self.location / "outcome.json"
         content = Outcome(state=state, time=time.time(), error=error).to_bytes()
         try:
@@ -92,7 +104,9 @@ class Attempt:
         except StorageError:
             if not file.is_local:
                 raise
-            (self.location / "heartbeat.json").remove()  # On a full disk, this makes room to say why the run ended.
+            (
+                self.location / "heartbeat.json"
+            ).remove()  # On a full disk, this frees the space to say why the run ended.
             file.create(content)
 
     def request_stop(self) -> None:
@@ -104,6 +118,8 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Attempts:
+    """A run's `attempts` folder, which decides who may write to the run."""
+
     location: Location
 
     def all(self) -> list[Attempt]:
@@ -111,24 +127,28 @@ class Attempts:
         return [self._numbered(number) for number in numbers]
 
     def newest(self) -> tuple[Attempt, AttemptRecord] | None:
-        """The owner of the run. A folder without a record is a claim that was killed before it landed."""
+        """Returns the attempt that owns the run. A folder without a record is a claim that was killed halfway."""
         for attempt in reversed(self.all()):
             if record := attempt.record():
                 return attempt, record
         return None
 
     def owned_by(self, launch: str) -> Attempt | None:
-        """The newest attempt, if that command started it."""
-        newest = self.newest()
-        return newest[0] if newest and newest[1].launch == launch else None
+        """Returns the newest attempt, if that command started it."""
+        if newest := self.newest():
+            attempt, record = newest
+            if record.launch == launch:
+                return attempt
+        return None
 
     def is_superseded(self, launch: str) -> bool:
         """Whether that command has had an attempt, and another command has taken the run since."""
-        return not self.owned_by(launch) and any(
-            (record := attempt.record()) and record.launch == launch for attempt in self.all()
-        )
+        if self.owned_by(launch):
+            return False
+        return any(record and record.launch == launch for record in map(Attempt.record, self.all()))
 
     def claim(self, record: AttemptRecord) -> Attempt:
+        """Takes the next number with an exclusive write, and tries again if another command got it first."""
         while True:
             if self.is_superseded(record.launch):
                 raise self._superseded()

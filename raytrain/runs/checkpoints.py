@@ -1,4 +1,7 @@
-"""Finds and verifies checkpoints. One exists once its manifest does; the listing is trusted over the pointers."""
+"""Finds, loads and verifies checkpoints.
+
+A checkpoint exists once its manifest does. The folder's listing decides which is newest, since the pointers may lag.
+"""
 
 import contextlib
 import hashlib
@@ -9,8 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrain.errors import InputError
+from raytrain.redaction import redact
 from raytrain.storage.location import Location
-from raytrain.storage.records import DamagedError, Record, SealedRecord
+from raytrain.storage.records import DamagedError, DamagedFileError, Record, SealedRecord
 
 MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d+)-attempt-(\d+)")
@@ -19,6 +23,8 @@ Contents = Mapping[str, bytes | bytearray]
 
 
 class StoredFile(Record):
+    """The size and checksum of one file, as it was written."""
+
     size: int
     sha256: str
 
@@ -28,6 +34,8 @@ class StoredFile(Record):
 
 
 class Manifest(SealedRecord):
+    """Lists a checkpoint's files and its place in the run. It is written last, which commits the checkpoint."""
+
     format: int = 1
     step: int
     epoch: int
@@ -41,11 +49,13 @@ class Manifest(SealedRecord):
     earlier_bests: list[str] = []
     """The folders that were best under other settings of the evaluation. They are never pruned."""
     kept: bool = False
-    """Never pruned, whatever later settings say."""
+    """If set, it is never pruned, whatever later settings say."""
     files: dict[str, StoredFile] = {}
 
 
 class Pointer(Record):
+    """The content of `latest.json` and `best.json`, which tell people and scripts where a checkpoint is."""
+
     folder: str
     step: int
     epoch: int
@@ -54,6 +64,8 @@ class Pointer(Record):
 
 @dataclass(frozen=True, order=True)
 class CheckpointName:
+    """The name of a checkpoint's folder. Names sort by attempt, and then by step."""
+
     attempt: int
     step: int
 
@@ -68,7 +80,7 @@ class CheckpointName:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Verified contents, in memory."""
+    """A checkpoint whose files have been read into memory and verified."""
 
     name: CheckpointName
     manifest: Manifest
@@ -80,20 +92,22 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Checkpoints:
+    """The checkpoints in one run folder, for reading."""
+
     run: Location
 
     def location(self, name: CheckpointName) -> Location:
         return self.run / "checkpoints" / str(name)
 
     def folders(self) -> list[CheckpointName]:
-        """Newest first, unfinished ones included."""
+        """Lists all the checkpoints' folders, newest first, including those of unfinished saves."""
         return sorted(filter(None, map(CheckpointName.parse, (self.run / "checkpoints").names())), reverse=True)
 
     def manifest(self, name: CheckpointName) -> Manifest | None:
         return Manifest.read(self.location(name) / MANIFEST)
 
     def committed(self, known: Mapping[CheckpointName, Manifest] = {}) -> Iterator[tuple[CheckpointName, Manifest]]:
-        """Those with a readable manifest, newest first."""
+        """Yields those with a readable manifest, newest first. The `known` manifests are not read again."""
         for name in self.folders():
             with contextlib.suppress(DamagedError):
                 if manifest := known.get(name) or self.manifest(name):
@@ -107,27 +121,31 @@ class Checkpoints:
         return any(file.read() is not None for file in files)
 
     def load(self, name: CheckpointName, wanted: Callable[[str], bool] = lambda _: True) -> Checkpoint:
-        if (manifest := self.manifest(name)) is None:
-            raise DamagedError(f"{self.location(name)} has no manifest, so its save did not finish.")
+        """Reads the `wanted` files of a checkpoint, and checks each against the manifest."""
+        folder = self.location(name)
+        manifest = self.manifest(name)
+        if manifest is None:
+            raise DamagedFileError(folder, "has no manifest, so its save did not finish.")
         files = {}
         for file in filter(wanted, manifest.files):
-            content = (self.location(name) / file).read()
-            if content is None or StoredFile.of(content) != manifest.files[file]:
-                problem = "is missing" if content is None else "does not match its checksum"
-                raise DamagedError(f"{self.location(name) / file} {problem}.")
+            content = (folder / file).read()
+            if content is None:
+                raise DamagedFileError(folder / file, "is missing.")
+            if StoredFile.of(content) != manifest.files[file]:
+                raise DamagedFileError(folder / file, "does not match its checksum.")
             files[file] = content
         return Checkpoint(name, manifest, files)
 
     def load_latest(
         self, warn: Callable[[str], None], wanted: Callable[[str], bool] = lambda _: True
     ) -> Checkpoint | None:
-        """The newest sound checkpoint; None only if the run has never had one."""
+        """Loads the newest undamaged checkpoint. Returns None only if the run has never had one."""
         problems = []
         for name in self.folders():
             try:
                 checkpoint = self.load(name, wanted)
-            except DamagedError as error:
-                problems.append(str(error).removesuffix(" Restore it from a copy."))
+            except DamagedFileError as error:
+                problems.append(redact(f"{error.location} {error.problem}"))
                 continue
             for problem in problems:
                 warn(f"{problem} Using the checkpoint at step {name.step} instead.")
@@ -141,21 +159,29 @@ class Checkpoints:
 
     def choose(self, which: str | int, warn: Callable[[str], None], wanted: Callable[[str], bool]) -> Checkpoint:
         """Loads `best`, `latest` or a step. A run that has no best gives its latest."""
+        if name := self._find(which):
+            try:
+                return self.load(name, wanted)
+            except DamagedError as error:
+                raise DamagedError(f"{error} Choose another with --checkpoint, such as latest.") from None
+        if checkpoint := self.load_latest(warn, wanted):
+            return checkpoint
+        raise InputError(f"{self.run} has no checkpoint yet. Let it train until its first save.")
+
+    def best(self) -> CheckpointName | None:
+        """Returns the checkpoint that the newest manifest names as the best."""
+        newest = self.newest()
+        return CheckpointName.parse(newest.best or "") if newest else None
+
+    def _find(self, which: str | int) -> CheckpointName | None:
+        """Returns the checkpoint that `which` stands for, or None for the latest."""
         committed = dict(self.committed())
-        name = None
+        if which == "latest" or not committed:
+            return None
         if which == "best":
-            newest = next(iter(committed.values()), None)
-            name = CheckpointName.parse(newest.best or "") if newest else None
-        elif which != "latest":
-            name = next((name for name in committed if str(name.step) == str(which)), None)
-            if name is None and committed:
-                steps = ", ".join(map(str, sorted({name.step for name in committed})))
-                raise InputError(f"{self.run} has no checkpoint {which}. Choose best, latest, or a step: {steps}.")
-        try:
-            checkpoint = self.load(name, wanted) if name else self.load_latest(warn, wanted)
-        except DamagedError as error:
-            advice = " Choose another with --checkpoint, such as latest." if name else ""
-            raise DamagedError(f"{error}{advice}") from None
-        if checkpoint is None:
-            raise InputError(f"{self.run} has no checkpoint yet. Let it train until its first save.")
-        return checkpoint
+            return self.best()
+        for name in committed:
+            if str(name.step) == str(which):
+                return name
+        steps = ", ".join(map(str, sorted({name.step for name in committed})))
+        raise InputError(f"{self.run} has no checkpoint {which}. Choose best, latest, or a step: {steps}.")

@@ -1,4 +1,4 @@
-"""The copy of users' modules in a run folder. Each version has a folder, and each checkpoint names its version."""
+"""Stores the user's modules in a run folder. Each version has a folder, and each checkpoint names its version."""
 
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError, Record
@@ -6,9 +6,12 @@ from raytrain.user_code.code import Code
 from raytrain.user_code.credentials import credentials_in, require_no_credentials
 
 CODE_FILE = "code.json"
+_COPIED_INTO = "the run folder and its exports"
 
 
 class CodeRecord(Record):
+    """Names one version of the user's modules, which the run folder holds in `code/DIGEST`."""
+
     digest: str
     files: list[str]
 
@@ -27,13 +30,19 @@ class CodeRecord(Record):
 def require_keepable(run: Location | None, code: Code) -> None:
     """Refuses code with a credential in it, unless the run has that very file already."""
     suspects = {path: text for path, text in code.sources.items() if credentials_in(text)}
-    kept = {path: run and (run / "code" / code.digest / path).read() for path in suspects}
-    new = {path: text for path, text in suspects.items() if kept[path] != text.encode()}
-    require_no_credentials(new, "the run folder and its exports")
+    if run:
+        suspects = _not_stored(run / "code" / code.digest, suspects)
+    require_no_credentials(suspects, _COPIED_INTO)
 
 
 def keep_code(run: Location, code: Code) -> None:
-    require_keepable(run, code)
-    for path, text in code.sources.items():
-        if (file := run / "code" / code.digest / path).read() != text.encode():
-            file.write(text.encode())
+    """Writes the files that the run or export lacks, unless one of those holds a credential."""
+    folder = run / "code" / code.digest
+    missing = _not_stored(folder, code.sources)
+    require_no_credentials(missing, _COPIED_INTO)
+    for path, text in missing.items():
+        (folder / path).write(text.encode())
+
+
+def _not_stored(folder: Location, sources: dict[str, str]) -> dict[str, str]:
+    return {path: text for path, text in sources.items() if (folder / path).read() != text.encode()}

@@ -1,4 +1,4 @@
-"""A run folder and its identity."""
+"""Opens and creates a run folder, and reads the record of its first launch."""
 
 import os
 import time
@@ -32,7 +32,7 @@ NamedFiles = dict[str, dict[str, str]]
 
 
 class RunRecord(Record):
-    """A run's identity, and the inputs that it began on."""
+    """A run's identity and the inputs that it began on. It is written once, as `run.json`."""
 
     format: int = 1
     id: str
@@ -44,19 +44,21 @@ class RunRecord(Record):
     folder: str | None = None
     """Where it was first launched, which is where its relative paths start."""
     config_file: str | None = None
-    """A path from that folder, or a shipped config's name."""
+    """The config's path from that folder, or a shipped config's name."""
     reader_version: int = 2
-    """Of the readers that made its rows. Another version may make other rows of the same files."""
+    """The version of the readers that made its rows. Another may make other rows of the same files."""
     named_files: NamedFiles = {}
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder that holds everything of one run. It need not exist yet."""
+
     location: Location
 
     @classmethod
     def open(cls, name: str | os.PathLike[str]) -> "RunFolder":
-        """An existing run."""
+        """Opens an existing run, and refuses any other folder."""
         run = cls(Location.of(name))
         if run.record() is None:
             raise InputError(f"{run} is not a run folder: it has no run.json. Name the run.dir of a training run.")
@@ -77,7 +79,7 @@ class RunFolder:
         return RunRecord.read(self.location / "run.json")
 
     def parts(self) -> list[str]:
-        """The names here that a run uses."""
+        """Lists the files and folders here that have a name that a run uses."""
         present = self.location.names()
         return [name for name in _PARTS if name in present]
 

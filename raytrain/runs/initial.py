@@ -1,26 +1,28 @@
-"""What `init` has chosen, kept in the run folder until the first checkpoint, so that workers need no source."""
+"""Keeps the weights that `init` chose in the run folder until the first checkpoint, so workers need no source."""
 
 from raytrain.runs.checkpoints import StoredFile
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError
 
-_FOLDER = "initial"
+_INITIAL_FOLDER = "initial"
 
 
 def write_initial(run: Location, files: dict[str, bytes]) -> dict[str, StoredFile]:
+    """Keeps the state that `init` chose in the run folder until the first checkpoint, so workers need no source."""
     for name, content in files.items():
-        (run / _FOLDER / name).write(content)
+        (run / _INITIAL_FOLDER / name).write(content)
     return {name: StoredFile.of(content) for name, content in files.items()}
 
 
 def read_initial(run: Location, expected: dict[str, StoredFile]) -> dict[str, bytes]:
-    files = {name: (run / _FOLDER / name).read() or b"" for name in expected}
-    for name in (name for name in files if StoredFile.of(files[name]) != expected[name]):
-        raise DamagedError(
-            f"{run / _FOLDER / name} is missing or damaged. Run the same command, which writes it again."
-        )
+    files = {}
+    for name, stored in expected.items():
+        file = run / _INITIAL_FOLDER / name
+        files[name] = file.read() or b""
+        if StoredFile.of(files[name]) != stored:
+            raise DamagedError(f"{file} is missing or damaged. Run the same command, which writes it again.")
     return files
 
 
 def remove_initial(run: Location) -> None:
-    (run / _FOLDER).remove()
+    (run / _INITIAL_FOLDER).remove()

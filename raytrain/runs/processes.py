@@ -1,4 +1,4 @@
-"""Names a process, so that its death shows at once on its own machine."""
+"""Identifies a process, so that its death shows at once on its own machine."""
 
 import contextlib
 import os
@@ -10,6 +10,8 @@ from raytrain.storage.records import Record
 
 
 class Process(Record):
+    """Identifies a process, so that its death shows at once on its own machine."""
+
     machine: str
     pid: int
 
@@ -29,7 +31,7 @@ class Process(Record):
 
 
 def _machine() -> str:
-    """Containers and cloned machines share host names, but not process ids."""
+    """Names this machine's space of process ids. Containers and cloned machines may share a host name."""
     parts = [socket.gethostname()]
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         parts += [boot.read().strip(), os.readlink("/proc/self/ns/pid")]

@@ -1,4 +1,4 @@
-"""Reads every checkpoint of a run against its manifest."""
+"""Checks every checkpoint of a run against its manifest, for `raytrain verify`."""
 
 from typing import Any, Literal
 
@@ -6,10 +6,12 @@ from pydantic import BaseModel
 
 from raytrain.runs.checkpoints import MANIFEST, CheckpointName, Checkpoints
 from raytrain.runs.folder import RunFolder
-from raytrain.storage.records import DamagedError
+from raytrain.storage.records import DamagedFileError
 
 
 class Finding(BaseModel):
+    """What the check of one checkpoint found."""
+
     folder: str
     step: int
     state: Literal["sound", "damaged", "missing", "unfinished"]
@@ -18,31 +20,33 @@ class Finding(BaseModel):
 
 
 def verify_run(run: RunFolder) -> dict[str, Any]:
-    findings = [finding for name in run.checkpoints.folders() if (finding := _examine(run.checkpoints, name))]
-    newest = run.checkpoints.newest()
-    best = CheckpointName.parse(newest.best or "") if newest else None
+    findings = []
+    for name in run.checkpoints.folders():
+        if finding := _verify_checkpoint(run.checkpoints, name):
+            findings.append(finding)
+    best = run.checkpoints.best()
     if best and (run.checkpoints.location(best) / MANIFEST).read() is None:
-        findings = [each for each in findings if each.folder != str(best)]
+        findings = [finding for finding in findings if finding.folder != str(best)]
         findings.append(Finding(folder=str(best), step=best.step, state="missing", problem="It was the best."))
-    resume_step = next((each.step for each in findings if each.state == "sound"), None)
-    harmed = any(each.state in ("damaged", "missing") for each in findings)
+    resume_step = next((finding.step for finding in findings if finding.state == "sound"), None)
+    has_damage = any(finding.state in ("damaged", "missing") for finding in findings)
     return {
         "run": str(run),
-        "sound": not harmed and (resume_step is not None or not run.checkpoints.ever_saved()),
+        "sound": not has_damage and (resume_step is not None or not run.checkpoints.ever_saved()),
         "resume_step": resume_step,
-        "checkpoints": [each.model_dump() for each in findings],
+        "checkpoints": [finding.model_dump() for finding in findings],
     }
 
 
-def _examine(checkpoints: Checkpoints, name: CheckpointName) -> Finding | None:
-    """None for one that a live run pruned in the meantime."""
+def _verify_checkpoint(checkpoints: Checkpoints, name: CheckpointName) -> Finding | None:
+    """Reads all its files. Returns None for a checkpoint that a live run has pruned in the meantime."""
     folder = checkpoints.location(name)
     try:
         for file in checkpoints.load(name, lambda _: False).manifest.files:
             checkpoints.load(name, file.__eq__)  # One at a time, to bound memory.
-    except DamagedError as error:
+    except DamagedFileError as error:
         if (folder / MANIFEST).read() is not None:
-            problem = str(error).removeprefix(f"{folder}/").removesuffix(" Restore it from a copy.")
+            problem = f"{error.location.name} {error.problem}"
             return Finding(folder=str(name), step=name.step, state="damaged", problem=problem)
         return Finding(folder=str(name), step=name.step, state="unfinished") if folder.names() else None
     return Finding(folder=str(name), step=name.step, state="sound")

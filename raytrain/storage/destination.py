@@ -1,4 +1,4 @@
-"""Where `--out` points. A hidden receipt lists what raytrain wrote there, and nothing else is ever replaced."""
+"""Writes a command's `--out`. A hidden receipt lists what raytrain wrote there, and nothing else is ever replaced."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ from raytrain.storage.location import Location
 from raytrain.storage.records import Record
 
 _RECEIPT = ".raytrain"
-_BYTES_AT_ONCE = 64 << 20
+_CHUNK_BYTES = 64 << 20
 
 
 class Receipt(Record):
@@ -22,15 +22,21 @@ class Receipt(Record):
 
 
 class Destination:
-    """A file or folder to write. Making one refuses a place that is taken, so make it before the slow work."""
+    """A file or folder to write. The constructor refuses a place that is taken, so call it before the slow work."""
 
     def __init__(self, location: Location, overwrite: bool, is_folder: bool = False) -> None:
         self.location = location
         self._receipt = location / _RECEIPT if is_folder else location.parent / f".{location.name}{_RECEIPT}"
-        if (found := location.info()) and (found["type"] == "directory") != is_folder:
-            wanted, other = ("folder", "file") if is_folder else ("file", "folder")
-            raise InputError(f"{location} exists and is a {other}, but this writes a {wanted}. Name another in --out.")
-        self._earlier = self._earlier_files(overwrite) if found and (not is_folder or location.names()) else {}
+        self._earlier: dict[str, str] = {}
+        info = location.info()
+        if not info:
+            return
+        found = "folder" if info["type"] == "directory" else "file"
+        wanted = "folder" if is_folder else "file"
+        if found != wanted:
+            raise InputError(f"{location} exists and is a {found}, but this writes a {wanted}. Name another in --out.")
+        if not is_folder or location.names():
+            self._earlier = self._earlier_files(overwrite)
 
     def write(self, content: bytes) -> None:
         with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
@@ -53,12 +59,14 @@ class Destination:
         for path in self._earlier.keys() - drafted.keys():
             self._at(path).remove()
             if self.location.is_local:
-                with suppress(OSError):  # It holds more.
+                with suppress(OSError):  # The folder is not empty.
                     os.removedirs(self._at(path).parent.url)
         self._receipt.write(Receipt(files=digests).to_bytes())
 
     def _earlier_files(self, overwrite: bool) -> dict[str, str]:
-        if (receipt := Receipt.read(self._receipt)) is None:
+        """Returns the digests of the earlier output's files by path, if they may all be replaced."""
+        receipt = Receipt.read(self._receipt)
+        if receipt is None:
             raise _not_ours(self.location)
         if not overwrite:
             raise InputError(f"{self.location} exists. Name another in --out, or pass --overwrite.")
@@ -90,6 +98,6 @@ def _by_path(location: Location) -> dict[str, Location]:
 def _sha256(file: Location) -> str:
     digest = hashlib.sha256()
     size = (file.info() or {}).get("size", 0)
-    for start in range(0, size, _BYTES_AT_ONCE):
-        digest.update(file.read_range(start, min(start + _BYTES_AT_ONCE, size)))
+    for start in range(0, size, _CHUNK_BYTES):
+        digest.update(file.read_range(start, min(start + _CHUNK_BYTES, size)))
     return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""What fsspec does not do on a local disk: writes that are whole or absent, and listings that miss nothing."""
+"""What fsspec does not do on a local disk: atomic writes, and listings that miss nothing."""
 
 import os
 import re
@@ -12,8 +12,11 @@ DRAFT_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
 
 
 @contextmanager
-def replacing(path: Path, exclusive: bool = False) -> Iterator[BinaryIO]:
-    """A file that appears at `path` when the block ends. If `exclusive`, raises FileExistsError rather than replace."""
+def atomic_write(path: Path, exclusive: bool = False) -> Iterator[BinaryIO]:
+    """Opens a temporary file, which is synced and moved to `path` when the block ends.
+
+    If `exclusive`, it raises FileExistsError rather than replace a file.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except FileExistsError as error:
@@ -25,7 +28,7 @@ def replacing(path: Path, exclusive: bool = False) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         if exclusive:
-            _link(draft, path)
+            _create_exclusively(draft, path)
         else:
             draft.replace(path)
         _sync_folder(path.parent)
@@ -33,8 +36,8 @@ def replacing(path: Path, exclusive: bool = False) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def linked(source: Path, path: Path) -> bool:
-    """Gives the file a second name, where the disk can and the name is free."""
+def try_link(source: Path, path: Path) -> bool:
+    """Makes `path` a hard link to `source`, and returns whether that could be done."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         os.link(source, path)
@@ -44,13 +47,18 @@ def linked(source: Path, path: Path) -> bool:
 
 
 def files_below(folder: str, ancestors: tuple[str, ...] = ()) -> Iterator[str]:
-    """Follows links, but not in a circle. A folder that cannot be read is an error."""
-    if (real := os.path.realpath(folder)) not in ancestors:
-        for entry in list(os.scandir(folder)):
-            yield from files_below(entry.path, (*ancestors, real)) if entry.is_dir() else [entry.path]
+    """Yields every file below the folder. It follows links, but not in a circle, and raises if it cannot list one."""
+    real = os.path.realpath(folder)
+    if real in ancestors:
+        return
+    for entry in list(os.scandir(folder)):
+        if entry.is_dir():
+            yield from files_below(entry.path, (*ancestors, real))
+        else:
+            yield entry.path
 
 
-def _link(draft: Path, path: Path) -> None:
+def _create_exclusively(draft: Path, path: Path) -> None:
     try:
         os.link(draft, path)
     except FileExistsError:

@@ -9,12 +9,12 @@ from typing import Any
 
 from raytrain.errors import InputError, OutageError, RaytrainError, StorageError
 
-SILENT_SECONDS = 30.0
+IDLE_TIMEOUT_SECONDS = 30.0
 """A request that moves no byte for this long has failed. One that moves may take any time."""
 _CONNECT_SECONDS = 5
-_KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY on this machine, and what they may access."
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_PASSING_CODES = ("RequestTimeout", "ConditionalRequestConflict", "IncompleteBody")
+_KEYS_ADVICE = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY on this machine, and what they may access."
+_RETRYABLE_STATUSES = (408, 429, 500, 502, 503, 504)
+_RETRYABLE_CODES = ("RequestTimeout", "ConditionalRequestConflict", "IncompleteBody")
 _FULL_CODES = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded")
 # By name, so that neither botocore nor aiohttp is imported for a local path.
 _NETWORK_ERRORS = {
@@ -29,50 +29,55 @@ _NETWORK_ERRORS = {
 
 
 def filesystem(protocol: str) -> Any:
-    # A client does not survive a fork, and does not notice new credentials.
-    aws = tuple(item for item in os.environ.items() if item[0].startswith("AWS_")) if protocol != "file" else ()
-    return _filesystem(protocol, os.getpid(), aws)
+    """Returns a cached file system. A client does not survive a fork or notice new credentials, so it is made anew."""
+    if protocol == "file":
+        return _filesystem(protocol)
+    aws_variables = [(name, value) for name, value in os.environ.items() if name.startswith("AWS_")]
+    return _filesystem(protocol, os.getpid(), *aws_variables)
 
 
 @functools.lru_cache(maxsize=16)
-def _filesystem(protocol: str, *_identity: object) -> Any:
+def _filesystem(protocol: str, *_cache_key: object) -> Any:
     import fsspec
 
     try:
         # Cached listings would hide what other processes write.
-        made = fsspec.filesystem(protocol, skip_instance_cache=True, use_listings_cache=False, **_options(protocol))
+        fs = fsspec.filesystem(protocol, skip_instance_cache=True, use_listings_cache=False, **_options(protocol))
     except (ValueError, ImportError, TypeError) as error:
         raise InputError(f"Cannot use {protocol}:// addresses: {error}. Use a path or an s3:// URL.") from None
     if protocol == "s3":
-        made.retries = 1
-    return made
+        fs.retries = 1
+    return fs
 
 
 def _options(protocol: str) -> dict[str, Any]:
     if protocol == "s3":
-        from raytrain.storage.uploads import WatchedSession, shallow_socket
+        from raytrain.storage.uploads import IdleTimeoutSession, small_buffer_socket
 
         client = {
             "connect_timeout": _CONNECT_SECONDS,
-            "read_timeout": SILENT_SECONDS,
+            "read_timeout": IDLE_TIMEOUT_SECONDS,
             # botocore's second try saves a long upload from one failed part. The rest is left to `retries`.
             "retries": {"total_max_attempts": 2},
-            "http_session_cls": WatchedSession,
-            "connector_args": {"socket_factory": shallow_socket},
+            "http_session_cls": IdleTimeoutSession,
+            "connector_args": {"socket_factory": small_buffer_socket},
         }
         return {"config_kwargs": client}
     if protocol in ("http", "https"):
         from aiohttp import ClientTimeout
 
         # aiohttp's default would cut any download after five minutes.
-        timeout = ClientTimeout(sock_connect=SILENT_SECONDS, sock_read=SILENT_SECONDS)
+        timeout = ClientTimeout(sock_connect=IDLE_TIMEOUT_SECONDS, sock_read=IDLE_TIMEOUT_SECONDS)
         return {"client_kwargs": {"trust_env": True, "timeout": timeout}}
     return {}
 
 
 @contextmanager
 def explained(action: str, url: str) -> Iterator[None]:
-    """Lets FileNotFoundError through only if the store answered that this one file is absent."""
+    """Turns any failure in the block into a StorageError that says "Cannot `action` `url`", why, and what to do.
+
+    FileNotFoundError passes through, but only if the store answered that this one file is absent.
+    """
     try:
         yield
     except RaytrainError:
@@ -98,12 +103,13 @@ def s3_code(error: BaseException) -> str | None:
 
 
 def _is_retryable(error: BaseException) -> bool:
-    for each in filter(None, (error, error.__cause__)):
-        response = getattr(each, "response", None)
+    for failure in filter(None, (error, error.__cause__)):
+        response = getattr(failure, "response", None)
         metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
-        if status := metadata.get("HTTPStatusCode") or getattr(each, "status", None):
-            return status in _PASSING_STATUSES or s3_code(error) in _PASSING_CODES
-        if _NETWORK_ERRORS.intersection(kind.__name__ for kind in type(each).__mro__):
+        status = metadata.get("HTTPStatusCode") or getattr(failure, "status", None)
+        if status:
+            return status in _RETRYABLE_STATUSES or s3_code(error) in _RETRYABLE_CODES
+        if _NETWORK_ERRORS.intersection(kind.__name__ for kind in type(failure).__mro__):
             return True
     return False
 
@@ -113,7 +119,7 @@ def _advice(error: Exception, url: str) -> str:
         return "Free some space, then run the same command again."
     if url.startswith("s3"):
         denied = isinstance(error, PermissionError) or "Credentials" in type(error).__name__
-        return _KEYS if denied else "Check the address, the network and AWS_ENDPOINT_URL."
+        return _KEYS_ADVICE if denied else "Check the address, the network and AWS_ENDPOINT_URL."
     if "://" in url:
         return "Check the address and the network, or download the file and name its path."
     return "Check the path and its permissions."

@@ -1,9 +1,10 @@
-"""A file or folder, local or remote. Every write is atomic, and a failure is never mistaken for absence."""
+"""Reads, writes and lists files, on a local disk or in a remote store."""
 
 import os
+import posixpath
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +12,20 @@ from typing import Any
 
 from raytrain.errors import StorageError
 from raytrain.redaction import redact
-from raytrain.storage.disk import files_below, linked, replacing
+from raytrain.storage.disk import atomic_write, files_below, try_link
 from raytrain.storage.filesystems import explained, filesystem, s3_code
-from raytrain.storage.markers import HADOOP_SUFFIX, Listing, folders_in, without_markers
 from raytrain.storage.retries import RETRY_POLICY
+
+Listing = Mapping[str, Mapping[str, Any]]
+"""The details that fsspec gives of each path."""
+
+_HADOOP_SUFFIX = "_$folder$"
 
 
 @dataclass(frozen=True)
 class Location:
+    """A file or folder, local or remote. Every write is atomic, and a failure is never mistaken for absence."""
+
     url: str
     """An absolute path, or a URL."""
 
@@ -32,7 +39,7 @@ class Location:
         return Location(f"{self.url}/{name}")
 
     def __str__(self) -> str:
-        """As it is shown to a user."""
+        """Returns it as a user sees it: relative to the current folder, and without credentials."""
         return self.url.removeprefix(os.getcwd() + os.sep) if self.is_local else redact(self.url)
 
     @property
@@ -49,7 +56,7 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        """The folder above. A bucket is its own parent."""
+        """The folder above. A bucket is its prefix parent."""
         above = self.url.rpartition("/")[0]
         return self if above.endswith(":/") else Location(above or "/")
 
@@ -57,82 +64,83 @@ class Location:
     def _fs(self) -> Any:
         return filesystem("file" if self.is_local else self.url.partition("://")[0])
 
-    @RETRY_POLICY.retrying
+    @RETRY_POLICY.retry
     def read(self) -> bytes | None:
         """The file's bytes, or None if there is no such file."""
         with suppress(FileNotFoundError), explained("read", self.url):
             return bytes(self._fs.cat_file(self.url))
         return None
 
-    @RETRY_POLICY.retrying
+    @RETRY_POLICY.retry
     def read_range(self, start: int, stop: int) -> bytes:
         with suppress(FileNotFoundError), explained("read", self.url):
             return bytes(self._fs.cat_file(self.url, start=start, end=stop))
-        raise self._absent()
+        raise self._not_found()
 
-    @RETRY_POLICY.retrying
+    @RETRY_POLICY.retry
     def info(self) -> dict[str, Any] | None:
+        """The details that fsspec gives, such as `type` and `size`, or None if nothing is there."""
         with suppress(FileNotFoundError), explained("read", self.url), suppress(NotADirectoryError):
             details = dict(self._fs.info(self.url))
             may_be_marker = details.get("size") == 0 and not self.is_local and not self.url.startswith("http")
             return {**details, "type": "directory"} if may_be_marker and self.names() else details
         return None
 
-    @RETRY_POLICY.retrying
+    @RETRY_POLICY.retry
     def names(self) -> list[str]:
         """What the folder holds, sorted. A folder that does not exist holds nothing."""
         with suppress(FileNotFoundError), explained("list", self.url), suppress(NotADirectoryError):
             if self.is_local:
-                return sorted(name for name in os.listdir(self.url) if not name.endswith(HADOOP_SUFFIX))
-            own = self._fs._strip_protocol(self.url)
+                return sorted(name for name in os.listdir(self.url) if not name.endswith(_HADOOP_SUFFIX))
+            prefix = self._fs._strip_protocol(self.url)
             # Where a folder and its marker have one name, the folder stands.
             entries = sorted(self._fs.ls(self.url, detail=True), key=lambda entry: entry["type"] == "directory")
-            found = self._located({entry["name"]: entry for entry in entries if entry["name"].rstrip("/") != own})
-            return sorted(each.name for each in found)
+            found = self._locations({entry["name"]: entry for entry in entries if entry["name"].rstrip("/") != prefix})
+            return sorted(location.name for location in found)
         return []
 
-    @RETRY_POLICY.retrying
+    @RETRY_POLICY.retry
     def files(self) -> list["Location"]:
         """Every file at or below this location, sorted."""
         with explained("list", self.url):
             if self.is_local and os.path.isdir(self.url):
-                return self._located({path: {} for path in files_below(self.url)})
-            return self._located(self._objects())
+                return self._locations({path: {} for path in files_below(self.url)})
+            return self._locations(self._objects())
 
-    @RETRY_POLICY.retrying
+    @RETRY_POLICY.retry
     def matches(self) -> list["Location"]:
         """What this location matches when it is read as a glob, sorted."""
         with explained("list", self.url):
-            return self._located(self._fs.glob(self.url, detail=True))
+            return self._locations(self._fs.glob(self.url, detail=True))
 
     def _objects(self) -> Listing:
         """All that is stored at or below this location, folder markers included."""
         return dict(self._fs.find(self.url, detail=True))
 
-    def _located(self, listing: Listing) -> list["Location"]:
+    def _locations(self, listing: Listing) -> list["Location"]:
         if self.is_local:  # Hadoop's markers are the only ones that a copy of a bucket can hold.
-            return [Location(path) for path in sorted(listing) if not path.endswith(HADOOP_SUFFIX)]
+            return [Location(path) for path in sorted(listing) if not path.endswith(_HADOOP_SUFFIX)]
         return [Location(self._fs.unstrip_protocol(path.rstrip("/"))) for path in sorted(without_markers(listing))]
 
-    @RETRY_POLICY.retrying
+    @RETRY_POLICY.retry
     def write(self, content: bytes | bytearray) -> None:
         with explained("write", self.url):
             if self.is_local:
                 try:
-                    with replacing(Path(self.url)) as file:
+                    with atomic_write(Path(self.url)) as file:
                         file.write(content)
                 except FileNotFoundError:
                     raise StorageError(f"Cannot write {self}: its folder has gone. Run the command again.") from None
             else:
                 self._fs.pipe_file(self.url, content)
 
-    @RETRY_POLICY.retrying
+    @RETRY_POLICY.retry
     def create(self, content: bytes) -> bool:
         """Writes the file only if it does not exist. Of any number of racing callers, one gets True."""
         with explained("write", self.url):
             try:
                 if self.is_local:
-                    with replacing(Path(self.url), exclusive=True) as file:
+                    with atomic_write(Path(self.url), exclusive=True) as file:
                         file.write(content)
                 else:
                     self._fs.pipe_file(self.url, content, mode="create")
@@ -143,17 +151,17 @@ class Location:
                 raise
         return True
 
-    @RETRY_POLICY.retrying
+    @RETRY_POLICY.retry
     def upload(self, source: Path) -> None:
         with explained("write", self.url):
             if self.is_local:
-                with source.open("rb") as original, replacing(Path(self.url)) as file:
+                with source.open("rb") as original, atomic_write(Path(self.url)) as file:
                     shutil.copyfileobj(original, file)
             else:
                 self._fs.put_file(str(source), self.url)
         self.expect_size(source.stat().st_size)
 
-    @RETRY_POLICY.retrying
+    @RETRY_POLICY.retry
     def download(self, target: Path, progress: Callable[[int, int | None], None] = lambda done, size: None) -> None:
         from fsspec.callbacks import Callback
 
@@ -162,36 +170,39 @@ class Location:
             with explained("download", self.url):
                 self._fs.get_file(self.url, str(target), callback=callback)
         except FileNotFoundError:
-            raise self._absent() from None
+            raise self._not_found() from None
 
     def broadcast_tensors(self, source: "Location", may_link: bool = False) -> None:
-        """`may_link` is for files that are never changed, which can share their room on a disk."""
+        """Copies the file at `source` here. `may_link` allows a hard link, which suits files that never change."""
         try:
             if source.is_local:
-                if not (may_link and self.is_local and linked(Path(source.url), Path(self.url))):
+                is_linked = may_link and self.is_local and try_link(Path(source.url), Path(self.url))
+                if not is_linked:
                     self.upload(Path(source.url))
             elif source._fs is self._fs:
                 self._copy_within_store(source)
             else:
                 with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
-                    source.download(copy := Path(scratch, "copy"))
+                    copy = Path(scratch, "copy")
+                    source.download(copy)
                     self.upload(copy)
         except FileNotFoundError:
-            raise source._absent() from None
+            raise source._not_found() from None
 
-    @RETRY_POLICY.retrying
+    @RETRY_POLICY.retry
     def _copy_within_store(self, source: "Location") -> None:
         with explained("write", self.url):
             self._fs.cp_file(source.url, self.url)
 
-    def _absent(self) -> StorageError:
+    def _not_found(self) -> StorageError:
         return StorageError(f"{self} does not exist. Check the address.")
 
     def expect_size(self, size: int) -> None:
-        if (found := (self.info() or {}).get("size")) != size:
+        found = (self.info() or {}).get("size")
+        if found != size:
             raise StorageError(f"{self} was written with {size} bytes and has {found}. Check the storage.")
 
-    @RETRY_POLICY.retrying
+    @RETRY_POLICY.retry
     def remove(self) -> None:
         """Deletes the file, or the folder with all that it holds. Of a link, only the link goes."""
         with suppress(FileNotFoundError), explained("delete", self.url):
@@ -204,15 +215,37 @@ class Location:
             elif os.path.lexists(self.url):
                 os.unlink(self.url)
 
-    @RETRY_POLICY.retrying
+    @RETRY_POLICY.retry
     def move(self, target: "Location") -> None:
         with explained("move", self.url):
             if self.is_local:
                 os.makedirs(target.parent.url, exist_ok=True)
                 os.rename(self.url, target.url)
                 return
-            own = self._fs._strip_protocol(self.url)
+            prefix = self._fs._strip_protocol(self.url)
             objects = self._objects()
-            for path in sorted(objects.keys() - folders_in(objects)):
-                self._fs.cp_file(path, target.url + path.removeprefix(own))
+            for path in sorted(objects.keys() - _folder_markers(objects)):
+                self._fs.cp_file(path, target.url + path.removeprefix(prefix))
         self.remove()
+
+
+def without_markers(listing: Listing) -> list[str]:
+    """Drops the folder markers: the objects by which tools make a folder appear in a store that has no folders."""
+    markers = _folder_markers(listing)
+    for path, details in listing.items():
+        # With neither content nor an extension, it marks an empty folder, or is a `.keep` that holds one open.
+        is_placeholder = details.get("size") == 0 and not posixpath.splitext(path)[1]
+        if is_placeholder or path.endswith(_HADOOP_SUFFIX):
+            markers.add(path)
+    return [path for path, details in listing.items() if details["type"] == "directory" or path not in markers]
+
+
+def _folder_markers(listing: Listing) -> set[str]:
+    """Finds what stands for a folder: `a/` as consoles write it, and an empty `a` beside `a/b` as mounts do."""
+    parents = set()
+    for path in listing:
+        parent = path.rpartition("/")[0]
+        while parent and parent not in parents:
+            parents.add(parent)
+            parent = parent.rpartition("/")[0]
+    return {path for path in listing if path.endswith("/") or (path in parents and listing[path].get("size") == 0)}

@@ -1,4 +1,4 @@
-"""JSON files with a checked shape."""
+"""Reads and writes JSON files whose fields are checked."""
 
 import hashlib
 import json
@@ -14,7 +14,22 @@ class DamagedError(InputError):
     """Stored bytes are not what was written."""
 
 
+class DamagedFileError(DamagedError):
+    """One stored file or folder is damaged. `problem` continues a sentence that starts with its location."""
+
+    def __init__(self, location: Location, problem: str, advice: str = "") -> None:
+        super().__init__(f"{location} {problem} {advice}".rstrip())
+        self.location = location
+        self.problem = problem
+        self.advice = advice
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DamagedFileError, (self.location, self.problem, self.advice)
+
+
 class Record(BaseModel):
+    """The base class of every JSON file that raytrain stores."""
+
     # Unknown keys are ignored, so that a later release can add some without a new format version.
     model_config = ConfigDict(ser_json_inf_nan="strings", defer_build=True)
 
@@ -23,19 +38,23 @@ class Record(BaseModel):
 
     @classmethod
     def read(cls, location: Location) -> Self | None:
-        """The record in that file, or None if there is no such file."""
-        if (content := location.read()) is None:
+        """Returns the record in that file, or None if there is no such file."""
+        content = location.read()
+        if content is None:
             return None
         try:
-            return cls.model_validate(cls._admit(json.loads(content), location))
+            return cls.model_validate(cls._precheck(json.loads(content), location))
         except (ValueError, TypeError, KeyError, AttributeError):
-            raise DamagedError(f"{location} is damaged. Restore it from a copy.") from None
+            raise DamagedFileError(location, "is damaged.", "Restore it from a copy.") from None
 
     @classmethod
-    def _admit(cls, values: dict[str, Any], location: Location) -> dict[str, Any]:
-        if "format" in cls.model_fields and values["format"] > (newest := cls.model_fields["format"].default):
+    def _precheck(cls, values: dict[str, Any], location: Location) -> dict[str, Any]:
+        """Checks the raw values before their fields are validated, and refuses a newer format."""
+        field = cls.model_fields.get("format")
+        if field and values["format"] > field.default:
             raise InputError(
-                f"{location} has format {values['format']}, and this raytrain reads up to {newest}. Upgrade raytrain."
+                f"{location} has format {values['format']}, and this raytrain reads up to {field.default}. "
+                "Upgrade raytrain."
             )
         return values
 
@@ -48,10 +67,10 @@ class SealedRecord(Record):
         return json.dumps({**values, "checksum": _checksum(values)}, indent=1).encode() + b"\n"
 
     @classmethod
-    def _admit(cls, values: dict[str, Any], location: Location) -> dict[str, Any]:
+    def _precheck(cls, values: dict[str, Any], location: Location) -> dict[str, Any]:
         if values.pop("checksum") != _checksum(values):
             raise ValueError("wrong checksum")
-        return super()._admit(values, location)
+        return super()._precheck(values, location)
 
 
 def _checksum(values: dict[str, Any]) -> str:

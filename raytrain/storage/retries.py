@@ -1,8 +1,7 @@
-"""Tries a remote store again, with back-off, for as long as this process has been told to."""
+"""Retries requests to a remote store that is down, with exponential back-off."""
 
 import contextlib
 import functools
-import itertools
 import random
 import threading
 import time
@@ -14,14 +13,15 @@ from raytrain.errors import OutageError, StorageError
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_FEWEST_TRIES = 4
-_SLOW_TRIES_SECONDS = 45  # Tries that each wait out a silence count for more than those that fail at once.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 4.0
+_MIN_TRIES = 4
+_SLOW_TRIES_SECONDS = 45  # Tries that each ran into a timeout are enough after this long, however few.
+_FIRST_DELAY_SECONDS = 0.2
+_MAX_DELAY_SECONDS = 4.0
 _JITTER = random.Random()  # The global generator may be a user's.
 
 
 class RetryPolicy:
-    """One for the process, since saves, reads and the journal each have their own thread."""
+    """Decides how long a failed request is retried. The threads that save, read and write the journal share one."""
 
     def __init__(self) -> None:
         self._seconds = 0.0
@@ -29,8 +29,9 @@ class RetryPolicy:
 
     @contextlib.contextmanager
     def lasting(self, seconds: float) -> Iterator[None]:
-        """It also holds for the calls that are already waiting."""
-        before, self._seconds = self._seconds, seconds
+        """Within the block an outage is waited out for this long, also by calls that are already waiting."""
+        before = self._seconds
+        self._seconds = seconds
         try:
             yield
         finally:
@@ -38,31 +39,40 @@ class RetryPolicy:
 
     @property
     def is_waiting(self) -> bool:
+        """Whether any thread is waiting out an outage."""
         return bool(self._waiting)
 
-    def retrying(self, action: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-        @functools.wraps(action)
-        def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-            thread, start, tries = threading.get_ident(), time.monotonic(), itertools.count(1)
+    def retry(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        """A decorator that calls the function again after each OutageError."""
+
+        @functools.wraps(function)
+        def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            thread = threading.get_ident()
+            start = time.monotonic()
+            tries = 0
             is_nested = thread in self._waiting
             try:
                 while True:
                     try:
-                        return action(*arguments, **options)
+                        return function(*args, **kwargs)
                     except OutageError as error:
+                        tries += 1
                         self._waiting.add(thread)
-                        self._pause(next(tries), time.monotonic() - start, error)
+                        self._back_off(tries, time.monotonic() - start, error)
             finally:
                 if not is_nested:
                     self._waiting.discard(thread)
 
-        return run
+        return wrapper
 
-    def _pause(self, tries: int, waited: float, error: OutageError) -> None:
-        if (tries >= _FEWEST_TRIES or waited >= _SLOW_TRIES_SECONDS) and waited >= self._seconds:
-            waited_for = f" It was tried for {waited:.0f} s; cluster.outage_seconds sets how long."
-            raise StorageError(f"{error}{waited_for if self._seconds else ''}") from error.__cause__
-        time.sleep(min(_FIRST_PAUSE * 2 ** min(tries - 1, 10), _LONGEST_PAUSE) * _JITTER.uniform(0.5, 1))
+    def _back_off(self, tries: int, waited: float, error: OutageError) -> None:
+        """Sleeps before the next try, or gives up with a StorageError, which no outer call retries."""
+        has_tried_enough = tries >= _MIN_TRIES or waited >= _SLOW_TRIES_SECONDS
+        if has_tried_enough and waited >= self._seconds:
+            hint = f" It was tried for {waited:.0f} s; cluster.outage_seconds sets how long." if self._seconds else ""
+            raise StorageError(f"{error}{hint}") from error.__cause__
+        delay = min(_FIRST_DELAY_SECONDS * 2 ** min(tries - 1, 10), _MAX_DELAY_SECONDS)
+        time.sleep(delay * _JITTER.uniform(0.5, 1))
 
 
 RETRY_POLICY = RetryPolicy()

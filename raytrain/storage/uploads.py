@@ -9,23 +9,23 @@ from typing import Any
 from aiobotocore.httpsession import AIOHTTPSession  # type: ignore[import-untyped]
 from botocore.exceptions import ReadTimeoutError  # type: ignore[import-untyped]
 
-_PIECE_BYTES = 1 << 18
-_COPY_PATIENCE = 4
+_CHUNK_BYTES = 1 << 18
+_COPY_TIMEOUT_FACTOR = 4
 
 
-class WatchedSession(AIOHTTPSession):  # type: ignore[misc]
-    """Gives up an upload that has not moved for as long as a read may be silent, however long it has been going."""
+class IdleTimeoutSession(AIOHTTPSession):  # type: ignore[misc]
+    """An HTTP session that gives up an upload once it has made no progress for as long as the read timeout."""
 
     async def send(self, request: Any) -> Any:
         body = request.body
         seconds = self._timeout.sock_read
         if "x-amz-copy-source" in request.headers:  # Some stores say nothing until the copy is complete.
-            request.context["read_timeout"] = seconds * _COPY_PATIENCE
+            request.context["read_timeout"] = seconds * _COPY_TIMEOUT_FACTOR
         if not hasattr(body, "read"):
             return await super().send(request)
         try:
             async with asyncio.timeout(seconds) as limit:
-                request.body = _pieces(body, limit, seconds)
+                request.body = _chunks(body, limit, seconds)
                 return await super().send(request)
         except TimeoutError:
             raise ReadTimeoutError(endpoint_url=request.url) from None
@@ -33,20 +33,20 @@ class WatchedSession(AIOHTTPSession):  # type: ignore[misc]
             request.body = body  # botocore rewinds it for another try.
 
 
-async def _pieces(body: Any, limit: asyncio.Timeout, seconds: float) -> AsyncIterator[bytes]:
-    """aiohttp asks for a piece when the last has left. A body that ends in its checksum is read asynchronously."""
+async def _chunks(body: Any, limit: asyncio.Timeout, seconds: float) -> AsyncIterator[bytes]:
+    """Yields the body in chunks, and restarts the timeout whenever aiohttp has sent one and asks for the next."""
     while True:
         limit.reschedule(asyncio.get_running_loop().time() + seconds)
-        piece = body.read(_PIECE_BYTES)
-        if inspect.isawaitable(piece):
-            piece = await piece
-        if not piece:
+        chunk = body.read(_CHUNK_BYTES)
+        if inspect.isawaitable(chunk):  # A body that ends in its checksum is read asynchronously.
+            chunk = await chunk
+        if not chunk:
             return
-        yield piece
+        yield chunk
 
 
-def shallow_socket(address: tuple[Any, ...]) -> socket.socket:
-    """The kernel would queue megabytes, and their slow departure would look like silence."""
-    made = socket.socket(*address[:3])
-    made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _PIECE_BYTES)
-    return made
+def small_buffer_socket(address: tuple[Any, ...]) -> socket.socket:
+    """Makes a socket that queues little. Megabytes that left the kernel slowly would look like a stalled upload."""
+    connection = socket.socket(*address[:3])
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _CHUNK_BYTES)
+    return connection

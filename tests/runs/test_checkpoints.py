@@ -1,5 +1,8 @@
+"""Checkpoints survive kills, damage, a full disk and a stale attempt, and those of format 1 still open."""
+
 import errno
 import json
+import pickle
 import shutil
 import threading
 from pathlib import Path
@@ -18,8 +21,8 @@ from tests.support.runs import ROOT, saved_steps, snapshot, train, warnings
 
 pytestmark = pytest.mark.usefixtures("corpus")
 SHORT = {"train.steps": 12, "checkpoint.every_steps": 4}
-FILES = ["carry", "metrics", "model", "optimizer"]
-FILES = [f"{name}.safetensors" for name in FILES] + ["state.json", "config.json", "schema.json", "manifest.json"]
+TENSOR_FILES = [f"{name}.safetensors" for name in ("carry", "metrics", "model", "optimizer")]
+FILES = [*TENSOR_FILES, "state.json", "config.json", "schema.json", "manifest.json"]
 
 
 def newest_folder():
@@ -27,6 +30,8 @@ def newest_folder():
 
 
 class KillAfterWriting:
+    """Kills the worker once it has written this file of the save at step 8."""
+
     def __init__(self, file):
         self.file = file
 
@@ -63,7 +68,12 @@ def truncate(path):
 
 @pytest.mark.parametrize(
     ("damage", "file"),
-    [*((flip_a_byte, file) for file in FILES), (truncate, FILES[2]), (truncate, FILES[-1]), (Path.unlink, FILES[3])],
+    [
+        *((flip_a_byte, file) for file in FILES),
+        (truncate, "model.safetensors"),
+        (truncate, "manifest.json"),
+        (Path.unlink, "optimizer.safetensors"),
+    ],
 )
 def test_a_damaged_checkpoint_is_passed_over_with_a_warning(damage, file):
     expected = train(SHORT).weights_sha256
@@ -72,6 +82,21 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning(damage, file):
     assert file in warnings()
     assert "Using the checkpoint at step 8" in warnings()
     assert saved_steps() == [8, 12]
+
+
+def test_damage_is_named_with_advice_only_where_no_other_checkpoint_is_used():
+    train(SHORT)
+    folder = newest_folder()
+    truncate(folder / "manifest.json")
+    assert raytrain.verify("run")["checkpoints"][0]["problem"] == "manifest.json is damaged."
+    checkpoints = RunFolder.open("run").checkpoints
+    said = []
+    checkpoints.load_latest(said.append)
+    assert said == [f"{folder}/manifest.json is damaged. Using the checkpoint at step 8 instead."]
+    with pytest.raises(raytrain.InputError) as caught:
+        checkpoints.load(checkpoints.folders()[0])
+    from_a_worker = pickle.loads(pickle.dumps(caught.value))
+    assert str(from_a_worker) == f"{folder}/manifest.json is damaged. Restore it from a copy."
 
 
 @pytest.mark.parametrize("damage", [lambda folder: truncate(folder / "model.safetensors"), shutil.rmtree])
@@ -86,7 +111,7 @@ def test_a_run_with_no_sound_checkpoint_never_starts_from_zero_unasked(damage):
 
 
 @pytest.mark.parametrize("pointer", ["", '{"folder": "checkpoints/absent", "step": 99, "epoch": 0, "batch": 0}'])
-def test_a_wrong_pointer_misleads_nothing_and_is_mended(pointer):
+def test_a_wrong_pointer_misleads_nothing_and_is_repaired(pointer):
     train(SHORT)
     Path("run/latest.json").write_text(pointer)
     assert raytrain.status("run").checkpoint_step == 12
@@ -110,7 +135,9 @@ def test_saves_follow_epochs_and_the_clock():
 
 def test_training_goes_on_during_a_save_without_changing_what_is_saved(monkeypatch):
     expected = train("run.dir=four", "train.steps=4").weights_sha256
-    moved_on, step, commit = threading.Event(), Loop.step, CheckpointWriter.commit
+    moved_on = threading.Event()
+    step = Loop.step
+    commit = CheckpointWriter.commit
 
     def step_and_tell(loop):
         step(loop)
@@ -129,14 +156,14 @@ def test_training_goes_on_during_a_save_without_changing_what_is_saved(monkeypat
 
 
 def test_a_full_disk_is_named_and_the_last_checkpoint_holds(monkeypatch):
-    original = location.replacing
+    original = location.atomic_write
 
-    def replacing(path, **options):
+    def atomic_write(path, **options):
         if "step-00000008" in str(path) and path.name == "model.safetensors":
             raise OSError(errno.ENOSPC, "No space left on device")
         return original(path, **options)
 
-    monkeypatch.setattr(location, "replacing", replacing)
+    monkeypatch.setattr(location, "atomic_write", atomic_write)
     with pytest.raises(raytrain.TrainingError, match="No space left on device. Free some space"):
         train(SHORT)
     status = raytrain.status("run")
@@ -144,7 +171,8 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_holds(monkeypatch):
 
 
 def test_an_old_attempt_that_wakes_moves_no_pointer_and_deletes_nothing(monkeypatch):
-    step, after_the_newer = Loop.step, {}
+    step = Loop.step
+    after_the_newer = {}
 
     def pause_for_a_newer_attempt(loop):
         if loop.progress.step == 6:

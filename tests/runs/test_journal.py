@@ -1,3 +1,5 @@
+"""What is written to the journal is read back once, in order."""
+
 import math
 
 from raytrain.runs.folder import RunFolder
@@ -7,12 +9,14 @@ from raytrain.storage.location import Location
 
 def test_a_reader_gets_each_entry_once_across_segments_and_attempts(anywhere):
     run = RunFolder(Location.of(anywhere))
-    reader, step = JournalReader(run), 0
+    reader = JournalReader(run)
+    step = 0
     for attempt, bursts in ((1, [3, SEGMENT_LINES - 3, 0, 2 * SEGMENT_LINES + 1]), (2, []), (3, [2])):
         (run.location / f"attempts/{attempt:04d}/attempt.json").write(b"{}")
         writer = JournalWriter(run, attempt)
         for burst in bursts:
-            steps = list(range(step, step := step + burst))
+            steps = list(range(step, step + burst))
+            step += burst
             for number in steps:
                 writer.append(Entry(kind="note", step=number, text="line\nbreaks\u2028 stay\r inside"))
             writer.flush()

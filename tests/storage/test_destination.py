@@ -1,3 +1,5 @@
+"""`--out` replaces only what raytrain wrote there."""
+
 import tempfile
 from pathlib import Path
 
@@ -16,7 +18,7 @@ def publish(folder, files, overwrite=False):
         destination.publish(Path(draft))
 
 
-def held(folder):
+def contents(folder):
     files = [file for file in folder.files() if file.name != ".raytrain"]
     return {file.url.removeprefix(f"{folder.url}/"): file.read() for file in files}
 
@@ -38,11 +40,11 @@ def test_a_folder_loses_only_the_earlier_outputs_files(anywhere):
     publish(folder, {"weights": b"1", "old/part": b"1"})
     (folder / "README.md").write(b"mine")
     publish(folder, {"weights": b"2"}, overwrite=True)
-    assert held(folder) == {"weights": b"2", "README.md": b"mine"}
+    assert contents(folder) == {"weights": b"2", "README.md": b"mine"}
     assert "old" not in folder.names()
     with pytest.raises(InputError, match=r"README\.md exists"):
         publish(folder, {"weights": b"3", "README.md": b"3"}, overwrite=True)
-    assert held(folder) == {"weights": b"2", "README.md": b"mine"}
+    assert contents(folder) == {"weights": b"2", "README.md": b"mine"}
 
 
 def test_a_file_that_appears_during_the_work_is_kept():
@@ -71,4 +73,4 @@ def test_an_overwrite_that_failed_halfway_can_be_repeated():
         publish(folder, {"weights": b"second", "code/a": b"2"}, overwrite=True)
     Path("out/code").unlink()
     publish(folder, {"weights": b"third", "code/a": b"3"}, overwrite=True)
-    assert held(folder) == {"weights": b"third", "code/a": b"3"}
+    assert contents(folder) == {"weights": b"third", "code/a": b"3"}

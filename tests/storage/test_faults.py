@@ -43,7 +43,7 @@ def test_a_save_outlasts_throttling(s3):
     assert (status.state, refusals) == ("finished", [])
     report = raytrain.verify(s3.run)
     assert report["sound"]
-    assert 10 in [each["step"] for each in report["checkpoints"]]
+    assert 10 in [checkpoint["step"] for checkpoint in report["checkpoints"]]
 
 
 def test_throttling_without_end_fails_clearly_and_the_old_pointer_holds(s3):
@@ -110,7 +110,8 @@ def test_a_short_upload_is_never_committed(s3, minio):
 def test_files_at_a_part_boundary_round_trip(bucket, extra):
     """s3fs turns to parts of 50 MiB at 100 MiB."""
     content = (bytes(range(251)) * 420_000)[: (100 << 20) + extra]
-    (target := Location(f"{bucket}/large")).write(content)
+    target = Location(f"{bucket}/large")
+    target.write(content)
     assert target.read() == content
     target.remove()
 
@@ -144,7 +145,8 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_stays_sound(workspace):
 @pytest.mark.parametrize("to_s3", [True, False])
 def test_a_run_copied_between_disk_and_s3_resumes_without_its_sources(bucket, to_s3):
     unbroken = train("run.dir=unbroken", "data.dir=own")
-    source, target = map(Location.of, ["run", f"{bucket}/run"][:: 1 if to_s3 else -1])
+    source = Location.of("run" if to_s3 else f"{bucket}/run")
+    target = Location.of(f"{bucket}/run" if to_s3 else "run")
     train(f"run.dir={source.url}", "train.steps=13")
     for file in source.files():
         (target / file.url.removeprefix(f"{source.url}/")).broadcast_tensors(file)
@@ -157,8 +159,8 @@ def test_a_run_copied_between_disk_and_s3_resumes_without_its_sources(bucket, to
 
 
 @pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(filesystems, "SILENT_SECONDS", 0.5)
+def short_timeouts(monkeypatch):
+    monkeypatch.setattr(filesystems, "IDLE_TIMEOUT_SECONDS", 0.5)
     monkeypatch.setattr(retries, "_SLOW_TRIES_SECONDS", 0)
 
 
@@ -172,27 +174,33 @@ def impatient(monkeypatch):
         ("rule", Location.names),
     ],
 )
-def test_a_request_that_is_never_answered_ends(s3, impatient, silent_at, action):
+def test_a_request_that_is_never_answered_ends(s3, short_timeouts, silent_at, action):
     setattr(s3, silent_at, s3.never_answer)
     with pytest.raises(StorageError, match="Read timeout"):
         action(Location(f"{s3.run}/file"))
 
 
-def test_an_upload_that_moves_may_outlast_the_limit_on_silence(s3, impatient, monkeypatch):
-    monkeypatch.setattr(filesystems, "SILENT_SECONDS", 2)
+def test_an_upload_that_moves_may_outlast_the_limit_on_silence(s3, short_timeouts, monkeypatch):
+    monkeypatch.setattr(filesystems, "IDLE_TIMEOUT_SECONDS", 2)
     sizes = []
 
     def slowly(request, size):
         sizes.append(size)
-        return b"".join(time.sleep(0.04) or request.rfile.read(1 << 16) for _ in range(size >> 16))
+        chunks = []
+        for _ in range(size >> 16):
+            time.sleep(0.04)
+            chunks.append(request.rfile.read(1 << 16))
+        return b"".join(chunks)
 
     s3.read_body = slowly
-    (target := Location(f"{s3.run}/file")).write(content := bytes(range(256)) * (20 << 10))
+    content = bytes(range(256)) * (20 << 10)
+    target = Location(f"{s3.run}/file")
+    target.write(content)
     assert sizes == [len(content)]
     assert target.read() == content
 
 
-def test_a_run_whose_save_is_never_answered_fails_and_says_why(s3, impatient):
+def test_a_run_whose_save_is_never_answered_fails_and_says_why(s3, short_timeouts):
     s3.before_continue = lambda request: s3.never_answer() if is_save(request, 20) else None
     with pytest.raises(raytrain.TrainingError, match=r"Cannot write .*step-00000020.*cluster.outage_seconds"):
         train(f"run.dir={s3.run}", "checkpoint.keep_every_steps=10", "cluster.outage_seconds=1")

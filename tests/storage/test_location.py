@@ -1,3 +1,5 @@
+"""Files and folders behave alike on a disk and on S3."""
+
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -5,9 +7,8 @@ import pytest
 
 import raytrain
 from raytrain.errors import StorageError
-from raytrain.storage.disk import replacing
-from raytrain.storage.location import Location
-from raytrain.storage.markers import without_markers
+from raytrain.storage.disk import atomic_write
+from raytrain.storage.location import Location, without_markers
 from tests.support.runs import train
 from tests.support.servers import free_port
 
@@ -34,7 +35,7 @@ def test_one_of_many_racing_creators_wins(anywhere):
 
 def test_a_failed_write_leaves_the_old_file():
     Path("file").write_text("old")
-    with pytest.raises(ZeroDivisionError), replacing(Path("file").absolute()) as file:
+    with pytest.raises(ZeroDivisionError), atomic_write(Path("file").absolute()) as file:
         file.write(b"half of %d" % (1 / 0))
     assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("file", "old")]
 
@@ -90,9 +91,7 @@ def test_folder_markers_are_never_listed_and_go_with_their_folder(bucket):
     assert (top / "a").files() == files
     assert (top.names(), (top / "a").names()) == (["a"], ["deep", "empty.txt", "hollow"])
     for pattern in ("a*", "a/*", "a/**", "**/*"):
-        assert sorted({file.url for each in (top / pattern).matches() for file in each.files()}) == [
-            file.url for file in files
-        ]
+        assert {file for match in (top / pattern).matches() for file in match.files()} == set(files)
     (top / "a").move(top / "b")
     assert (top.names(), (top / "b/deep/file").read(), (top / "b/deep/.keep").read()) == (["b"], b"x", b"")
     (top / "b").remove()

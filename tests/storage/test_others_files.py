@@ -11,9 +11,11 @@ from tests.support.runs import snapshot, train
 
 
 def test_eviction_spares_a_users_files_in_the_cache_folder():
-    (folder := cache_folder() / "shards").mkdir(parents=True)
+    folder = cache_folder() / "shards"
+    folder.mkdir(parents=True)
     (folder / "train-00000.arrow").write_bytes(b"mine")
-    (remote := Location.of("shard")).write(b"rows")
+    remote = Location.of("shard")
+    remote.write(b"rows")
     with ShardCache(0).holding(SimpleNamespace(sha256=hashlib.sha256(b"rows").hexdigest()), remote) as copy:
         assert copy.read_bytes() == b"rows"
     assert sorted(path.name for path in folder.iterdir()) == ["locks", "train-00000.arrow"]
