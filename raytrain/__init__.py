@@ -52,7 +52,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `raytrain status` does not wait for torch.
-_HOMES = {
+_LAZY_EXPORTS = {
     "api.checking": ("check",),
     "api.clusters": ("k8s", "submit"),
     "api.evaluating": ("evaluate",),
@@ -68,8 +68,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    name = "evaluate" if name == "eval" else name
-    for module, names in _HOMES.items():
+    if name == "eval":
+        name = "evaluate"
+    for module, names in _LAZY_EXPORTS.items():
         if name in names:
             return getattr(importlib.import_module(f"raytrain.{module}"), name)
     raise AttributeError(f"module 'raytrain' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Importing torch takes 40% less time while Python's garbage collector rests."""
+"""Pauses Python's garbage collector, which makes importing torch take 40% less time."""
 
 import contextlib
 import gc
@@ -7,12 +7,13 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    was_on = gc.isenabled()
+    """Turns the collector off for the block, and spares it a scan of all that the block has made."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
+        if was_enabled:
             if not gc.get_freeze_count():  # This moves what is new to the oldest generation, without scanning it.
                 gc.freeze()
                 gc.unfreeze()

@@ -1,9 +1,11 @@
-"""Errors whose message is the whole story: the cause and the way out. The command line shows no traceback for them."""
+"""The errors that raytrain raises. A message gives the cause and the way out, so the command shows no traceback."""
 
 from raytrain.redaction import redact
 
 
 class RaytrainError(Exception):
+    """The base class of raytrain's errors. Credentials are taken out of the message."""
+
     exit_status = 1
 
     def __init__(self, message: str) -> None:
