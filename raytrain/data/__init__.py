@@ -1,1 +1,1 @@
-"""Users' files to shards, and shards to batches."""
+"""Prepares users' files as shards, and reads shards as batches."""

@@ -1,32 +1,43 @@
-"""Chooses the rows to validate on. Rows with equal inputs stay together, or validation would score what was learnt."""
+"""Chooses the examples to validate on when `data.valid` is unset.
+
+Examples with equal inputs stay on one side, or validation would score what was learnt.
+"""
 
 from collections import Counter
-from collections.abc import Callable
 
 import numpy as np
 
+from raytrain.config.data import DataSettings
+from raytrain.data.arrays import Array
 from raytrain.data.batches.shuffle import permutation
-from raytrain.data.prepared.shards import Array
+from raytrain.data.notes import Note
 
 
-def hold_out(digests: Array, classes: Array, count: int, note: Callable[[str], None]) -> Array:
-    """Marks up to `count` rows, the first that fit, with the same share of each class. Each keeps a row to train on."""
+def hold_out(digests: Array, classes: Array, settings: DataSettings, note: Note) -> Array:
+    """Returns a mask of the rows to hold out. Rows with equal `digests` form a group, which is never divided.
+
+    It takes the first groups that fit, with the same share of each class, and leaves each class a row to train on.
+    """
+    count = settings.held_out(len(digests))
     if count <= 0:
         return np.zeros(len(digests), bool)
     _, firsts, groups, sizes = np.unique(digests, return_index=True, return_inverse=True, return_counts=True)
     totals = np.bincount(classes)
-    room = _quotas(totals, count)
+    quotas = _quotas(totals, count)
     held = np.zeros(len(sizes), bool)
-    by_group, ends = classes[np.argsort(groups)], np.cumsum(sizes)
+    by_group = classes[np.argsort(groups)]
+    ends = np.cumsum(sizes)
     for group in np.argsort(firsts):
         needed = Counter(by_group[ends[group] - sizes[group] : ends[group]].tolist()).items()
-        if all(times <= room[label] for label, times in needed):
+        if all(times <= quotas[label] for label, times in needed):
             held[group] = True
             for label, times in needed:
-                room[label] -= times
-            if not (count := count - sizes[group]):
+                quotas[label] -= times
+            count -= sizes[group]
+            if not count:
                 break
-    if not held.any() and (spare := np.flatnonzero(2 * sizes < totals[classes[firsts]])).size:
+    spare = np.flatnonzero(2 * sizes < totals[classes[firsts]])
+    if spare.size and not held.any():
         held[spare[sizes[spare].argmin()]] = True  # A few rows too many serve better than no validation.
     rows: Array = held[groups]
     if rows.any():
@@ -36,15 +47,16 @@ def hold_out(digests: Array, classes: Array, count: int, note: Callable[[str], N
     return rows
 
 
-def hold_out_at_random(digests: Array, count: int, note: Callable[[str], None]) -> Array:
-    """For rows that may be sorted."""
+def hold_out_at_random(digests: Array, settings: DataSettings, note: Note) -> Array:
+    """Like `hold_out`, in a fixed random order and without classes. It is for rows that may be sorted."""
     order = permutation(len(digests), "held out")
     held = np.zeros(len(digests), bool)
-    held[order] = hold_out(digests[order], np.zeros_like(order), count, note)
+    held[order] = hold_out(digests[order], np.zeros_like(order), settings, note)
     return held
 
 
 def _quotas(totals: Array, count: int) -> Array:
+    """How many of `count` rows each class gives, from the `totals` that the classes have."""
     exact = totals * count / totals.sum()
     quotas: Array = exact.astype(np.int64)
     # Classes with none yet come first, and then the largest remainders.

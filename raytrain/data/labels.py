@@ -1,20 +1,21 @@
-"""What a class or a category is called, and which labels are not one class. For images and tables alike."""
+"""The rules for labels that images and tables share: how one is spelt, and when it is not a class."""
 
 import json
 import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from raytrain.data.notes import Note
 from raytrain.errors import InputError
 
 NO_LABEL = "-1"
 
 
 def as_name(value: object) -> str:
-    """The same for forms that look the same, and for 3, 3.0 and "3". Empty if there is no value."""
+    """Normalises a label, so that 3, 3.0 and "3" are one name, as are texts that look the same. No value gives ''."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
@@ -32,7 +33,7 @@ def declared_classes(schema: Any, column: str) -> list[str] | None:
 
 
 def minus_one_is_a_class(names: Collection[str], where: str) -> bool:
-    """It marks a row without a label, except beside +1 alone, or on a scale that goes lower."""
+    """-1 usually marks a row without a label. It is a class only beside +1 alone, or on a scale that goes lower."""
     if set(names) == {NO_LABEL, "0", "1"}:
         raise InputError(
             f"{where} has the labels -1, 0 and 1, where -1 may be a class or mark the rows without one. "
@@ -42,10 +43,14 @@ def minus_one_is_a_class(names: Collection[str], where: str) -> bool:
 
 
 def require_single_labels(places: Mapping[str, str], setting: str) -> None:
-    """`places` has a place for each label. Commas and spaces also occur within one name, so the parts decide."""
+    """Refuses a label that looks like several. `places` says where each label first occurs.
+
+    Commas and spaces also occur within one name, so they count only if the parts occur in other labels.
+    """
     uses = Counter(part for name in places for part in set(name.split(", ")))
     for name, place in places.items():
-        words, phrases = set(re.split(r"[ +/&]+", name)), set(name.split(", "))
+        words = set(re.split(r"[ +/&]+", name))
+        phrases = set(name.split(", "))
         if (
             re.search(r"[;|]|,\S|^\[.* .*\]$", name)
             or (len(words) > 1 and all(word in places for word in words))
@@ -57,11 +62,17 @@ def require_single_labels(places: Mapping[str, str], setting: str) -> None:
             )
 
 
-def note_look_alikes(owner: str, names: Iterable[str], note: Callable[[str], None]) -> None:
-    """They stay apart, because case can matter, as it does in a set of handwritten letters."""
+def note_unlabelled(count: int, what: str, split: str, note: Note) -> None:
+    if count:
+        note(f"Left {count:,} {what} out of data.{split}: -1 marks them as without a label.")
+
+
+def note_look_alikes(owner: str, names: Iterable[str], note: Note) -> None:
+    """Points out two names that differ only in case or form. They stay apart, since handwritten a and A do."""
     seen: dict[str, str] = {}
     for name in names:
-        if (first := seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
+        first = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if first != name:
             note(
                 f"{owner} has both {first!r} and {name!r}, which count as two names. If they are one, write it one way."
             )

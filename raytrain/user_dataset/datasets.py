@@ -1,8 +1,8 @@
-"""Makes the user's Dataset for a split."""
+"""Builds the user's Dataset for a split, and finds its collate function."""
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import IterableDataset, default_collate
 
@@ -12,28 +12,35 @@ from raytrain.config.importing import call, implementation, resolve_own, wanted_
 from raytrain.config.section import SettingError
 from raytrain.rng import CPU, reseed
 
+Collate = Callable[[list[Any]], Any]
+
 
 def origins(settings: CustomDataSettings) -> dict[str, str]:
-    """For each split, the one whose Dataset it is read from. One that takes a `split` has a `valid` of its own."""
+    """Maps each split to the split whose Dataset it is read from.
+
+    An unset `valid` is held out of `train`, unless the Dataset takes a `split` argument and so has its own.
+    """
     found = {split: split for split in settings.given()}
     if "valid" not in found and settings.valid_fraction:
-        given = {**settings.args, **(settings.train if isinstance(settings.train, dict) else {})}
-        takes_split = "split" in inspect.signature(implementation(settings)).parameters and "split" not in given
-        found["valid"] = "valid" if takes_split and not isinstance(settings.train, str) else "train"
+        takes_split = "split" in inspect.signature(implementation(settings)).parameters
+        is_fixed = isinstance(settings.train, str) or "split" in {**settings.args, **settings.train}
+        found["valid"] = "valid" if takes_split and not is_fixed else "train"
     return found
 
 
 def make_dataset(settings: CustomDataSettings, split: str) -> Any:
-    """Under a fixed seed, so that one that makes or splits its data at random is the same on every worker."""
+    """Builds the Dataset under a fixed seed, so that one that is made or split at random is the same on each worker."""
     factory = implementation(settings)
-    own = supplied(getattr(settings, split), settings.kind, split)
-    leading, arguments = ((own,), {}) if isinstance(own, str) else ((), own or {})
+    given = supplied(getattr(settings, split), settings.kind, split)
     offered = wanted_by(factory, {"split": split, "train": split == "train"})
-    if leading:
+    keywords = given if isinstance(given, dict) else {}
+    positional: tuple[str, ...] = ()
+    if isinstance(given, str):  # A path goes to the first parameter, whatever that is called.
+        positional = (given,)
         offered.pop(next(iter(inspect.signature(factory).parameters), ""), None)
     reseed(CPU, "dataset")
     try:
-        dataset = call(factory, settings.kind, leading, {**offered, **settings.arguments(), **arguments})
+        dataset = call(factory, settings.kind, positional, {**offered, **settings.arguments(), **keywords})
     except OSError as error:
         raise SettingError(
             split, f"cannot be opened by {settings.kind}: {error}. Every node needs its files."
@@ -45,10 +52,8 @@ def make_dataset(settings: CustomDataSettings, split: str) -> Any:
     return dataset
 
 
-def collate_of(settings: CustomDataSettings, dataset: Any) -> Callable[[list[Any]], Any]:
-    collate: Callable[[list[Any]], Any] = (
-        resolve_own(settings.collate, "collate")
-        if settings.collate
-        else getattr(dataset, "collate_fn", None) or getattr(dataset, "collate", None) or default_collate
-    )
-    return collate
+def collate_of(settings: CustomDataSettings, dataset: Any) -> Collate:
+    """The function that `data.collate` names, or else the Dataset's own, or else torch's."""
+    if settings.collate:
+        return cast(Collate, resolve_own(settings.collate, "collate"))
+    return getattr(dataset, "collate_fn", None) or getattr(dataset, "collate", None) or default_collate

@@ -1,7 +1,7 @@
-"""From the rows of a slice to what its task is given."""
+"""Turns the prepared rows of a slice into what its task is given. For a user's Dataset, that loads the samples."""
 
 import signal
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,15 +11,17 @@ from torch.utils.data import DataLoader
 from raytrain.config.data import CustomDataSettings
 from raytrain.config.section import SettingError
 from raytrain.config.settings import Config
+from raytrain.data.arrays import Columns
 from raytrain.data.prepared.dataset import Dataset
-from raytrain.data.prepared.shards import Columns
 from raytrain.rng import CPU, reseed
-from raytrain.user_dataset.datasets import collate_of, make_dataset, origins
+from raytrain.user_dataset.datasets import Collate, collate_of, make_dataset, origins
 
 _GRACE_SECONDS = 60
 
 
 class Request(NamedTuple):
+    """A request asks a loader for one slice. Its place in the run seeds the samples."""
+
     rows: Columns
     batch: tuple[int | str, ...]
     """Names its batch among all of the run's."""
@@ -28,7 +30,7 @@ class Request(NamedTuple):
 
 
 class Loader:
-    """Prepared rows are used as they are."""
+    """A loader gives the data of each request, in order. This one passes prepared rows on as they are."""
 
     def load(self, requests: Iterable[Request]) -> Generator[Any, None, None]:
         return (request.rows for request in requests)
@@ -36,8 +38,10 @@ class Loader:
 
 @dataclass(frozen=True)
 class SampleLoader(Loader):
+    """Loads and collates the samples of a user's Dataset whose indices the rows hold, each under its own seed."""
+
     dataset: Any
-    collate: Callable[[list[Any]], Any]
+    collate: Collate
     seed: int
     processes: int
     as_images: bool
@@ -66,12 +70,14 @@ class SampleLoader(Loader):
         batch = self.collate(samples)
         if not self.as_images:
             return batch
-        images, labels = batch[:2] if isinstance(batch, tuple | list) else list(batch.values())[:2]
+        images, labels, *_ = batch if isinstance(batch, tuple | list) else batch.values()
+        # From (rows, channels, height, width) to channels last, as prepared images are.
         return {"image": images.permute(0, 2, 3, 1), "label": labels}
 
     def _in_this_process(self, request: Request) -> Any:
-        """With one thread, as a loader process has. More could round differently."""
-        if (threads := torch.get_num_threads()) == 1:
+        """Loads with one thread, as a loader process does. More could round differently."""
+        threads = torch.get_num_threads()
+        if threads == 1:
             return self[request]
         torch.set_num_threads(1)
         try:
@@ -81,25 +87,28 @@ class SampleLoader(Loader):
 
 
 def loaders_for(config: Config, prepared: Dataset, splits: Iterable[str]) -> dict[str, Loader]:
+    """A loader for each split. Splits that are read from one Dataset share it, so it is built once."""
     settings = config.data
     if not isinstance(settings, CustomDataSettings):
         return dict.fromkeys(splits, Loader())
-    own, wanted = origins(settings), list(splits)
-    try:
-        datasets = {origin: make_dataset(settings, origin) for origin in dict.fromkeys(own[split] for split in wanted)}
-        collates = {origin: collate_of(settings, dataset) for origin, dataset in datasets.items()}
-    except SettingError as error:
-        raise config.mistake(f"data.{error.key}", error.problem) from None
-    for origin, dataset in datasets.items():
-        indexed = sum(len(rows) for split, rows in prepared.splits.items() if own.get(split) == origin)
-        if len(dataset) != indexed and len(prepared.splits) >= len([each for each in own.values() if each == origin]):
+    origin_of = origins(settings)
+    wanted = {split: origin_of[split] for split in splits}
+    as_images = config.task.data_kind == "images"
+    loaders = {}
+    for origin in dict.fromkeys(wanted.values()):
+        try:
+            dataset = make_dataset(settings, origin)
+            collate = collate_of(settings, dataset)
+        except SettingError as error:
+            raise config.mistake(f"data.{error.key}", error.problem) from None
+        sharing = [split for split in origin_of if origin_of[split] == origin]
+        indexed = sum(len(rows) for split, rows in prepared.splits.items() if split in sharing)
+        # Data that was prepared for one split alone has only part of the index.
+        if len(dataset) != indexed and len(prepared.splits) >= len(sharing):
             problem = f"has {len(dataset):,} samples here, and had {indexed:,} when the run began"
             raise config.mistake(f"data.{origin}", f"{problem}. Restore its files, or use a new run.dir.")
-    as_images = config.task.data_kind == "images"
-    return {
-        split: SampleLoader(datasets[own[split]], collates[own[split]], config.run.seed, settings.loaders, as_images)
-        for split in wanted
-    }
+        loaders[origin] = SampleLoader(dataset, collate, config.run.seed, settings.loaders, as_images)
+    return {split: loaders[origin] for split, origin in wanted.items()}
 
 
 def _unchanged(batch: Any) -> Any:

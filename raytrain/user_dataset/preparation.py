@@ -1,7 +1,7 @@
 """Writes the index of a user's Dataset: each sample's number, and its class and weight where they are needed."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,11 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from raytrain.config.data import CustomDataSettings
 from raytrain.config.section import SettingError
-from raytrain.data.files.sources import Source
+from raytrain.data.arrays import Array, Columns, select_rows
+from raytrain.data.files.sources import Files
 from raytrain.data.holding_out import hold_out_at_random
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.schema import Schema
-from raytrain.data.prepared.shards import Array, Columns
 from raytrain.data.prepared.staging import Staging
 from raytrain.rng import CPU, generators_restored, reseed
 from raytrain.user_code.tracebacks import own_faults_explained
@@ -25,31 +25,35 @@ from raytrain.user_dataset.schema import DatasetSchema
 _LABEL_KEYS = ("label", "labels", "target", "y")
 
 
-def prepare_index(
-    settings: CustomDataSettings, sources: dict[str, list[Source]], staging: Staging, schema: Schema | None
-) -> Dataset:
-    own = origins(settings)
-    splits = list(sources) if schema else [split for split, origin in own.items() if origin == split]
+def prepare_index(settings: CustomDataSettings, sources: Files, staging: Staging, schema: Schema | None) -> Dataset:
+    """With a `schema`, only the splits of `sources` are indexed, and no sample is read."""
+    origin_of = origins(settings)
+    splits = list(sources) if schema else [split for split, origin in origin_of.items() if origin == split]
     with generators_restored(), own_faults_explained(settings.kind):
         datasets = {split: make_dataset(settings, split) for split in splits}
-        rows: dict[str, Columns] = {split: {"index": np.arange(len(each))} for split, each in datasets.items()}
+        rows: dict[str, Columns] = {split: {"index": np.arange(len(dataset))} for split, dataset in datasets.items()}
         if schema is None:
             train = datasets["train"]
-            holds_out = own.get("valid") == "train"
+            holds_out = origin_of.get("valid") == "train"
             labels, digests = _survey(settings, train, holds_out, staging)
             rows["train"] |= _sampling_columns(settings, train, labels)
             if holds_out:
-                rows |= _hold_out(settings, rows["train"], digests, staging)
+                held = hold_out_at_random(digests, settings, staging.note)
+                rows["valid"] = {"index": rows["train"]["index"][held]}
+                rows["train"] = select_rows(rows["train"], ~held)
             schema = _describe(settings, train, rows["train"])
     for split, columns in rows.items():
-        staging.writer(split).add(columns)
-    return staging.finish(schema, {split: {"examples": len(columns["index"])} for split, columns in rows.items()})
+        staging.add(split, columns)
+    return staging.finish(schema)
 
 
 def _survey(
     settings: CustomDataSettings, dataset: Any, holds_out: bool, staging: Staging
 ) -> tuple[Array | None, Array]:
-    """Each sample's class, and a number that equal samples share. No Dataset is run through for the latter alone."""
+    """Returns each sample's class if that is needed, and a number that equal samples share.
+
+    Only a Dataset in memory is read through for those numbers alone. Otherwise its samples count as distinct.
+    """
     labels = _attribute(dataset, "targets", "labels") if settings.labelled else None
     lacks_labels = settings.labelled and labels is None
     if not lacks_labels and not (holds_out and _is_in_memory(dataset)):
@@ -60,29 +64,38 @@ def _survey(
     digests = bytearray()
     for index in range(len(dataset)):
         sample = dataset[index]
-        found.append(_label(sample) if lacks_labels else None)
+        if lacks_labels:
+            found.append(_label(sample))
         digests += _digest(sample, index)
-    return np.array(found) if lacks_labels else labels, np.frombuffer(digests, "u8")
+    if lacks_labels:
+        labels = np.array(found)
+    return labels, np.frombuffer(digests, "u8")
 
 
 def _is_in_memory(dataset: Any) -> bool:
     if type(dataset) is ConcatDataset:
         return all(map(_is_in_memory, dataset.datasets))
-    return _is_in_memory(dataset.dataset) if type(dataset) is Subset else type(dataset) in (TensorDataset, list)
+    if type(dataset) is Subset:
+        return _is_in_memory(dataset.dataset)
+    return type(dataset) in (TensorDataset, list)
 
 
 def _digest(sample: Any, index: int) -> bytes:
-    """A sample with an object of another kind in it equals no other."""
+    """Hashes a sample's tensors, arrays and plain values. One that holds anything else equals no other sample."""
     digest = hashlib.blake2b(digest_size=8)
     for leaf in tree_leaves(sample):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
             leaf = leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
-        is_plain = isinstance(leaf, np.generic | str | bytes | int | float | None)
-        digest.update(leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf if is_plain else index).encode())
+        if isinstance(leaf, np.ndarray):
+            digest.update(leaf.tobytes())
+        else:
+            is_plain = isinstance(leaf, np.generic | str | bytes | int | float | None)
+            digest.update(repr(leaf if is_plain else index).encode())
     return digest.digest()
 
 
 def _sampling_columns(settings: CustomDataSettings, dataset: Any, labels: Array | None) -> Columns:
+    """The `label` and `weight` columns of the index, where they are needed."""
     columns: Columns = {}
     if labels is not None:
         if labels.dtype.kind not in "biu" or labels.ndim != 1 or labels.min() < 0:
@@ -92,20 +105,27 @@ def _sampling_columns(settings: CustomDataSettings, dataset: Any, labels: Array 
                 "need. If it has none, name your own task in task.kind.",
             )
         columns["label"] = labels.astype(np.int64)
-    if settings.sampling == "weighted" and (weights := _attribute(dataset, "weights", "sample_weights")) is not None:
+    weights = _attribute(dataset, "weights", "sample_weights") if settings.sampling == "weighted" else None
+    if weights is not None:
         columns["weight"] = weights.astype(np.float64)
     return columns
 
 
 def _attribute(dataset: Any, *names: str) -> Array | None:
-    """One value for each sample."""
-    if isinstance(dataset, Subset) and (values := _attribute(dataset.dataset, *names)) is not None:
-        return values.take(dataset.indices, 0)
-    found = (getattr(dataset, name, None) for name in names)
-    return next((np.asarray(each) for each in found if hasattr(each, "__len__") and len(each) == len(dataset)), None)  # type: ignore[arg-type]
+    """The first of these attributes that has one value for each sample."""
+    if isinstance(dataset, Subset):
+        inner = _attribute(dataset.dataset, *names)
+        if inner is not None:
+            return inner.take(dataset.indices, 0)
+    for name in names:
+        values = getattr(dataset, name, None)
+        if isinstance(values, Sized) and len(values) == len(dataset):
+            return np.asarray(values)
+    return None
 
 
 def _label(sample: Any) -> Any:
+    """A sample's class: its second item, or its value under a usual key. None if that is not one value."""
     if isinstance(sample, Mapping):
         label = next((sample[key] for key in _LABEL_KEYS if key in sample), None)
     else:
@@ -113,21 +133,13 @@ def _label(sample: Any) -> Any:
     return np.asarray(label).item() if np.asarray(label).ndim == 0 else None
 
 
-def _hold_out(settings: CustomDataSettings, train: Columns, digests: Array, staging: Staging) -> dict[str, Columns]:
-    held = hold_out_at_random(digests, settings.held_out(len(digests)), staging.note)
-    if not held.any():
-        return {}
-    return {"train": {name: column[~held] for name, column in train.items()}, "valid": {"index": train["index"][held]}}
-
-
 def _describe(settings: CustomDataSettings, dataset: Any, train: Columns) -> DatasetSchema:
+    """Finds the schema from one collated sample and the index of the training split."""
     reseed(CPU, "description")
     batch = collate_of(settings, dataset)([dataset[0]])
-    items = (
-        batch.items()
-        if isinstance(batch, Mapping)
-        else enumerate(batch if isinstance(batch, tuple | list) else [batch])
-    )
+    if not isinstance(batch, Mapping | tuple | list):
+        batch = [batch]
+    items = batch.items() if isinstance(batch, Mapping) else enumerate(batch)
     fields = [
         {"key": key, "dtype": str(item.dtype).removeprefix("torch."), "shape": list(item.shape[1:])}
         for key, item in items

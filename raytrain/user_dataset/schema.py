@@ -1,4 +1,4 @@
-"""What is known of a user's Dataset without running it."""
+"""The schema of a user's Dataset."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -9,6 +9,8 @@ from raytrain.data.prepared.schema import Schema
 
 @dataclass(frozen=True)
 class DatasetSchema(Schema):
+    """This is what is known of a user's Dataset without running it."""
+
     kind = "dataset"
     fields: list[dict[str, Any]]
     """The `key`, `dtype` and `shape` of each tensor in a sample."""
@@ -17,10 +19,10 @@ class DatasetSchema(Schema):
     is_weighted: bool
 
     def images(self) -> ImageSchema | None:
-        """For the built-in image tasks. The Dataset does its own normalisation."""
-        if not (self.classes and self.class_counts and self.fields and len(shape := self.fields[0]["shape"]) == 3):
+        """Describes labelled images for the built-in image tasks. The Dataset does its own normalisation."""
+        if not (self.classes and self.class_counts and self.fields) or len(self.fields[0]["shape"]) != 3:
             return None
-        channels, height, width = shape
+        channels, height, width = self.fields[0]["shape"]
         return ImageSchema(
             Shape(height, width, channels), self.classes, self.class_counts, [0.0] * channels, [1.0] * channels
         )

@@ -1,3 +1,5 @@
+"""Which rows and tokens each batch and each evaluation lane gets."""
+
 from collections import OrderedDict
 
 import numpy as np
@@ -25,6 +27,8 @@ small = st.integers(1, 7)
 
 
 class Rows:
+    """Stands in for a split, with its rows in memory."""
+
     def __init__(self, tokens):
         self.tokens = np.asarray(tokens)
 
@@ -65,7 +69,7 @@ def test_every_row_trains_once_an_epoch(count, batch_size):
 
 
 @given(st.integers(1, 500), small, st.data())
-def test_any_stretch_of_an_epoch_is_found_directly(count, block, data):
+def test_any_range_of_an_epoch_is_found_directly(count, block, data):
     whole = Shuffle(count, block, 3).rows(1, 0, count)
     assert sorted(whole) == list(range(count))
     start = data.draw(st.integers(0, count - 1))
@@ -79,7 +83,7 @@ def test_the_order_depends_on_the_seed_and_the_epoch_and_never_changes():
     assert Shuffle(1000, 8, 0).rows(0, 0, 6).tolist() == [823, 625, 717, 390, 806, 386]
 
 
-def test_a_stretch_of_a_huge_epoch_stays_within_few_blocks():
+def test_a_range_of_a_huge_epoch_stays_within_few_blocks():
     rows = Shuffle(2**33, 2**16, 0).rows(0, 2**32, 2**32 + 1000)
     assert len(set(rows)) == 1000
     assert len(set(rows >> 16)) == GROUP_BLOCKS
@@ -96,7 +100,8 @@ def test_evaluation_scores_every_token_once_without_padding(cut, length, batch_s
 
 
 def test_a_limit_on_batches_holds_for_every_kind_of_lane():
-    rows, sizes = Rows(range(1000)), LaneSizes(4, 3, max_batches=2)
+    rows = Rows(range(1000))
+    sizes = LaneSizes(4, 3, max_batches=2)
     for lanes, column, expected in (
         (stream_lanes(rows, sizes, 5, END), "targets", 40),
         (window_lanes(rows, sizes, 5, END), "targets", 40),
@@ -106,19 +111,23 @@ def test_a_limit_on_batches_holds_for_every_kind_of_lane():
 
 
 @given(st.integers(1, 900), small, small, st.data())
-def test_an_order_in_runs_is_a_permutation_whose_stretches_are_found_directly(count, block, run_blocks, data):
-    whole = Shuffle(count, block, 3, run_blocks).rows(1, 0, count)
+def test_an_order_in_sections_is_a_permutation_whose_ranges_are_found_directly(count, block, section_blocks, data):
+    whole = Shuffle(count, block, 3, section_blocks).rows(1, 0, count)
     assert sorted(whole) == list(range(count))
     start = data.draw(st.integers(0, count - 1))
     stop = data.draw(st.integers(start + 1, count))
-    assert Shuffle(count, block, 3, run_blocks).rows(1, start, stop).tolist() == whole[start:stop].tolist()
+    assert Shuffle(count, block, 3, section_blocks).rows(1, start, stop).tolist() == whole[start:stop].tolist()
 
 
 def test_a_cache_of_a_tenth_of_a_large_corpus_fetches_it_about_once_an_epoch():
-    shard, shards, window = 1 << 22, 2000, 1 << 14
-    order, cache, fetched = WindowOrder(shard * shards, window, 0), OrderedDict(), 0
-    for index in (order.starts(1, 0, order.count) // shard).tolist():
-        fetched += cache.pop(index, None) is None
+    shard_tokens = 1 << 22
+    shards = 2000
+    order = WindowOrder(shard_tokens * shards, 1 << 14, 0)
+    cache = OrderedDict()
+    fetched = 0
+    for index in (order.starts(1, 0, order.count) // shard_tokens).tolist():
+        if cache.pop(index, None) is None:
+            fetched += 1
         cache[index] = True
         if len(cache) > shards // 10:
             cache.popitem(last=False)
@@ -130,23 +139,22 @@ def test_variable_windows_follow_the_recipe_and_each_other():
     rows = [batches.read(Position(0, index), 0, 1)["inputs"][0] for index in range(batches.per_epoch)]
     lengths = np.array(list(map(len, rows)))
     assert np.concatenate(rows).tolist() == list(range(lengths.sum()))
-    assert (lengths.sum(), lengths.max(), (lengths < 52).mean()) == (
-        pytest.approx(200_000, rel=0.01),
-        80,
-        pytest.approx(0.05, abs=0.012),
-    )
+    assert lengths.sum() == pytest.approx(200_000, rel=0.01)
+    assert lengths.max() == 80
+    assert (lengths < 52).mean() == pytest.approx(0.05, abs=0.012)
     assert (lengths[lengths >= 52].mean(), lengths[lengths >= 52].std()) == pytest.approx((69.5, 5), abs=0.3)
     assert batches.rate_factor(Position(0, 5)) == lengths[5] / 70
-    assert [batches.place(Position(1, index))[1] for index in range(20)] != lengths[:20].tolist()
+    assert [batches.offset_and_window(Position(1, index))[1] for index in range(20)] != lengths[:20].tolist()
 
 
 def test_a_mix_has_its_shares_and_goes_through_each_corpus_in_passes():
     texts = [Rows(range(4001)), Rows(range(10_000, 10_041))]
     batches = MixedWindows(texts, [3, 1], 8, 4, seed=0)
     firsts = np.concatenate([batches.read(Position(0, index), 0, 8)["inputs"][:, 0] for index in range(100)])
-    large, little = firsts[firsts < 10_000], firsts[firsts >= 10_000]
+    large = firsts[firsts < 10_000]
+    little = firsts[firsts >= 10_000]
     assert (len(large), len(set(large)), len(little)) == (600, 600, 200)
-    assert all(len(set(each)) == 10 for each in little.reshape(20, 10))
+    assert all(len(set(one_pass)) == 10 for one_pass in little.reshape(20, 10))
     assert batches.read(Position(0, 7), 3, 6)["inputs"][:, 0].tolist() == firsts[59:62].tolist()
     streams = MixedStreams(ParallelStreams(Rows(range(4042)), 8, 4), texts, [3, 1])
     first, second = (streams.read(Position(0, index), 0, 8) for index in (0, 1))
@@ -162,7 +170,5 @@ def test_stretches_cross_shards_and_go_round(counts, length, data):
     ]
     split = Split(lambda shard: {"tokens": int(shard.file) + np.arange(shard.count)}, shards, keep_open=1)
     firsts = np.array(data.draw(st.lists(st.integers(0, len(split) - 1), min_size=1, max_size=3)))
-    assert (
-        split.stretches(firsts, length)["tokens"].tolist()
-        == ((firsts[:, None] + np.arange(length)) % len(split)).tolist()
-    )
+    expected = (firsts[:, None] + np.arange(length)) % len(split)
+    assert split.stretches(firsts, length)["tokens"].tolist() == expected.tolist()

@@ -26,13 +26,14 @@ from hypothesis import strategies as st
 
 import raytrain
 from raytrain.config.data import TokenSettings
-from raytrain.data.files import decoding as text_module
+from raytrain.data.files.decoding import PIECE_CHARACTERS, lines_of
 from raytrain.data.files.sources import find_sources
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.shards import Digest
 from raytrain.data.text import work
-from raytrain.data.text.parts import whole
+from raytrain.data.text.parts import whole_file
 from raytrain.data.text.tokenizers.byte import ByteTokenizer
+from raytrain.storage.compression import zstd
 from raytrain.storage.location import Location
 from tests.support.pretrained import write_tokenizer
 from tests.support.ranks import require_same_bits
@@ -48,12 +49,14 @@ def decoded(summary, chosen=slice(None)):
 
 
 def as_csv(separator, header=("id", "text")):
-    csv.writer(file := io.StringIO(), delimiter=separator).writerows([header, *enumerate(DOCUMENTS)])
+    file = io.StringIO()
+    csv.writer(file, delimiter=separator).writerows([header, *enumerate(DOCUMENTS)])
     return file.getvalue()
 
 
 def as_arrow(write):
-    write(pa.table({"n": [1, 2, 3], "story": DOCUMENTS}), sink := pa.BufferOutputStream())
+    sink = pa.BufferOutputStream()
+    write(pa.table({"n": [1, 2, 3], "story": DOCUMENTS}), sink)
     return sink.getvalue().to_pybytes()
 
 
@@ -68,17 +71,14 @@ def prose(words, seed=0):
     return " ".join(generator.choices(parts, k=words)) + "\n"
 
 
+SPACED_OUT = "\n \n" + LINES.replace("\n", "\n\n").replace("\\n", "\\r\\n")
 SAVED = {
     "a.jsonl.gz": gzip.compress(LINES[:30].encode()) + gzip.compress(LINES[30:].encode()),
-    "a.jsonl.zst": pa.compress(LINES[:30].encode(), "zstd", asbytes=True)
-    + pa.compress(LINES[30:].encode(), "zstd", asbytes=True),
+    "a.jsonl.zst": zstd.compress(LINES[:30].encode()) + zstd.compress(LINES[30:].encode()),
     "a.ndjson.bz2": bz2.compress(LINES.encode()),
     "A b é.JSONL.XZ": lzma.compress(LINES.encode()),
     "Perl::Doc [1].jsonl": LINES,
-    "windows.jsonl": ("\n \n" + LINES.replace("\n", "\n\n").replace("\\n", "\\r\\n"))
-    .replace("\n", "\r\n")
-    .rstrip()
-    .encode("utf-8-sig"),
+    "windows.jsonl": SPACED_OUT.replace("\n", "\r\n").rstrip().encode("utf-8-sig"),
     "array.json": json.dumps([{"Text": text} for text in DOCUMENTS], indent=1),
     "a.csv": as_csv(",").encode("utf-8-sig"),
     "excel.csv": "sep=;\n" + as_csv(";", ("ID", " TEXT ")),
@@ -96,15 +96,16 @@ def test_the_same_documents_have_one_fingerprint_however_they_are_saved(name):
 
 
 def test_a_hubs_folder_gives_each_split_its_own_files():
-    for name, content in {
+    files = {
         "train-0.jsonl": LINES,
         "test-0.jsonl": '{"text": "held"}',
         "README.md": "Notes",
         ".ipynb_checkpoints": "x",
-    }.items():
-        Path("hub").mkdir(exist_ok=True)
+    }
+    Path("hub").mkdir()
+    for name, content in files.items():
         Path("hub", name).write_text(content)
-    assert [each["documents"] for each in prepare("hub", test="hub")["splits"].values()] == [3, 1]
+    assert [split["documents"] for split in prepare("hub", test="hub")["splits"].values()] == [3, 1]
 
 
 @pytest.mark.parametrize("tokenizer", ["word", "char", "byte", "bpe", "made/tokenizer.json", "made"])
@@ -121,11 +122,8 @@ def test_every_document_ends_with_an_end_token_and_empty_ones_are_counted(tokeni
 
 
 def test_a_word_vocabulary_is_limited_and_its_unknown_rate_reported():
-    text = "a a a a b b b c c d\n"
-    assert (
-        decoded(summary := prepare("a.txt", text, tokenizer="word", vocabulary_size=4))
-        == "a a a a b b b <unk> <unk> <unk>\n"
-    )
+    summary = prepare("a.txt", "a a a a b b b c c d\n", tokenizer="word", vocabulary_size=4)
+    assert decoded(summary) == "a a a a b b b <unk> <unk> <unk>\n"
     assert summary["unknown_rate"] == {"train": 3 / 11}
     assert decoded(prepare("a.txt", tokenizer="word", min_count=2)) == "a a a a b b b c c <unk>\n"
 
@@ -162,20 +160,21 @@ def test_the_fingerprint_does_not_depend_on_the_parts(name, settings):
 
 @given(st.binary(max_size=60), st.integers(0, 60))
 def test_a_digest_is_put_together_from_its_parts(content, cut):
-    assert Digest.joined(Digest.of(memoryview(part)) for part in (content[:cut], content[cut:])) == Digest.of(
-        memoryview(content)
-    )
+    parts = [Digest.of(memoryview(part)) for part in (content[:cut], content[cut:])]
+    assert Digest.joined(parts) == Digest.of(memoryview(content))
     assert Digest.of(memoryview(b"\0" + content)) != Digest.of(memoryview(content))
 
 
 def test_an_interrupted_job_continues_from_its_finished_parts(anywhere, monkeypatch, capsys):
-    expected, rows, calls = prepare("a.txt", prose(3000))["fingerprint"], work._Encoder.rows, []
+    expected = prepare("a.txt", prose(3000))["fingerprint"]
+    rows = work._Encoder.rows
+    calls = []
 
-    def interrupted(encoder, stretch):
-        calls.append(stretch.segment.start)
+    def interrupted(encoder, chunk):
+        calls.append(chunk.segment.start)
         if len(calls) == 4:
             raise KeyboardInterrupt
-        return rows(encoder, stretch)
+        return rows(encoder, chunk)
 
     monkeypatch.setattr(work._Encoder, "rows", interrupted)
     with pytest.raises(KeyboardInterrupt):
@@ -189,18 +188,18 @@ def test_an_interrupted_job_continues_from_its_finished_parts(anywhere, monkeypa
 def test_a_finished_part_is_not_used_for_another_reading_of_its_file():
     Path("a.csv").write_text("title,body\nshort,long text\n")
     settings = TokenSettings(train=["a.csv"], tokenizer="byte")
-    stretch = whole(find_sources(settings.sources())["train"][0], settings)
+    chunk = whole_file(find_sources(settings.sources())["train"][0], settings)
 
     def encoded(column, indexed=False):
-        part = [replace(stretch, column=column)]
-        return work.encode_part(work.Work(part, settings, Location.of("work"), ByteTokenizer().to_bytes(), indexed))
+        part = [replace(chunk, column=column)]
+        return work.encode_part(work.PartTask(part, settings, Location.of("work"), ByteTokenizer().to_bytes(), indexed))
 
     assert [encoded(column).shards[0].count for column in ("title", "body")] == [6, 10]
     assert encoded("body").reused
     assert encoded("body", indexed=True).index
 
 
-def test_jobs_that_prepare_one_folder_at_once_leave_it_sound(anywhere):
+def test_jobs_that_prepare_one_folder_at_once_leave_it_intact(anywhere):
     expected = decoded(prepare("a.txt", prose(3000)))
     with ThreadPoolExecutor(3) as pool:
         summaries = list(
@@ -247,20 +246,30 @@ def test_bad_input_is_explained_and_nothing_is_written(name, content, settings, 
 
 def test_bad_records_are_counted_when_skipped():
     summary = prepare("a.jsonl", BAD, bad_records="skip")
-    assert (summary["skipped"], summary["fingerprint"]) == (
-        {"bad_records": 6},
-        prepare("b.jsonl", LINES)["fingerprint"],
-    )
+    assert summary["skipped"] == {"bad_records": 6}
+    assert summary["fingerprint"] == prepare("b.jsonl", LINES)["fingerprint"]
+
+
+def test_a_tokenizers_error_names_the_file_once_whatever_the_file_is_called():
+    with pytest.raises(raytrain.InputError, match="^word: A word is over"):
+        prepare("word", "x" * 3_000_000, tokenizer="word")
+
+
+def test_an_end_token_that_the_tokenizer_lacks_is_named():
+    write_tokenizer("made", prose(200))
+    with pytest.raises(raytrain.InputError, match="data.end_token cannot be '<stop>': made has no such token"):
+        prepare("a.txt", "text", tokenizer="made", end_token="<stop>")
 
 
 def test_a_record_past_the_limit_is_refused_before_it_is_read_whole():
-    endless = iter(lambda: "x" * text_module.PIECE_CHARACTERS, None)
+    endless = iter(lambda: "x" * PIECE_CHARACTERS, None)
     with pytest.raises(raytrain.InputError, match="line 1: a record is over 67,108,864 characters"):
-        next(text_module.lines_of(endless, "line {}".format))
+        next(lines_of(endless, "line {}".format))
 
 
-def test_the_odd_files_get_the_setting_that_mends_them():
-    questions, verse = str(shared_data("odd/gsm8k_test.jsonl")), str(shared_data("odd/ru_ruslan_i_lyudmila.cp1251.txt"))
+def test_the_odd_files_get_the_setting_that_fixes_them():
+    questions = str(shared_data("odd/gsm8k_test.jsonl"))
+    verse = str(shared_data("odd/ru_ruslan_i_lyudmila.cp1251.txt"))
     with pytest.raises(raytrain.InputError, match=r'data.template="\{question\}\\n\{answer\}"'):
         prepare(questions)
     assert prepare(questions, template="{question}\\n{answer}")["splits"]["train"]["documents"] == 1319
@@ -288,11 +297,10 @@ def test_a_limited_loss_is_the_mean_over_its_tokens_and_keeps_the_same_bits():
     )
     reader = raytrain.load_language_model("run", "latest")
     ids = torch.tensor([reader.tokenizer.end, *reader.tokenizer.encode(Path("valid.txt").read_text())])
-    losses = torch.cat([-reader.model(each[None])[0].log_softmax(1) for each in ids[:-1].split(6)])[range(155), ids[1:]]
-    assert (status.metrics["valid/count"], status.metrics["valid/loss"]) == (
-        62,
-        pytest.approx(losses.view(31, 5)[:, 3:].mean().item()),
-    )
+    log_probabilities = torch.cat([reader.model(window[None])[0].log_softmax(1) for window in ids[:-1].split(6)])
+    losses = -log_probabilities[range(155), ids[1:]]
+    assert status.metrics["valid/count"] == 62
+    assert status.metrics["valid/loss"] == pytest.approx(losses.view(31, 5)[:, 3:].mean().item())
 
 
 @pytest.mark.usefixtures("corpus")
@@ -307,6 +315,8 @@ def test_a_download_is_cached_fetched_again_when_it_changes_and_can_be_pinned(wo
     fetched = []
 
     class Handler(http.server.SimpleHTTPRequestHandler):
+        """Serves files, and records each download."""
+
         def do_GET(self):
             fetched.append(self.path)
             super().do_GET()
@@ -315,11 +325,9 @@ def test_a_download_is_cached_fetched_again_when_it_changes_and_can_be_pinned(wo
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=workspace)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}/a.txt"
-        assert (decoded(prepare(address)), decoded(prepare(address, tokenizer="word")), len(fetched)) == (
-            "old\n<eos>",
-            "old\n",
-            1,
-        )
+        assert decoded(prepare(address)) == "old\n<eos>"
+        assert decoded(prepare(address, tokenizer="word")) == "old\n"
+        assert len(fetched) == 1
         assert "Downloading http" in capsys.readouterr().err
         Path("a.txt").write_text("newer\n")
         assert decoded(prepare(address)) == "newer\n<eos>"

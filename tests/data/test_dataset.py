@@ -1,3 +1,5 @@
+"""Reading prepared shards, from a disk or through the node's cache."""
+
 import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +12,7 @@ import raytrain
 from raytrain.data.prepared.cache import ShardCache
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.manifest import Shard
-from raytrain.data.prepared.shards import map_shard
-from raytrain.data.prepared.split import Split
+from raytrain.data.prepared.split import Split, map_shard
 from raytrain.storage.location import Location
 from tests.support.runs import LSTM
 
@@ -45,7 +46,8 @@ def test_remote_shards_read_like_local_ones_through_a_cache_smaller_than_the_dat
 
 def test_a_copy_that_is_in_use_costs_the_newer_ones_nothing():
     def holding(name):
-        Path(name).write_bytes(content := name.encode() * 100)
+        content = name.encode() * 100
+        Path(name).write_bytes(content)
         shard = Shard(file=name, count=1, size=100, sha256=hashlib.sha256(content).hexdigest())
         return ShardCache(250).holding(shard, Location.of(name))
 
@@ -58,7 +60,8 @@ def test_a_copy_that_is_in_use_costs_the_newer_ones_nothing():
 
     with holding("a") as oldest:
         os.utime(oldest, (1, 1))
-        use("b"), use("c")
+        use("b")
+        use("c")
         assert cached() == ["a", "b", "c"]
     assert cached() == ["b", "c"]
 
@@ -79,25 +82,32 @@ def test_a_damaged_shard_is_named(anywhere):
 
 
 def test_positions_past_two_to_the_31_find_their_shard():
-    class Numbered:
-        def map(self, shard):
-            return {"shard": np.broadcast_to(int(shard.file), shard.count)}
+    def numbered(shard):
+        return {"shard": np.broadcast_to(int(shard.file), shard.count)}
 
-    split = Split(Numbered().map, [Shard(file=str(index), count=2**30, size=0, sha256="") for index in range(5)])
+    split = Split(numbered, [Shard(file=str(index), count=2**30, size=0, sha256="") for index in range(5)])
     assert split.take(np.array([2**31 - 1, 2**31, 2**32 + 5]))["shard"].tolist() == [1, 2, 4]
 
 
 def test_workers_share_the_cache_fetch_only_what_they_read_and_clear_what_a_killed_one_left(bucket, monkeypatch):
-    download, fetched = Location.download, []
-    monkeypatch.setattr(Location, "download", lambda *arguments: (fetched.append(arguments[0]), download(*arguments)))
+    download = Location.download
+    fetched = []
+
+    def recorded(location, *arguments):
+        fetched.append(location)
+        download(location, *arguments)
+
+    def first_tokens(dataset):
+        return dataset.splits["train"].take(np.arange(150))["tokens"].tolist()
+
+    monkeypatch.setattr(Location, "download", recorded)
     first, second = (prepared(bucket, cache_gb=4000 / 2**30) for _ in range(2))
-    (cache := Path(os.environ["RAYTRAIN_CACHE_DIR"], "shards")).mkdir(parents=True)
+    cache = Path(os.environ["RAYTRAIN_CACHE_DIR"], "shards")
+    cache.mkdir(parents=True)
     for name in (first.manifest.splits["train"].shards[0].sha256, "0" * 64):
         (cache / f"{name}.partial").write_bytes(bytes(3900))
     with ThreadPoolExecutor(2) as pool:
-        rows = list(
-            pool.map(lambda each: each.splits["train"].take(np.arange(150))["tokens"].tolist(), (first, second))
-        )
+        rows = list(pool.map(first_tokens, (first, second)))
     assert rows == [tokens(prepared("prepared"))[:150]] * 2
     assert len(fetched) == len(set(fetched)) == 2
     assert not list(cache.glob("*.partial"))

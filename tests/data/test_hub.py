@@ -1,3 +1,5 @@
+"""Telling a file that a Hugging Face model lacks from one that cannot be fetched."""
+
 import http.server
 import json
 import os
@@ -40,7 +42,8 @@ def test_offline_a_cached_model_trains_and_a_file_that_was_never_asked_for_is_an
 
 
 def test_offline_a_file_is_absent_if_the_hub_has_said_so(cached):
-    (absent := cached / ".no_exist" / COMMIT).mkdir(parents=True)
+    absent = cached / ".no_exist" / COMMIT
+    absent.mkdir(parents=True)
     (absent / "tokenizer.json").touch()
     assert model_file("someone/tiny", "tokenizer.json") is None
 

@@ -1,3 +1,5 @@
+"""Preparing images: formats, classes, colours, and what is refused."""
+
 import gzip
 import io
 import json
@@ -40,7 +42,10 @@ def contents(summary, split="train"):
 
 
 def encoded(image, form="PNG", **options):
-    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(buffer := io.BytesIO(), form, **options)
+    if isinstance(image, np.ndarray):
+        image = Image.fromarray(image)
+    buffer = io.BytesIO()
+    image.save(buffer, form, **options)
     return buffer.getvalue()
 
 
@@ -53,8 +58,8 @@ def put(name, content):
 def folders(root="my photos"):
     for index, label in enumerate(LABELS):
         put(f"{root}/{NAMES[label]}/é {index}.PNG", encoded(PIXELS[index]))
-    for litter in (".DS_Store", "ant/Thumbs.db", "ant/._é 0.PNG", ".ipynb_checkpoints/a.png", "README.txt"):
-        put(f"{root}/{litter}", "litter")
+    for ignored in (".DS_Store", "ant/Thumbs.db", "ant/._é 0.PNG", ".ipynb_checkpoints/a.png", "README.txt"):
+        put(f"{root}/{ignored}", "ignored")
     return root
 
 
@@ -65,20 +70,24 @@ def listing(header="path,label\n", row="{0}/é {1}.PNG,{0}\n", encoding="utf-8")
 
 def parquet(names=NAMES, name="train.parquet"):
     features = json.dumps({"info": {"features": {"label": {"names": names, "_type": "ClassLabel"}}}})
-    columns = {"img": [{"bytes": encoded(each), "path": None} for each in PIXELS]}
+    columns = {"img": [{"bytes": encoded(image), "path": None} for image in PIXELS]}
     columns["label"] = [names.index(NAMES[label]) for label in LABELS]
     pq.write_table(pa.table(columns, metadata={"huggingface": features}), name)
     return name
 
 
 def cifar(hundred=False, packed=True):
+    coarse_label = b"\x09" if hundred else b""
     records = [
-        bytes([9] * hundred + [label]) + image.transpose(2, 0, 1).tobytes()
+        coarse_label + bytes([label]) + image.transpose(2, 0, 1).tobytes()
         for image, label in zip(PIXELS, LABELS, strict=True)
     ]
-    files = {"data_batch_1.bin": records[:2], "data_batch_2.bin": records[2:], "test_batch.bin": records[:1]}
-    for name, own in ({"train.bin": records, "test.bin": records[:1]} if hundred else files).items():
-        put(f"cifar/{name}", b"".join(own))
+    if hundred:
+        files = {"train.bin": records, "test.bin": records[:1]}
+    else:
+        files = {"data_batch_1.bin": records[:2], "data_batch_2.bin": records[2:], "test_batch.bin": records[:1]}
+    for name, batch in files.items():
+        put(f"cifar/{name}", b"".join(batch))
     put(f"cifar/{'fine_label_names.txt' if hundred else 'batches.meta.txt'}", "\n".join(NAMES) + "\n\n")
     with tarfile.open("cifar.tar.gz", "w:gz") as archive:
         archive.add("cifar")
@@ -121,7 +130,7 @@ FORMATS = {
 def test_every_format_gives_the_same_data(write):
     summary = prepare(write())
     assert sorted(contents(summary)) == sorted(
-        (NAMES[label], each.tobytes()) for each, label in zip(PIXELS, LABELS, strict=True)
+        (NAMES[label], image.tobytes()) for image, label in zip(PIXELS, LABELS, strict=True)
     )
     assert summary["fingerprint"] == prepare(npz(images=PIXELS[::-1], labels=NAMED[::-1]), dir="other")["fingerprint"]
     manifest = json.loads(Path(summary["dir"], "manifest.json").read_text())["summary"]
@@ -169,7 +178,8 @@ def test_sorted_input_is_mixed_across_shards_and_held_out_evenly():
     labels = np.repeat([0, 1, 2, 3], [600, 300, 99, 1])
     pixels = np.random.default_rng(0).integers(0, 256, (1000, 4, 4), dtype=np.uint8)
     summary = prepare(npz(x=pixels, y=labels), valid_fraction=0.1, shard_mb=2000 / 2**20)
-    train, valid = contents(summary), contents(summary, "valid")
+    train = contents(summary)
+    valid = contents(summary, "valid")
     assert Counter(name for name, _ in valid) == {"0": 60, "1": 30, "2": 10}
     assert len(set(train + valid)) == 1000
     assert all({"0", "1", "2"} <= {name for name, _ in train[start : start + 100]} for start in range(0, 900, 100))
@@ -199,7 +209,8 @@ def test_every_mode_gets_the_right_colour(content, colour):
 
 @pytest.mark.parametrize("form", ["PNG", "TIFF", "WEBP"])
 def test_a_photo_taken_sideways_is_turned_upright(form):
-    upright, exif = PIXELS[0, :, :20], Image.Exif()
+    upright = PIXELS[0, :, :20]
+    exif = Image.Exif()
     exif[0x0112] = 6
     content = encoded(np.rot90(upright), form, exif=exif, lossless=True)
     assert measure(content, "photo")[0] == (32, 20, 3)
@@ -235,6 +246,34 @@ def tree(*places):
     return "all"
 
 
+def class_folders_per_split():
+    folders("all/train")
+    folders("all/test")
+    return "all"
+
+
+def split_folders_by_name():
+    tree("train2017", "test2017")
+    return ["all/train2017", "all/test2017"]
+
+
+def folders_with_a_cut_image():
+    root = folders()
+    cut(f"{root}/bee/é 2.PNG")
+    return root
+
+
+def folders_with_a_loose_image():
+    root = folders()
+    put(f"{root}/loose.png", "")
+    return root
+
+
+def folder_with_a_huge_image():
+    put("a/huge.pgm", b"P5 13000 13000 255\n")
+    return "a"
+
+
 def frames(images):
     for index, image in enumerate(images):
         put(f"frames/{NAMES[LABELS[index]]}/{index}.tif", encoded(image, "TIFF"))
@@ -257,9 +296,7 @@ REFUSALS = {
     "holds the splits test, not": lambda: tree("ant", "bee", "test"),
     "holds the splits seg_train, not": lambda: tree("seg_train/ant", "seg_train/bee", "seg_pred"),
     "holds the splits train and val, not": lambda: tree("ant/train", "ant/val", "bee/train"),
-    "holds the splits test2017 and train2017": lambda: (
-        tree("train2017", "test2017") and ["all/train2017", "all/test2017"]
-    ),
+    "holds the splits test2017 and train2017": split_folders_by_name,
     "'ant;indoor' looks like several labels": lambda: listing(row="{0}/é {1}.PNG,{0};indoor\n"),
     "labels.CSV:2: there is no image 'ant/0'": lambda: listing("path,label\nant/0,ant\n"),
     "labels.CSV:1: there is no image 'ant/0'": lambda: listing("ant/0,ant\n"),
@@ -269,9 +306,9 @@ REFUSALS = {
     "8 bits would flatten": lambda: frames(NARROW * (np.arange(1024).reshape(32, 32) > 0)),
     "1.tif has values that 8 bits would lose": lambda: frames([GREY[0], NARROW[1]]),
     "1.png has values that 8 bits would lose": lambda: colour_of_16_bits(PIXELS[0].astype(int) + 51_200),
-    "Cannot read the image my photos/bee/é 2.PNG": lambda: cut(f"{folders()}/bee/é 2.PNG") and "my photos",
-    "my photos/loose.png is beside the class folders": lambda: put(f"{folders()}/loose.png", "") and "my photos",
-    "holds the splits test and train, not classes": lambda: folders("all/train") and folders("all/test") and "all",
+    "Cannot read the image my photos/bee/é 2.PNG": folders_with_a_cut_image,
+    "my photos/loose.png is beside the class folders": folders_with_a_loose_image,
+    "holds the splits test and train, not classes": class_folders_per_split,
     "labels.CSV:2: there is no image 'gone/0.png'": lambda: listing(row="gone/{1}.png,{0}\n"),
     "labels.CSV:2 does not have one label": lambda: listing(row="{0}/é {1}.PNG,\n"),
     "Set data.label_column to one of: path, a, b": lambda: listing("path,a,b\n", "{0}/é {1}.PNG,{0},{1}\n"),
@@ -286,13 +323,14 @@ REFUSALS = {
     "6 images and 2 labels": lambda: npz(x=PIXELS, y=[0, 1]),
     "data.train has no images": lambda: npz(x=PIXELS[:0], y=[]),
     "names notes.txt, which is not images": lambda: put("notes.txt", "text"),
-    "has over 150,000,000 pixels": lambda: put("a/huge.pgm", b"P5 13000 13000 255\n") and "a",
+    "has over 150,000,000 pixels": folder_with_a_huge_image,
 }
 
 
 @pytest.mark.parametrize("message", REFUSALS)
 def test_bad_input_is_named_and_nothing_is_written(message):
-    source, before = REFUSALS[message](), snapshot()
+    source = REFUSALS[message]()
+    before = snapshot()
     with pytest.raises(raytrain.InputError, match=message):
         prepare(source)
     assert snapshot() == before
@@ -390,9 +428,9 @@ def test_wide_16_bit_colour_is_read():
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_only_the_orientation_in_exif_matters(orientation):
-    sound = Image.Exif()
-    sound[0x0112] = orientation
-    expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(encoded(PIXELS[0, :20], exif=sound)))))
+    valid_exif = Image.Exif()
+    valid_exif[0x0112] = orientation
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(encoded(PIXELS[0, :20], exif=valid_exif)))))
     # The second tag is the horizontal resolution, as text.
     odd = b"Exif\0\0II*\0" + struct.pack("<IHHHIIHHI4sI", 8, 2, 0x0112, 3, 1, orientation, 0x011A, 2, 3, b"72", 0)
     content = encoded(PIXELS[0, :20], exif=odd)

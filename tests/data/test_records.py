@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raytrain
-from raytrain.data.files import decoding as text
+from raytrain.data.files.decoding import MAX_RECORD_CHARACTERS
 from raytrain.data.files.records import separated
 from raytrain.storage.compression import zstd
 from tests.support.texts import documents, json_lines, prepare
@@ -20,7 +20,8 @@ SPEECH = ["Rain fell.", '"Come inside.', "The door shut, slowly.", 'It is late."
 
 
 def written(rows, **dialect):
-    csv.writer(file := io.StringIO(), **dialect).writerows(rows)
+    file = io.StringIO()
+    csv.writer(file, **dialect).writerows(rows)
     return file.getvalue()
 
 
@@ -69,7 +70,7 @@ def test_a_usual_name_does_not_make_a_column_the_text(name, content):
 @pytest.mark.parametrize("header", [[], ["text"], ["Sentence"], ["review_text"]])
 def test_a_single_column_keeps_its_first_row(header):
     texts = ["It rains, again.", "  two long\nlines", "one more", "and another", "text"]
-    summary = prepare("a.csv", written([each] for each in [*header, *texts, ""]))
+    summary = prepare("a.csv", written([text] for text in [*header, *texts, ""]))
     assert documents(summary) == texts
     assert summary["skipped"] == {"empty_documents": 1}
 
@@ -95,7 +96,7 @@ def test_a_row_of_numbers_is_not_taken_for_a_tables_header(content):
 @pytest.mark.parametrize("separator", "\t|")
 @pytest.mark.parametrize("texts", [SPEECH, SPEECH[:4], ["Plain."] * 80 + SPEECH[:4], ['"Yes," she said.', '"No."']])
 def test_a_file_without_quoting_keeps_its_rows_and_its_quotes(name, separator, texts):
-    rows = [("speaker", "sentence", "votes"), *(("s", each, "2") for each in texts)]
+    rows = [("speaker", "sentence", "votes"), *(("s", text, "2") for text in texts)]
     assert documents(prepare(name, "".join(separator.join(row) + "\n" for row in rows))) == texts
 
 
@@ -106,7 +107,7 @@ def test_a_tsv_with_quoting_is_unquoted(quoting, texts):
     assert documents(prepare("a.tsv", content)) == texts
 
 
-def test_a_tsv_that_is_sound_both_ways_is_asked_about():
+def test_a_tsv_that_is_valid_both_ways_is_asked_about():
     with pytest.raises(raytrain.InputError, match="3 rows if its quotes are text, and 2 if"):
         prepare("a.tsv", 'text\n"Come in.\nNow."\n')
 
@@ -161,7 +162,7 @@ def test_a_mark_that_contradicts_the_encoding_is_refused():
 
 def test_a_row_of_endless_short_lines_is_refused_at_the_limit(monkeypatch):
     monkeypatch.setattr(separated, "MAX_RECORD_CHARACTERS", 1000)
-    with pytest.raises(raytrain.InputError, match=f"a.csv:2: a record is over {text.MAX_RECORD_CHARACTERS:,}"):
+    with pytest.raises(raytrain.InputError, match=f"a.csv:2: a record is over {MAX_RECORD_CHARACTERS:,}"):
         prepare("a.csv", "id,text\n" + '"a\n",' * 1000, bad_records="skip")
 
 

@@ -30,6 +30,7 @@ def prepare(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_format_1(kind):
     folder = ROOT / "tests/fixtures/format-1/prepared" / prepare(kind)["fingerprint"]
-    split, expected = Dataset.open(Location.of(folder)).splits["train"], KINDS[kind][1]
+    split = Dataset.open(Location.of(folder)).splits["train"]
+    _, expected = KINDS[kind]
     rows = split.take(np.arange(len(split)))
     assert {name: rows[name].tolist() for name in expected} == expected

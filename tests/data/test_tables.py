@@ -1,3 +1,5 @@
+"""Preparing tables: the types of columns, labels, and what is refused."""
+
 import datetime
 import json
 import unicodedata
@@ -32,7 +34,7 @@ def tensors(summary, split="train"):
 def test_columns_become_tensors_of_their_kind():
     summary = prepare("t.csv", CSV, columns={"x": ["age", "size"], "town": "town", "flag": "ill"}, label_column="town")
     found = tensors(summary)
-    assert {name: (each.dtype.name, each.tolist()) for name, each in found.items()} == {
+    assert {name: (tensor.dtype.name, tensor.tolist()) for name, tensor in found.items()} == {
         "x": ("float32", [[31, 1.5], [4, 0.25], [57, -2]]),
         "town": ("int64", [1, 0, 1]),
         "flag": ("bool", [True, False, True]),
@@ -79,7 +81,8 @@ def test_held_out_rows_come_from_all_over_a_sorted_file():
     summary = prepare("t.csv", "n\n" + "\n".join(map(str, range(5000))), valid_fraction=0.1)
     train, valid = (tensors(summary, split)["n"] for split in ("train", "valid"))
     assert sorted([*train, *valid]) == list(range(5000))
-    assert (len(valid), abs(valid.mean() - 2500) < 200) == (500, True)
+    assert len(valid) == 500
+    assert abs(valid.mean() - 2500) < 200
 
 
 def test_a_no_break_space_in_a_name_is_a_space():
@@ -182,7 +185,7 @@ def test_dates_become_seconds_in_every_format():
 
 def test_a_column_that_starts_empty_is_what_its_later_rows_hold():
     summary = prepare("t.csv", "n,town,pair\n" + "1,,\n" * 5000 + '2,Bath,"[1, 2]"\n', missing="nan")
-    assert [each[-1].tolist() for each in tensors(summary).values()] == [2, 1, [1, 2]]
+    assert [tensor[-1].tolist() for tensor in tensors(summary).values()] == [2, 1, [1, 2]]
 
 
 def test_long_ids_and_versions_stay_apart_as_names():
@@ -224,9 +227,8 @@ def test_rows_with_equal_inputs_fall_on_one_side_of_the_hold_out():
 
 
 def test_new_rows_are_not_cut_to_fit_a_trained_models_types():
-    schema = Dataset.open(
-        Location.of(prepare("t.csv", CSV, columns={"age": "age", "x": ["age", "size"]})["dir"])
-    ).schema
+    summary = prepare("t.csv", CSV, columns={"age": "age", "x": ["age", "size"]})
+    schema = Dataset.open(Location.of(summary["dir"])).schema
     sent = {name: schema.reader(name, False).read([31.5], str) for name in ("age", "size")}
     assert schema.joined(sent, ["x"])["x"].tolist() == [[31.5, 31.5]]
     with pytest.raises(raytrain.InputError, match="takes age as int64, which cannot hold 31.5"):

@@ -1,3 +1,5 @@
+"""Preparing plain text: lines, encodings, file names, and vocabularies."""
+
 import functools
 import gzip
 import http.server
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 
 import raytrain
 from raytrain.data.files.decoding import read_text
+from raytrain.data.files.records import segment
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.text.tokenizers.counted import COUNTED, WordTokenizer
 from raytrain.storage.location import Location
@@ -58,7 +61,8 @@ def test_blank_lines_can_keep_their_end_tokens(settings):
 @pytest.mark.parametrize(("keep", "count"), [(False, 6), (True, 8)])
 def test_new_text_is_read_with_the_blank_lines_that_training_had(keep, count):
     train("train.steps=1", f"data.keep_blank_lines={keep}")
-    Path("new.txt").write_text(text := "the cat\n\n \nsat here\n")
+    text = "the cat\n\n \nsat here\n"
+    Path("new.txt").write_text(text)
     assert raytrain.evaluate("run", "data.test=new.txt", checkpoint="latest")["count"] == count
     assert len(raytrain.load_language_model("run", "latest").encode(text)) == count
     assert raytrain.evaluate("run", "data.test=new.txt", "data.keep_blank_lines=true")["count"] == 8
@@ -98,7 +102,7 @@ def test_the_locale_does_not_change_the_fingerprint():
 
 
 @pytest.mark.parametrize("names", ["my [parts]", "my*/**/*.txt", ["my [parts]/1.txt", "my [parts]/sub/2.txt"]])
-def test_folders_globs_and_lists_give_the_files_in_order_without_litter(names):
+def test_folders_globs_and_lists_give_the_files_in_order_without_system_files(names):
     files = {"1.txt": "a b", "sub/2.txt": "c\n", ".DS_Store": "\0", "__MACOSX/1.txt": "x", "Thumbs.db": "\0"}
     for name, content in files.items():
         Path("my [parts]", name).parent.mkdir(exist_ok=True)
@@ -160,16 +164,21 @@ def test_reading_in_pieces_agrees_with_reading_whole(text, size, encoding):
     assert [token for tokens in WordTokenizer.split(pieces) for token in tokens] == expected
 
 
-def test_memory_does_not_grow_with_one_huge_line():
-    def peak(megabytes):
-        Path("text.txt").write_bytes(b"lengthy-word-one lengthy-word-2 " * (megabytes << 15))
+def test_memory_does_not_grow_with_one_huge_line(monkeypatch):
+    piece = 1 << 18
+    monkeypatch.setattr(segment, "read_text", functools.partial(read_text, size=piece))
+
+    def peak(pieces):
+        repeats = pieces * piece // 32
+        Path("text.txt").write_bytes(b"lengthy-word-one lengthy-word-2 " * repeats)
         tracemalloc.start()
-        summary = prepare(shard_mb=0.25)
+        summary = prepare(shard_mb=1 / 16)
         _, highest = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        assert summary["splits"]["train"]["tokens"] == (megabytes << 16) + 1
+        assert summary["splits"]["train"]["tokens"] == 2 * repeats + 1
         return highest
 
+    prepare(TEXT)  # Imports are then not counted.
     assert peak(4) * 1.2 > peak(16)
 
 
@@ -203,7 +212,7 @@ def test_the_published_corpora_have_their_published_sizes():
 @given(text=st.text("eéệ\u0301\u0323한글 \n", max_size=20), size=st.integers(1, 5))
 def test_accents_are_the_same_however_they_are_stored_and_cut(name, text, size):
     def tokens(pieces):
-        return [token for some in COUNTED[name].split(pieces) for token in some]
+        return [token for group in COUNTED[name].split(pieces) for token in group]
 
     stored = unicodedata.normalize("NFD", text)
     found = tokens(stored[start : start + size] for start in range(0, len(stored), size))

@@ -40,7 +40,8 @@ def held_share(summary):
 )
 def test_equal_documents_fall_on_one_side_whatever_the_parts(name, content, settings):
     summary = prepare(name, content, valid_fraction=0.1, **settings)
-    train, valid = documents(summary), documents(summary, "valid")
+    train = documents(summary)
+    valid = documents(summary, "valid")
     assert not set(train) & set(valid)
     assert Counter(train + valid) == Counter(REPEATED)
     assert 0.09 < held_share(summary) < 0.101
@@ -49,7 +50,7 @@ def test_equal_documents_fall_on_one_side_whatever_the_parts(name, content, sett
 
 
 def test_a_copy_far_from_the_end_is_found(monkeypatch):
-    monkeypatch.setattr(holding_out, "_LEAST_SEARCHED", 1)
+    monkeypatch.setattr(holding_out, "_MIN_SEARCHED_TOKENS", 1)
     summary = prepare("a.jsonl", records([TEXTS[-1], *TEXTS]), valid_fraction=0.05, shard_mb=0.001)
     assert documents(summary, "valid") == [TEXTS[-1], *TEXTS[-8:]]
 

@@ -1,3 +1,5 @@
+"""Training on a user's own Dataset, with tasks of their own."""
+
 import json
 import os
 import random
@@ -132,9 +134,13 @@ def test_the_callers_random_numbers_are_left_alone():
     def draws():
         return random.random(), np.random.rand(), torch.rand(()).item()
 
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    torch_state = torch.get_rng_state()
     expected = draws()
-    random.setstate(states[0]), np.random.set_state(states[1]), torch.set_rng_state(states[2])
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    torch.set_rng_state(torch_state)
     train("train.steps=2", config=own())
     assert draws() == expected
 

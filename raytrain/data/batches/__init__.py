@@ -1,1 +1,1 @@
-"""From a position in the run to the rows of its batch."""
+"""Maps a position in the run to the rows of its batch."""

@@ -1,14 +1,14 @@
-"""Several corpora, mixed by weight. A batch is still a function of its position."""
+"""Batches that mix several corpora by weight, and are still a function of their position."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from raytrain.config.section import SettingError
+from raytrain.data.arrays import Array, Columns, concatenate_rows, select_rows
 from raytrain.data.batches.base import Batches, Position
 from raytrain.data.batches.shuffle import derive_seed
 from raytrain.data.batches.tokens import ParallelStreams, Text, WindowOrder, require_a_batch, windows
-from raytrain.data.prepared.shards import Array, Columns
 
 _CYCLE_ROWS = 100_000
 
@@ -19,7 +19,9 @@ class MixedWindows(Batches):
     def __init__(
         self, texts: Sequence[Text], weights: Sequence[float], batch_size: int, window: int, seed: int
     ) -> None:
-        self._texts, self.batch_size, self._window = texts, batch_size, window
+        self._texts = texts
+        self.batch_size = batch_size
+        self._window = window
         self._orders = [
             WindowOrder(len(text), window, derive_seed(seed, "corpus", index)) for index, text in enumerate(texts)
         ]
@@ -29,64 +31,69 @@ class MixedWindows(Batches):
         self.per_epoch = sum(order.count for order in self._orders) // batch_size
         require_a_batch(self, max(texts, key=len), batch_size * window + 1)
         self._quotas = _apportioned(weights, _CYCLE_ROWS)
+        # For each row of the cycle: its corpus, and how many rows that corpus has had before it.
+        corpora = np.repeat(np.arange(len(texts)), self._quotas)
         turns = np.concatenate([np.arange(quota) for quota in self._quotas])
-        owners = np.repeat(np.arange(len(texts)), self._quotas)
-        evenly = np.argsort((turns + 0.5) / self._quotas[owners], kind="stable")
-        self._owners, self._turns = owners[evenly], turns[evenly]
+        evenly = np.argsort((turns + 0.5) / self._quotas[corpora], kind="stable")
+        self._corpora = corpora[evenly]
+        self._turns = turns[evenly]
 
     def read(self, position: Position, start: int, stop: int) -> Columns:
         first = (position.epoch * self.per_epoch + position.batch) * self.batch_size
-        cycles, places = np.divmod(np.arange(first + start, first + stop), _CYCLE_ROWS)
-        owners = self._owners[places]
-        taken = cycles * self._quotas[owners] + self._turns[places]
-        parts = []
-        for index in np.unique(owners):
-            order = self._orders[index]
-            passes, within = np.divmod(taken[owners == index], order.count)
-            stretches = ((int(each), within[passes == each]) for each in np.unique(passes))
-            starts = np.concatenate([order.starts(each, int(own[0]), int(own[-1]) + 1) for each, own in stretches])
-            parts.append(windows(self._texts[index], starts, self._window))
-        return _in_row_order(parts, owners)
+        cycles, rows = np.divmod(np.arange(first + start, first + stop), _CYCLE_ROWS)
+        corpora = self._corpora[rows]
+        turns = cycles * self._quotas[corpora] + self._turns[rows]
+        return _in_row_order([self._windows(index, turns[corpora == index]) for index in np.unique(corpora)], corpora)
+
+    def _windows(self, corpus: int, turns: Array) -> Columns:
+        """One corpus's windows for consecutive turns, which may run into its next pass."""
+        order = self._orders[corpus]
+        passes, indices = np.divmod(turns, order.count)
+        starts = []
+        for number in np.unique(passes).tolist():
+            within = indices[passes == number].tolist()
+            starts.append(order.starts(number, within[0], within[-1] + 1))
+        return windows(self._texts[corpus], np.concatenate(starts), self._window)
 
 
 class MixedStreams(Batches):
     """Each row of the batch stays with one corpus, and goes round it. `streams` sets the windows and the epoch."""
 
     def __init__(self, streams: ParallelStreams, texts: Sequence[Text], weights: Sequence[float]) -> None:
-        self._streams, self._texts = streams, texts
-        self.batch_size, self.per_epoch = streams.batch_size, streams.per_epoch
+        self._streams = streams
+        self._texts = texts
+        self.batch_size = streams.batch_size
+        self.per_epoch = streams.per_epoch
         if self.batch_size < len(texts):
             raise SettingError("train.batch_size", f"must be at least {len(texts)}, to give each corpus a row.")
         quotas = _apportioned(weights, self.batch_size)
-        self._owners = np.repeat(np.arange(len(texts)), quotas)
+        self._corpora = np.repeat(np.arange(len(texts)), quotas)
         self._starts = np.concatenate(
             [np.arange(quota) * (len(text) // quota) for quota, text in zip(quotas, texts, strict=True)]
         )
 
     def read(self, position: Position, start: int, stop: int) -> Columns:
-        offset, window = self._streams.place(position)
-        owners, starts = (
-            self._owners[start:stop],
-            self._starts[start:stop] + position.epoch * self._streams.length + offset,
-        )
-        return _in_row_order(
-            [windows(self._texts[index], starts[owners == index], window) for index in np.unique(owners)], owners
-        )
+        offset, window = self._streams.offset_and_window(position)
+        corpora = self._corpora[start:stop]
+        starts = self._starts[start:stop] + position.epoch * self._streams.length + offset
+        parts = [windows(self._texts[index], starts[corpora == index], window) for index in np.unique(corpora)]
+        return _in_row_order(parts, corpora)
 
     def rate_factor(self, position: Position) -> float:
         return self._streams.rate_factor(position)
 
 
 def _apportioned(weights: Sequence[float], total: int) -> Array:
-    """Whole shares by largest remainder, and at least 1 each."""
+    """Divides `total` into whole shares by the largest remainder method, with at least 1 each."""
     exact = np.array(weights) / sum(weights) * total
     shares: Array = np.maximum(1, exact.astype(np.int64))
-    while gap := total - int(shares.sum()):
-        shortfall = exact - shares
-        shares[shortfall.argmax() if gap > 0 else np.where(shares > 1, shortfall, np.inf).argmin()] += np.sign(gap)
+    while shares.sum() < total:
+        shares[(exact - shares).argmax()] += 1
+    while shares.sum() > total:
+        shares[np.where(shares > 1, exact - shares, np.inf).argmin()] -= 1
     return shares
 
 
-def _in_row_order(parts: list[Columns], owners: Array) -> Columns:
-    order = np.argsort(np.argsort(owners, kind="stable"))
-    return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
+def _in_row_order(parts: list[Columns], corpora: Array) -> Columns:
+    """Interleaves the corpora's parts, so that each row of the result comes from the corpus that `corpora` names."""
+    return select_rows(concatenate_rows(parts), np.argsort(np.argsort(corpora, kind="stable")))

@@ -1,6 +1,7 @@
-"""Token streams as batches: side by side for models that carry state, and as shuffled windows for the rest."""
+"""Batches of tokens: parallel streams for models that carry state, and shuffled windows for the rest."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -9,34 +10,40 @@ from typing import Protocol
 import numpy as np
 
 from raytrain.config.section import SettingError
+from raytrain.data.arrays import Array, Columns
 from raytrain.data.batches.base import Batches, Lanes, LaneSizes, Position
 from raytrain.data.batches.shuffle import Shuffle, derive_seed, uniform
-from raytrain.data.prepared.shards import Array, Columns
 
 UNTRAINED = -100
 """The target of a token that the loss leaves out, as torch's cross-entropy expects it."""
 
-# Blocks and runs grow with the text, up to sizes that a cache of a few gigabytes serves well.
-_BLOCK_TOKENS, _BLOCKS = (1 << 18, 1 << 21), 1024
-_LONGEST_RUN, _FEWEST_RUNS = 1 << 26, 64
+# The shuffle's blocks and sections grow with the text, up to sizes that a cache of a few gigabytes serves well.
+_BLOCKS = 1024
+_MIN_BLOCK_TOKENS = 1 << 18
+_MAX_BLOCK_TOKENS = 1 << 21
+_SECTIONS = 64
+_MAX_SECTION_TOKENS = 1 << 26
 
 
 class Text(Protocol):
+    """A sequence of tokens wraps around at its end. A `Split` is one, and so is one corpus of it."""
+
     def __len__(self) -> int: ...
 
     def stretches(self, starts: Array, length: int) -> Columns:
-        """(rows, length) from each start. The text is a ring."""
+        """The `length` tokens from each start: (len(starts), length)."""
 
 
 @dataclass(frozen=True)
 class Backwards:
+    """Reads a text in reverse, from its last token but one, so that each document still ends with an end token."""
+
     text: Text
 
     def __len__(self) -> int:
         return len(self.text)
 
     def stretches(self, starts: Array, length: int) -> Columns:
-        """It begins with the last token but one, so that each document still ends with an end token."""
         forwards = self.text.stretches((len(self) - 1 - starts - length) % len(self), length)
         return {name: column[:, ::-1] for name, column in forwards.items()}
 
@@ -45,22 +52,27 @@ class ParallelStreams(Batches):
     """The text is cut into `batch_size` equal rows, and each batch is the next window of every row."""
 
     def __init__(self, text: Text, batch_size: int, window: int) -> None:
-        self.text, self.batch_size, self.window = text, batch_size, window
+        self.text = text
+        self.batch_size = batch_size
+        self.window = window
         self.length = len(text) // batch_size
         self.per_epoch = (self.length - 1) // window
         require_a_batch(self, text, batch_size * (window + 1))
 
     def read(self, position: Position, start: int, stop: int) -> Columns:
-        offset, window = self.place(position)
+        offset, window = self.offset_and_window(position)
         return windows(self.text, np.arange(start, stop) * self.length + offset, window)
 
-    def place(self, position: Position) -> tuple[int, int]:
-        """Where in its row a batch's window starts, and its length."""
+    def offset_and_window(self, position: Position) -> tuple[int, int]:
+        """The offset in each row at which a batch's window starts, and the window's length."""
         return position.batch * self.window, self.window
 
 
 class VariableStreams(ParallelStreams):
-    """Windows drawn as by Merity, Keskar and Socher (2018). An epoch has a fixed number: about one pass."""
+    """The windows' lengths are random, as in Merity, Keskar and Socher (2018).
+
+    An epoch has a fixed number of windows, which make about one pass.
+    """
 
     def __init__(self, text: Text, batch_size: int, window: int, seed: int) -> None:
         super().__init__(text, batch_size, window)
@@ -75,12 +87,12 @@ class VariableStreams(ParallelStreams):
         self._lengths = np.clip(np.array(normals).astype(np.int64), min(5, window), window + 10)
         self.per_epoch = max(1, (self.length - 1) * len(self._lengths) // int(self._lengths.sum()))
 
-    def place(self, position: Position) -> tuple[int, int]:
+    def offset_and_window(self, position: Position) -> tuple[int, int]:
         start, stop = self._offsets(position.epoch)[position.batch : position.batch + 2]
         return int(start), int(stop - start)
 
     def rate_factor(self, position: Position) -> float:
-        return self.place(position)[1] / self.window
+        return self.offset_and_window(position)[1] / self.window
 
     def _draw_offsets(self, epoch: int) -> Array:
         draws = uniform(0, self.per_epoch, self._seed, "windows", epoch) * len(self._lengths)
@@ -89,25 +101,30 @@ class VariableStreams(ParallelStreams):
 
 
 class WindowOrder:
-    """A text as a ring, cut into windows from a new point on each pass."""
+    """Cuts a text into `count` windows, from a new offset in each epoch, and shuffles them."""
 
     def __init__(self, length: int, window: int, seed: int) -> None:
-        self.count, self._window, self._seed = max(0, length - 1) // window, window, seed
-        block = min(max(length // _BLOCKS, _BLOCK_TOKENS[0]), _BLOCK_TOKENS[1])
-        run_blocks = max(1, min(length // _FEWEST_RUNS, _LONGEST_RUN) // block)
-        self._shuffle = Shuffle(self.count, -(-block // window), seed, run_blocks)
+        self.count = max(0, length - 1) // window
+        self._window = window
+        self._seed = seed
+        block = min(max(length // _BLOCKS, _MIN_BLOCK_TOKENS), _MAX_BLOCK_TOKENS)
+        section_blocks = max(1, min(length // _SECTIONS, _MAX_SECTION_TOKENS) // block)
+        self._shuffle = Shuffle(self.count, math.ceil(block / window), seed, section_blocks)
 
     def starts(self, epoch: int, start: int, stop: int) -> Array:
+        """The first token of each of the epoch's windows `start` to `stop`."""
         offset = derive_seed(self._seed, "offset", epoch) % self._window
-        result: Array = self._shuffle.rows(epoch, start, stop) * self._window + offset
-        return result
+        starts: Array = self._shuffle.rows(epoch, start, stop) * self._window + offset
+        return starts
 
 
 class ShuffledWindows(Batches):
-    """A last, partial batch is left out."""
+    """Each row of a batch is a window from anywhere in the text. An epoch's last, partial batch is left out."""
 
     def __init__(self, text: Text, batch_size: int, window: int, seed: int) -> None:
-        self._text, self.batch_size, self._window = text, batch_size, window
+        self._text = text
+        self.batch_size = batch_size
+        self._window = window
         self._order = WindowOrder(len(text), window, seed)
         self.per_epoch = self._order.count // batch_size
         require_a_batch(self, text, batch_size * window + 1)
@@ -118,48 +135,45 @@ class ShuffledWindows(Batches):
 
 
 def stream_lanes(text: Text, sizes: LaneSizes, window: int, end: int) -> Lanes:
-    """Equal streams, read side by side. The last one goes on through the tokens that are left over."""
+    """Evaluates on equal streams, read side by side. The last one goes on through the tokens that are left over."""
     streams = max(1, min(sizes.batch_size, len(text) // window))
     length = len(text) // streams
     scored = min(length, (sizes.max_batches or length) * window)
 
     def read(lane: int) -> Iterator[Columns]:
-        rows = np.arange(lane * sizes.slice_size, min((lane + 1) * sizes.slice_size, streams))
-        for at in range(0, scored, window):
-            yield _scored_windows(text, rows * length + at, min(window, scored - at), end)
+        rows = sizes.lane_rows(lane, streams)
+        for offset in range(0, scored, window):
+            yield _scored_windows(text, rows * length + offset, min(window, scored - offset), end)
         if rows[-1] == streams - 1 and scored == length:
-            for at in range(streams * length, len(text), window):
-                yield _scored_windows(text, np.array([at]), min(window, len(text) - at), end)
+            for offset in range(streams * length, len(text), window):
+                yield _scored_windows(text, np.array([offset]), min(window, len(text) - offset), end)
 
-    return Lanes(-(-streams // sizes.slice_size), read)
+    return Lanes(sizes.lane_count(streams), read)
 
 
 def window_lanes(text: Text, sizes: LaneSizes, window: int, end: int) -> Lanes:
-    """Windows that do not overlap, and a short one for what is left."""
+    """Evaluates on windows that do not overlap. The tokens that are left over make a short one, in its own lane."""
     whole, rest = divmod(len(text), window)
-    count = sizes.limit(whole + bool(rest))
+    count = sizes.limit(math.ceil(len(text) / window))
     full = min(count, whole)
-    full_lanes = -(-full // sizes.slice_size)
+    full_lanes = sizes.lane_count(full)
 
     def read(lane: int) -> Iterator[Columns]:
         if lane < full_lanes:
-            rows = np.arange(lane * sizes.slice_size, min((lane + 1) * sizes.slice_size, full))
-            yield _scored_windows(text, rows * window, window, end)
+            yield _scored_windows(text, sizes.lane_rows(lane, full) * window, window, end)
         else:
             yield _scored_windows(text, np.array([whole * window]), rest, end)
 
-    return Lanes(full_lanes + (count > whole), read)
+    return Lanes(full_lanes + count - full, read)
 
 
 def windows(text: Text, starts: Array, window: int) -> Columns:
-    return shifted(text.stretches(starts % len(text), window + 1))
-
-
-def shifted(stretches: Columns) -> Columns:
-    tokens = stretches["tokens"]  # (rows, window + 1)
+    """The `inputs` from each start, and as `targets` the tokens that follow them. Both are (len(starts), window)."""
+    columns = text.stretches(starts % len(text), window + 1)
+    tokens = columns["tokens"]
     targets = tokens[:, 1:].astype(np.int64)
-    if "trained" in stretches:
-        targets[stretches["trained"][:, 1:] == 0] = UNTRAINED
+    if "trained" in columns:
+        targets[columns["trained"][:, 1:] == 0] = UNTRAINED
     return {"inputs": tokens[:, :-1].astype(np.int64), "targets": targets}
 
 
@@ -173,7 +187,7 @@ def require_a_batch(batches: Batches, text: Text, needed: int) -> None:
 
 
 def _scored_windows(text: Text, first_targets: Array, window: int, end: int) -> Columns:
-    """The split's first token is predicted from an end token, as if a document came before it."""
+    """Windows by their first targets. The split's first token is predicted from the token `end`, as a document's is."""
     columns = windows(text, first_targets - 1, window)
     columns["inputs"][first_targets == 0, 0] = end
     return columns

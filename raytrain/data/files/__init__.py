@@ -1,1 +1,1 @@
-"""Users' files: finding, downloading, unpacking and decoding them."""
+"""Finds, downloads, unpacks and decodes users' files."""

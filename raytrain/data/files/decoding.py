@@ -1,4 +1,4 @@
-"""Reads text in pieces of a fixed size, whatever its line ends."""
+"""Decodes a file to text in pieces of a fixed size, and refuses what is not text."""
 
 import codecs
 import io
@@ -18,13 +18,13 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _LFS_POINTER = "version https://git-lfs."
 
 Where = Callable[[int], str]
-"""From a line or row of a stream to its place in a message."""
+"""Turns the number of a line or row into the words that locate it in a message, such as `a.csv:7`."""
 
 
 def read_text(
     path: Path, name: str, encoding: str, size: int = PIECE_CHARACTERS, errors: str = "surrogateescape"
 ) -> Iterator[str]:
-    """`name` is the file's own name, for its compression and for messages. `path` may be a copy."""
+    """Unpacks and decodes a file. `path` may be a copy, so `name` gives the compression and is shown in messages."""
     with unpacked(path, name) as stream:
         yield from decode(stream, lambda line: f"{name}:{line}", encoding, size, errors)
 
@@ -32,13 +32,13 @@ def read_text(
 def decode(
     stream: Any, where: Where, encoding: str, size: int = PIECE_CHARACTERS, errors: str = "surrogateescape"
 ) -> Iterator[str]:
-    """The text, with every line ended by one "\\n", the last line too."""
+    """Yields the text in pieces, with every line ended by one "\\n", the last line too."""
     text = io.TextIOWrapper(stream, encoding, errors)
     line = 1
     last = "\n"
     try:
         while piece := text.read(size):
-            # Files that were joined with `cat` keep their marks, in the middle.
+            # Files that were joined with `cat` keep their byte-order marks, in the middle.
             if piece := piece.replace("\ufeff", ""):
                 _require_text(piece, line, where, encoding)
                 line += piece.count("\n")
@@ -55,7 +55,9 @@ def _require_text(piece: str, line: int, where: Where, encoding: str) -> None:
         raise InputError(f"{where(1)}: this is a Git LFS pointer, and not the data. Run `git lfs pull`.")
     if line == 1 and piece.startswith(codecs.BOM_UTF8.decode(encoding, "replace")):
         raise _not_text(where(1), "a file with UTF-8's byte-order mark", encoding)
-    if ("\0" in piece or not piece.isascii()) and (found := _NOT_TEXT.search(piece)):
+    if piece.isascii() and "\0" not in piece:  # Much quicker than the search.
+        return
+    if found := _NOT_TEXT.search(piece):
         line += piece.count("\n", 0, found.start())
         raise _not_text(where(line), f"the byte 0x{ord(found[0]) & 0xFF:02x}", encoding)
 
@@ -69,18 +71,22 @@ def _not_text(place: str, what: str, encoding: str) -> InputError:
 
 
 def lines_of(pieces: Iterable[str], where: Where) -> Iterator[str]:
-    """Without their line ends."""
+    """Regroups pieces of text into lines, without their line ends."""
     unfinished: list[str] = []
-    count = length = 0
+    count = 0
+    length = 0
     for piece in pieces:
         first, *others = piece.split("\n")
         unfinished.append(first)
-        if (length := length + len(first)) > MAX_RECORD_CHARACTERS:
+        length += len(first)
+        if length > MAX_RECORD_CHARACTERS:
             raise too_long(where(count + 1))
         if others:
             yield "".join(unfinished)
             yield from others[:-1]
-            unfinished, count, length = [others[-1]], count + len(others), len(others[-1])
+            count += len(others)
+            unfinished = others[-1:]
+            length = len(others[-1])
 
 
 def too_long(place: str) -> InputError:

@@ -1,70 +1,92 @@
-"""Web addresses are downloaded once for each machine, and again only if the server has another version."""
+"""Downloads into the machine's cache: single files under a lock, and the files of models on the Hugging Face hub."""
 
 import contextlib
 import hashlib
 import json
 import os
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from raytrain.config.section import SettingError
-from raytrain.data.prepared.shards import file_sha256
+from raytrain.data.notes import Note, throttled
 from raytrain.errors import InputError
 from raytrain.storage.cache_folder import cache_folder
 from raytrain.storage.filesystems import explained
 from raytrain.storage.location import Location
 
+LOCK_POLL_SECONDS = 0.005
 _SECONDS_BETWEEN_NOTES = 3
 
 
-def cached_download(location: Location, version: Any, sha256: str | None, note: Callable[[str], None]) -> Path:
+class ChecksumError(InputError):
+    """A file does not have the SHA-256 that it should."""
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def require_sha256(path: Path, sha256: str | None, name: str) -> None:
+    if not sha256:
+        return
+    if (found := file_sha256(path)) != sha256:
+        raise ChecksumError(
+            f"{name} has the SHA-256 {found}, not {sha256}. If you trust the new file, change #sha256=."
+        )
+
+
+@contextlib.contextmanager
+def locked_download(
+    remote: Location, path: Path, lock: FileLock, sha256: str | None, note: Note = lambda _: None
+) -> Iterator[Path]:
+    """Makes `path` a checked copy of `remote`, unless it is one already, and holds `lock` until the block ends."""
+    show = throttled(note, _SECONDS_BETWEEN_NOTES)
+
+    def progress(done: int, size: int | None) -> None:
+        total = f" of {size / 1e6:,.0f}" if size else ""
+        show(f"Downloaded {done / 1e6:,.0f}{total} MB.")
+
+    with lock.acquire(poll_interval=LOCK_POLL_SECONDS):
+        if not path.exists() or (sha256 and file_sha256(path) != sha256):
+            note(f"Downloading {remote}...")
+            draft = path.with_suffix(".partial")
+            try:
+                remote.download(draft, progress)
+                require_sha256(draft, sha256, str(remote))
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+        yield path
+
+
+def cached_download(remote: Location, version: Any, sha256: str | None, note: Note) -> Path:
+    """Downloads a file once for each machine, and again only if the server has another `version` of it."""
     folder = cache_folder() / "downloads"
-    path = folder / (sha256 or hashlib.sha256(json.dumps([location.url, version]).encode()).hexdigest())
+    path = folder / (sha256 or hashlib.sha256(json.dumps([remote.url, version]).encode()).hexdigest())
     with explained("keep a download in", str(folder)):
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists() or (sha256 and file_sha256(path) != sha256):
-                note(f"Downloading {location}...")
-                draft = path.with_suffix(".partial")
-                try:
-                    location.download(draft, _progress(note))
-                    require_digest(draft, sha256, str(location))
-                    draft.replace(path)
-                finally:
-                    draft.unlink(missing_ok=True)
-    return path
-
-
-def require_digest(path: Path, sha256: str | None, name: str) -> None:
-    if sha256 and (found := file_sha256(path)) != sha256:
-        raise InputError(f"{name} has the SHA-256 {found}, not {sha256}. If you trust the new file, change #sha256=.")
-
-
-def _progress(note: Callable[[str], None]) -> Callable[[int, int | None], None]:
-    due = time.monotonic() + _SECONDS_BETWEEN_NOTES
-
-    def show(done: int, size: int | None) -> None:
-        nonlocal due
-        if time.monotonic() > due:
-            due = time.monotonic() + _SECONDS_BETWEEN_NOTES
-            note(f"Downloaded {done / 1e6:,.0f}{f' of {size / 1e6:,.0f}' if size else ''} MB.")
-
-    return show
+        with locked_download(remote, path, FileLock(path.with_suffix(".lock")), sha256, note):
+            return path
 
 
 def name_and_revision(model: str) -> tuple[str, str | None]:
-    if os.path.isdir(folder := os.path.expanduser(model)):
+    """Splits a model's `name@revision`. A folder has no revision, even with an @ in its name."""
+    folder = os.path.expanduser(model)
+    if os.path.isdir(folder):
         return folder, None
     name, _, revision = model.partition("@")
     return name, revision or None
 
 
 def model_file(model: str, file: str) -> bytes | None:
-    """None only if the model is known to have no such file. A hub that cannot say is an error."""
+    """Reads one file of a model, from its folder or from the hub.
+
+    Returns None only if the model is known to have no such file. A hub that cannot say is an error.
+    """
     name, revision = name_and_revision(model)
     if os.path.isdir(name) or "://" in name:
         return (Location.of(name) / file).read()
@@ -77,7 +99,8 @@ def model_file(model: str, file: str) -> bytes | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:  # The hub's errors, its HTTP client's and the disk's share no base class.
-        if isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404:
+        cause = error.__cause__
+        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
             # A mirror's bare 404 does not say what is missing. This caches the list of the model's files, which does.
             with contextlib.suppress(Exception), disable_progress_bars():
                 snapshot_download(name, revision=revision, allow_patterns=[file])
@@ -87,7 +110,7 @@ def model_file(model: str, file: str) -> bytes | None:
 
 
 def json_file(model: str, file: str) -> dict[str, Any]:
-    """Empty if the model has no such file. A fault is laid at the key `name`."""
+    """Parses one JSON file of a model, or gives {} if there is none. A failure is reported under the setting `name`."""
     try:
         return dict(json.loads(model_file(model, file) or "{}"))
     except InputError as error:
@@ -97,7 +120,9 @@ def json_file(model: str, file: str) -> dict[str, Any]:
 
 
 def unreachable(model: str, error: Exception, what: str = "it") -> InputError:
-    reason = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+    """The error for a model that a library could not load, with the first sentence of the library's reason."""
+    first_line = str(error).strip().partition("\n")[0]
+    reason = first_line.partition(". ")[0].rstrip(".")
     if os.path.isdir(os.path.expanduser(model)):
         return InputError(f"{model} cannot be read: {reason}. Download or save it again.")
     return InputError(
@@ -107,12 +132,12 @@ def unreachable(model: str, error: Exception, what: str = "it") -> InputError:
 
 
 def _is_known_absent(name: str, revision: str | None, file: str) -> bool:
-    """The cache notes each file that the hub said it lacks, and a whole model comes with the list of its files."""
+    """Asks the hub's cache, which records each file that the hub lacked, and lists the files of a whole model."""
     from huggingface_hub import _CACHED_NO_EXIST, errors, get_cached_repo_tree, try_to_load_from_cache
 
     if try_to_load_from_cache(name, file, revision=revision) is _CACHED_NO_EXIST:
         return True
     try:
-        return all(each.path != file for each in get_cached_repo_tree(name, revision=revision))
+        return all(entry.path != file for entry in get_cached_repo_tree(name, revision=revision))
     except errors.CachedRepoTreeNotFoundError:
         return False

@@ -1,13 +1,15 @@
-"""Finds the files that `data.train`, `data.valid` and `data.test` name."""
+"""Finds the files that `data.train`, `data.valid` and `data.test` name, and tells a split from a file's name."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
 import re
+import tempfile
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -16,22 +18,28 @@ from typing import Any
 
 from raytrain.config.environment import supplied
 from raytrain.config.section import SettingError
-from raytrain.data.files.downloads import cached_download, require_digest
+from raytrain.data.files.downloads import cached_download, require_sha256
+from raytrain.data.notes import Note
 from raytrain.errors import InputError
 from raytrain.storage.location import Location
 
 PYTHON_DOCS = "builtin:python-docs"
-_LITTER = re.compile(
-    r"\..*|__MACOSX|__pycache__|thumbs\.db|desktop\.ini|_SUCCESS|_(started|committed)_\d+|_(common_)?metadata|.*:Zone\.Identifier|Icon\r|#.*#|.*~|~\$.*",
+WEB = ("http://", "https://")
+# What operating systems, editors and Spark leave among the data.
+_IGNORED_NAMES = re.compile(
+    r"\..*|__MACOSX|__pycache__|thumbs\.db|desktop\.ini|_SUCCESS|_(started|committed)_\d+|_(common_)?metadata"
+    r"|.*:Zone\.Identifier|Icon\r|#.*#|.*~|~\$.*",
     re.IGNORECASE,
 )
-WEB = ("http://", "https://")
 _VERSION_KEYS = ("size", "mtime", "ino", "ETag", "etag", "Digest", "Content-MD5", "Last-Modified", "LastModified")
+_SPLIT_WORDS = {"train": "train|training|data_batch", "valid": "val|valid|validation|dev", "test": "test|testing|t10k"}
+_SPLIT_PATTERNS = {split: re.compile(f"(?<![a-z])({words})(?![a-z])") for split, words in _SPLIT_WORDS.items()}
+_NUMBERING = re.compile(r"[0-9a-f]{8,}|\d+")
 
 
 @dataclass(frozen=True)
 class Source:
-    """One file of a split, and how it was found."""
+    """A source is one file of a split, with how it was found."""
 
     location: Location
     relative: str
@@ -39,7 +47,7 @@ class Source:
     named: bool = True
     """False if it was found in a folder."""
     entry: int = 0
-    """Which of its split's list of names found it."""
+    """The index, in its split's list, of the name that found it."""
     sha256: str | None = None
 
     def __str__(self) -> str:
@@ -47,11 +55,11 @@ class Source:
 
     @property
     def size(self) -> int:
-        return int(self._info.get("size") or 0) if self.location.url != PYTHON_DOCS else 0
+        return int(self._info.get("size") or 0)
 
     @property
     def identity(self) -> Hashable:
-        """The same for every name and link of one file."""
+        """A value that is the same for every name and link of one file."""
         return self._info.get("inode", self.location.url) if self.location.is_local else self.location.url
 
     @property
@@ -64,10 +72,11 @@ class Source:
 
     @property
     def can_seek(self) -> bool:
+        """Whether it may be read in ranges. A checksum can be checked only on the whole file."""
         return not self.sha256 and not self._is_on_web
 
     def fetch(self, scratch: Path) -> Path:
-        """The file itself if it is local, or else a copy: in the machine's cache, or in `scratch`."""
+        """Gives a local path: the file itself, or a copy in the machine's cache or in `scratch`."""
         if cached := self.download(lambda _: None):
             return cached
         copy = scratch / hashlib.sha256(self.location.url.encode()).hexdigest()
@@ -77,10 +86,10 @@ class Source:
             copy = Path(self.location.url)
         elif not copy.exists():
             self.location.download(copy)
-        require_digest(copy, self.sha256, str(self))
+        require_sha256(copy, self.sha256, str(self))
         return copy
 
-    def download(self, note: Callable[[str], None]) -> Path | None:
+    def download(self, note: Note) -> Path | None:
         """Puts a file from the web in the machine's cache, if it can be told when such a copy is stale."""
         if self._is_on_web and (version := self.version()):
             return cached_download(self.location, version, self.sha256, note)
@@ -92,8 +101,10 @@ class Source:
             return hashlib.sha256(_python_docs()).hexdigest()
         if self.location.is_local:
             return [self._info.get("size"), self._info.get("times"), self.sha256]
+        if self.sha256:
+            return self.sha256
         known = {key: str(self._info[key]) for key in _VERSION_KEYS if self._info.get(key) is not None}
-        return self.sha256 or (known if set(known) - {"size"} else None)
+        return known if set(known) - {"size"} else None
 
     @property
     def _is_on_web(self) -> bool:
@@ -101,8 +112,10 @@ class Source:
 
     @functools.cached_property
     def _info(self) -> dict[str, Any]:
+        if self._is_on_web and self.sha256:  # A cached copy then serves without the server.
+            return {}
         if not self.location.is_local:
-            return {} if self._is_on_web and self.sha256 else self.location.info() or {}
+            return self.location.info() or {}
         if not os.path.exists(self.location.url):
             return {}
         stat = os.stat(self.location.url)
@@ -116,25 +129,35 @@ class Source:
 
 
 Files = dict[str, list[Source]]
-"""By split."""
+"""The files of each split."""
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="raytrain-") as folder:
+        yield Path(folder)
+
+
+def all_files(files: Files) -> list[Source]:
+    return [file for found in files.values() for file in found]
 
 
 def find_sources(names: dict[str, list[str]]) -> Files:
-    """Each split's files, in a stable order."""
+    """Expands each split's paths, folders, globs and URLs to its files, in a stable order."""
     return {
-        split: [replace(source, entry=entry) for entry, name in enumerate(listed) for source in _pinned(split, name)]
+        split: [replace(source, entry=entry) for entry, name in enumerate(listed) for source in _find(split, name)]
         for split, listed in names.items()
     }
 
 
 def stamp(sources: Files, settings: dict[str, Any]) -> str | None:
-    """A cheap digest of the sources and how they are read. While it stays the same, so does the prepared data."""
-    with ThreadPoolExecutor(32) as pool:
-        list(
-            pool.map(
-                Source.version, (file for listed in sources.values() for file in listed if not file.location.is_local)
-            )
-        )
+    """A cheap digest of the sources and how they are read. While it stays the same, so does the prepared data.
+
+    It is None if some file has no version.
+    """
+    remote = [file for file in all_files(sources) if not file.location.is_local]
+    with ThreadPoolExecutor(32) as pool:  # A file keeps its store's answer, so the loop below waits for none.
+        list(pool.map(Source.version, remote))
     files = [
         (split, file.entry, file.relative, file.named, file.location.url, file.version())
         for split, listed in sources.items()
@@ -145,7 +168,8 @@ def stamp(sources: Files, settings: dict[str, Any]) -> str | None:
     return hashlib.sha256(json.dumps([files, settings], sort_keys=True).encode()).hexdigest()
 
 
-def _pinned(split: str, name: str) -> list[Source]:
+def _find(split: str, name: str) -> list[Source]:
+    """The files of one name, which may end in `#sha256=` and the digest that its one file must have."""
     name, mark, digest = supplied(name, "The config", split).partition("#sha256=")
     found = _expand(split, name)
     if mark and (len(found) > 1 or not re.fullmatch("[0-9a-fA-F]{64}", digest)):
@@ -167,7 +191,7 @@ def _expand(split: str, name: str) -> list[Source]:
         files = list(dict.fromkeys(file for match in root.matches() for file in match.files()))
         root = Location(root.url[: pattern.start()])
     found = [Source(file, file.url.removeprefix(root.url + "/"), not in_folder) for file in files]
-    found = [source for source in found if not any(map(_LITTER.fullmatch, source.relative.split("/")))]
+    found = [source for source in found if not any(map(_IGNORED_NAMES.fullmatch, source.relative.split("/")))]
     if not found:
         start = f" Relative paths start from {os.getcwd()}." if root.is_local and not os.path.isabs(name) else ""
         raise SettingError(split, f"finds no file at {name}. Correct the path.{start}")
@@ -184,13 +208,9 @@ def _python_docs() -> bytes:
     return "\n".join(topics[name] for name in sorted(topics)).encode()
 
 
-_WORDS = {"train": "train|training|data_batch", "valid": "val|valid|validation|dev", "test": "test|testing|t10k"}
-_PATTERNS = {split: re.compile(f"(?<![a-z])({words})(?![a-z])") for split, words in _WORDS.items()}
-_NUMBERING = re.compile(r"[0-9a-f]{8,}|\d+")
-
-
 def split_of(name: str) -> str | None:
-    found = [split for split, pattern in _PATTERNS.items() if pattern.search(name.lower())]
+    """The split that a name mentions, if it mentions exactly one."""
+    found = [split for split, pattern in _SPLIT_PATTERNS.items() if pattern.search(name.lower())]
     return found[0] if len(found) == 1 else None
 
 
@@ -202,27 +222,31 @@ def splits_among(names: Sequence[str], strictly: bool) -> dict[str, str]:
     """
     splits = {name: split for name in names if (split := split_of(name))}
     if strictly and len(splits) < len(names):
-        shapes = {name: _NUMBERING.sub("", _PATTERNS[split].sub("*", name.lower())) for name, split in splits.items()}
-        by_shape = defaultdict(set)
-        for name, shape in shapes.items():
-            by_shape[shape].add(splits[name])
-        splits = {name: split for name, split in splits.items() if len(by_shape[shapes[name]]) > 1}
+        stems = {
+            name: _NUMBERING.sub("", _SPLIT_PATTERNS[split].sub("*", name.lower())) for name, split in splits.items()
+        }
+        by_stem = defaultdict(set)
+        for name, stem in stems.items():
+            by_stem[stem].add(splits[name])
+        splits = {name: split for name, split in splits.items() if len(by_stem[stems[name]]) > 1}
     return splits if len(set(splits.values())) > 1 else {}
 
 
-def own_names(
-    names: Sequence[str], split: str, where: str, note: Callable[[str], None], strictly: bool = False
-) -> list[str]:
-    """Of things named for several splits, this split's. With `strictly`, training also takes those named for none."""
+def names_for_split(names: Sequence[str], split: str, where: str, note: Note, strictly: bool = False) -> list[str]:
+    """Picks one split's names out of those of several splits. If they show no splits, it takes them all.
+
+    With `strictly`, training also takes the names that have no split.
+    """
     splits = splits_among(names, strictly)
     if not splits:
         return list(names)
     present = set(splits.values())
     unnamed = "train" if strictly else None
-    own = split if split in present else {"valid": "test", "test": "valid", "train": unnamed}.get(split)
-    chosen = [name for name in names if own and splits.get(name, unnamed) == own]
+    substitutes = {"valid": "test", "test": "valid", "train": unnamed}
+    part = split if split in present else substitutes.get(split)
+    chosen = [name for name in names if part and splits.get(name, unnamed) == part]
     if not chosen:
         problem = f"has {' and '.join(sorted(present))} data, and none for data.{split}"
         raise InputError(f"{where} {problem}. Name the files that it should take.")
-    note(f"{where} holds several splits. data.{split} takes its {own} part.")
+    note(f"{where} holds several splits. data.{split} takes its {part} part.")
     return chosen

@@ -1,4 +1,4 @@
-"""A file's bytes as a stream: unpacked if its name says that they are compressed, or only a range of them."""
+"""Streams of a file's bytes: all of them, decompressed as its name says, or only a range."""
 
 import contextlib
 import io
@@ -20,7 +20,7 @@ def packed_suffix(name: str) -> str:
 
 @contextlib.contextmanager
 def unpacked(path: Path, name: str) -> Iterator[IO[bytes]]:
-    """`name` is the file's own name, for its compression and for messages. `path` may be a copy."""
+    """Opens a file to read. `path` may be a copy, so `name` gives the compression and is shown in messages."""
     suffix = packed_suffix(name)
     try:
         with open_unpacked(path, suffix) as stream:
@@ -35,20 +35,20 @@ def unpacked(path: Path, name: str) -> Iterator[IO[bytes]]:
 
 
 class ByteRange(io.BufferedIOBase):
-    """Fetches a stretch of a file as it is asked for."""
+    """A stream over one range of a file, which fetches the bytes only as they are read."""
 
     def __init__(self, location: Location, start: int, stop: int) -> None:
         self._location = location
-        self._at = start
+        self._position = start
         self._stop = stop
 
     def readable(self) -> bool:
         return True
 
     def read1(self, size: int = -1) -> bytes:
-        stop = self._stop if size < 0 else min(self._stop, self._at + size)
-        content = self._location.read_range(self._at, stop) if stop > self._at else b""
-        if len(content) != stop - self._at:
+        stop = self._stop if size < 0 else min(self._stop, self._position + size)
+        content = self._location.read_range(self._position, stop) if stop > self._position else b""
+        if len(content) != stop - self._position:
             raise InputError(f"{self._location} changed while it was being read. Run this again once it is complete.")
-        self._at = stop
+        self._position = stop
         return content

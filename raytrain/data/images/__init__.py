@@ -1,1 +1,1 @@
-"""Labelled images, from the formats that they are published in, to shards."""
+"""Prepares labelled images as shards, from the formats that they are published in."""

@@ -1,4 +1,4 @@
-"""One map from labels to classes, for all splits."""
+"""Maps the labels of all splits to one list of classes."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -13,17 +13,18 @@ from raytrain.data.labels import NO_LABEL, as_name, minus_one_is_a_class, requir
 from raytrain.errors import InputError
 
 
-def names_source(settings: ImageSettings) -> Source | None:
-    """The file that `data.classes` names, if it is not itself the list."""
+def names_files(settings: ImageSettings) -> list[Source]:
+    """The one file that `data.classes` names, or none if it is itself the list."""
     if settings.classes and len(settings.classes) == 1:
-        return find_sources({"classes": settings.classes})["classes"][0]
-    return None
+        return find_sources({"classes": settings.classes})["classes"][:1]
+    return []
 
 
 def given_names(settings: ImageSettings, scratch: Path) -> list[str] | None:
+    """The names of the classes, if `data.classes` gives them."""
     names = settings.classes
-    if source := names_source(settings):
-        lines = "".join(read_text(source.fetch(scratch), str(source), settings.encoding)).splitlines()
+    if files := names_files(settings):
+        lines = "".join(read_text(files[0].fetch(scratch), str(files[0]), settings.encoding)).splitlines()
         names = [line.strip() for line in lines if line.strip()]
     if names is not None and (len(set(names)) < len(names) or not names):
         raise SettingError("classes", "must name each class once. Remove the repeats, or add the names.")
@@ -34,20 +35,21 @@ class ClassMap:
     """Learns the classes from the training split, unless they are `fixed` by a trained model."""
 
     def __init__(self, given: Sequence[str] | None, fixed: Sequence[str] | None, are_folders: bool) -> None:
-        self._given, self._are_folders = given, are_folders
+        self._given = given
+        self._are_folders = are_folders
         self._numbered: Sequence[str] | None = given
         """Names for the labels 0, 1, 2..., from the config or from the first file that has some."""
         self.names = list(fixed or ())
 
     def label(self, example: Example) -> Label:
-        """A name where the example's own file gives one: two files may number the same classes differently."""
+        """The example's label, as a name if its file gives one, since two files may number the classes differently."""
         if isinstance(example.label, str) or self._given or not example.classes:
             return example.label
         self._numbered = self._numbered or example.classes
         return _numbered(example.classes, example.label, example.name) if example.label != -1 else -1
 
     def fit(self, places: Mapping[Label, str]) -> None:
-        """From each label, with the first place that has it."""
+        """Sets the classes from the training labels. `places` says where each first occurs."""
         if not self._numbered and not self._are_folders:
             require_single_labels({str(label): place for label, place in places.items()}, "them all in data.classes")
         seen = sorted(places, key=lambda label: (isinstance(label, str), label))
@@ -60,8 +62,9 @@ class ClassMap:
         return {as_name(name): index for index, name in enumerate(self.names)}
 
     def index(self, label: Label, where: str) -> int:
-        """-1 for an image without a label."""
-        if (name := as_name(label)) == NO_LABEL:
+        """The index of a label's class, or -1 for an image without a label."""
+        name = as_name(label)
+        if name == NO_LABEL:
             return self._indices.get(name, -1)
         if isinstance(label, int) and self._numbered and (self._given or name not in self._indices):
             name = as_name(_numbered(self._numbered, label, where))

@@ -1,14 +1,15 @@
-"""What every reader of images yields, and the choices that they share."""
+"""What every reader of images is given and yields, and how they all choose columns."""
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from raytrain.config.data import ImageSettings
-from raytrain.data.files.sources import Source, own_names
+from raytrain.data.files.sources import Source, names_for_split
 from raytrain.data.images.pixels import Picture
 from raytrain.data.labels import as_name
+from raytrain.data.notes import Note
 from raytrain.errors import InputError
 
 Label = int | str
@@ -19,8 +20,10 @@ LABEL_COLUMNS = ("label", "finelabel", "class", "classname", "category", "target
 
 @dataclass(frozen=True)
 class Example:
+    """An example is one labelled image, before it is decoded."""
+
     name: str
-    """For messages. Within a file of many images, it tells them apart."""
+    """What messages call it. Within a file of many images, it tells them apart."""
     picture: Picture | Source
     label: Label
     classes: Sequence[str] | None = None
@@ -29,20 +32,22 @@ class Example:
     """The value of white, if the picture is an array."""
 
     @property
-    def origin(self) -> Hashable:
-        """The same for one stored image, by whatever path it is reached."""
+    def identity(self) -> Hashable:
+        """A value that is the same for one stored image, by whatever path it is reached."""
         return self.picture.identity if isinstance(self.picture, Source) else self.name
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadContext:
+    """This is what a reader needs beside its file: the settings, and the split that it reads for."""
+
     settings: ImageSettings
     split: str
     scratch: Path
-    note: Callable[[str], None]
+    note: Note
 
-    def own_names(self, names: Sequence[str], where: str) -> list[str]:
-        return own_names(names, self.split, where, self.note)
+    def names_for_split(self, names: Sequence[str], where: str) -> list[str]:
+        return names_for_split(names, self.split, where, self.note)
 
 
 def known_columns(columns: Sequence[str], usual: Sequence[str]) -> list[str]:
@@ -54,20 +59,25 @@ def known_columns(columns: Sequence[str], usual: Sequence[str]) -> list[str]:
     return [column for name in usual for column in columns if plain(column) in (name, f"{name}s", f"{name}es")]
 
 
-def choose_column(columns: Sequence[str], candidates: Sequence[str], key: str, given: str | None, where: str) -> str:
-    """The column that `data.<key>` names, or else the only candidate."""
+def choose_column(columns: Sequence[str], candidates: Sequence[str], role: str, given: str | None, where: str) -> str:
+    """The column for the "image" or the "label": the one that the settings have `given`, or else the only candidate."""
     if given:
-        candidates = [given] if given in columns else [each for each in columns if each.lower() == given.lower()]
+        candidates = [given] if given in columns else [name for name in columns if name.lower() == given.lower()]
     if len(candidates) != 1:
-        problem = (
-            f"has no column {given!r}" if given else f"does not show which column holds the {key.partition('_')[0]}"
-        )
-        raise InputError(f"{where} {problem}. Set data.{key} to one of: {', '.join(columns)}.")
+        problem = f"has no column {given!r}" if given else f"does not show which column holds the {role}"
+        raise InputError(f"{where} {problem}. Set data.{role}_column to one of: {', '.join(columns)}.")
     return candidates[0]
 
 
+def label_candidates(columns: Sequence[str], image_column: str) -> list[str]:
+    """The columns with a usual name for labels, or else all but the images'."""
+    others = [name for name in columns if name and name != image_column]
+    return known_columns(others, LABEL_COLUMNS) or others
+
+
 def as_label(value: object, where: str) -> Label:
-    """A whole number, also as a spreadsheet writes it, or else a name."""
-    if isinstance(value, list | dict) or (name := as_name(value)) in ("", "nan"):
+    """A whole number, even as a spreadsheet writes it, or else a name."""
+    name = as_name(value)
+    if isinstance(value, list | dict) or name in ("", "nan"):
         raise InputError(f"{where} does not have one label. Give it one, or remove it.")
     return int(name) if re.fullmatch(r"0|-?[1-9]\d{0,17}", name) else name

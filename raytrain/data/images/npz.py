@@ -1,38 +1,29 @@
-"""NumPy archives with an array of images and one of labels."""
+"""Reads NumPy archives with an array of images and one of labels."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
+from raytrain.data.arrays import Array
 from raytrain.data.files.npz_arrays import read_array
 from raytrain.data.files.sources import Source, split_of
 from raytrain.data.images.examples import (
     IMAGE_COLUMNS,
-    LABEL_COLUMNS,
     Example,
-    Reading,
+    ReadContext,
     as_label,
     choose_column,
     known_columns,
+    label_candidates,
 )
 from raytrain.data.images.pixels import MAX_PIXELS
-from raytrain.data.prepared.shards import Array
 from raytrain.errors import InputError
 
 
-def read_npz(file: Source, reading: Reading) -> Iterator[Example]:
-    settings, where = reading.settings, str(file)
-    with file.fetch(reading.scratch).open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
-        given = settings.image_column, settings.label_column
-        # Keys such as x_train are meant for training, where the archive has other splits.
-        if reading.split != "train" and split_of(given[0] or "") == "train":
-            given = None, None
-        own = archive.files if all(given) else reading.own_names(archive.files, where)
-        candidates = own[:1] if own == ["arr_0", "arr_1"] else known_columns(own, IMAGE_COLUMNS)
-        image_key = choose_column(archive.files, candidates, "image_column", given[0], where)
-        others = [key for key in own if key != image_key]
-        candidates = known_columns(others, LABEL_COLUMNS) or others
-        label_key = choose_column(archive.files, candidates, "label_column", given[1], where)
+def read_npz(file: Source, context: ReadContext) -> Iterator[Example]:
+    where = str(file)
+    with file.fetch(context.scratch).open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
+        image_key, label_key = _choose_keys(archive.files, context, where)
         images = _channels_last(read_array(archive, image_key, where), where)
         labels = _flat(read_array(archive, label_key, where), where)
     if len(images) != len(labels):
@@ -43,6 +34,20 @@ def read_npz(file: Source, reading: Reading) -> Iterator[Example]:
     for number, (image, label) in enumerate(zip(images, labels.tolist(), strict=True), 1):
         name = f"{where}, image {number} of {image_key}"
         yield Example(name, image, as_label(label, name), white=white)
+
+
+def _choose_keys(keys: list[str], context: ReadContext, where: str) -> tuple[str, str]:
+    """The keys of this split's images and labels."""
+    image = context.settings.image_column
+    label = context.settings.label_column
+    # Keys such as x_train are meant for training, where the archive has other splits.
+    if context.split != "train" and split_of(image or "") == "train":
+        image = None
+        label = None
+    in_split = keys if image and label else context.names_for_split(keys, where)
+    candidates = ["arr_0"] if in_split == ["arr_0", "arr_1"] else known_columns(in_split, IMAGE_COLUMNS)
+    image = choose_column(keys, candidates, "image", image, where)
+    return image, choose_column(keys, label_candidates(in_split, image), "label", label, where)
 
 
 def _channels_last(images: Array, where: str) -> Array:
@@ -58,6 +63,7 @@ def _channels_last(images: Array, where: str) -> Array:
 
 
 def _flat(labels: Array, where: str) -> Array:
+    """One label for each image, from the shapes (count,), (count, 1) and one-hot (count, classes)."""
     if labels.ndim == 1 or labels.shape[1:] == (1,):
         return labels.ravel()
     if labels.ndim == 2 and ((labels == 1).sum(1) == 1).all() and ((labels != 0).sum(1) == 1).all():
@@ -67,9 +73,12 @@ def _flat(labels: Array, where: str) -> Array:
 
 
 def _white(images: Array, where: str) -> float:
+    """Guesses the value of white from the brightest pixel."""
     low, high = (float(images.min()), float(images.max())) if images.dtype.kind in "biuf" else (-1, -1)
     if low < 0 and images.dtype.kind != "i":
         raise InputError(
             f"{where} has pixels from {low:g} to {high:g}. Save them from 0 to 1 or to 255, not normalised."
         )
-    return 1 if high <= 1 else 255 if high <= 255 else 65535
+    if high <= 1:
+        return 1
+    return 255 if high <= 255 else 65535

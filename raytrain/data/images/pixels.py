@@ -1,4 +1,4 @@
-"""Any image to upright 8-bit pixels of one shape. Training and `predict` both go through here."""
+"""Decodes any image to upright 8-bit pixels of one shape. Training and `predict` both go through here."""
 
 import contextlib
 import io
@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from raytrain.data.images.levels import SIXTEEN_BITS, Depth
+from raytrain.data.arrays import Array
+from raytrain.data.images.levels import SIXTEEN_BITS, ValueRange
 from raytrain.data.images.schema import Levels, Shape
-from raytrain.data.prepared.shards import Array
 from raytrain.errors import InputError
 
 MAX_PIXELS = 150_000_000
@@ -22,7 +22,9 @@ SUFFIXES = tuple(f".{name}" for name in "png jpg jpeg jpe jfif gif bmp webp avif
 # Named, because some of Pillow's other readers run outside programs.
 _FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP", "AVIF", "TIFF", "PPM")
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, OverflowError, struct.error)
+# By the first letter of Pillow's mode, for the modes with over 8 bits.
 _WHITE = {"F": 1, "I": 65535}
+# By the EXIF orientation.
 _TURNS: dict[object, Image.Transpose] = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -37,15 +39,15 @@ Picture = Path | bytes | Array
 """A file, its bytes, or pixels (height, width, channels)."""
 
 
-def measure(picture: Picture, name: str, white: float = 255) -> tuple[Shape, Depth | None]:
-    """Its upright size, grey or in colour; and its values, if they have over 8 bits. `white` is that of an array."""
+def measure(picture: Picture, name: str, white: float = 255) -> tuple[Shape, ValueRange | None]:
+    """Returns an image's upright shape, and its range of values if it has over 8 bits. `white` is for an array."""
     if isinstance(picture, np.ndarray):
         shape = Shape(picture.shape[0], picture.shape[1], 3 if picture.shape[2] > 2 else 1)
-        return shape, None if picture.dtype == np.uint8 else Depth.of(picture, white, name)
+        return shape, None if picture.dtype == np.uint8 else ValueRange.of(picture, white, name)
     with _opened(picture, name) as image:
-        depth = _depth(image, name)
+        values = _value_range(image, name)
         width, height = image.size[::-1] if _orientation(image) in (5, 6, 7, 8) else image.size
-        return Shape(height, width, 1 if _is_grey(image) else 3), depth
+        return Shape(height, width, 1 if _is_grey(image) else 3), values
 
 
 def to_pixels(picture: Picture, name: str, shape: Shape, levels: Levels | None = None, white: float = 255) -> Array:
@@ -73,12 +75,13 @@ def to_pixels(picture: Picture, name: str, shape: Shape, levels: Levels | None =
 
 @contextlib.contextmanager
 def _opened(picture: Picture, name: str) -> Iterator[Image.Image]:
+    """Opens a picture with Pillow. Any failure to decode it within the block becomes an error that names it."""
     if isinstance(picture, np.ndarray):
         yield Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture)
         return
     too_large = InputError(f"{name} has over {MAX_PIXELS:,} pixels. Scale it down.")
     Image.init()
-    formats = [each for each in _FORMATS if each in Image.OPEN]
+    formats = [form for form in _FORMATS if form in Image.OPEN]
     try:
         with (
             warnings.catch_warnings(action="ignore"),
@@ -103,26 +106,30 @@ def _is_grey(image: Image.Image) -> bool:
     return Image.getmodebase(image.mode) == "L"
 
 
-def _depth(image: Image.Image, name: str) -> Depth | None:
+def _value_range(image: Image.Image, name: str) -> ValueRange | None:
     if image.mode[0] in _WHITE:
-        return Depth.of(np.asarray(image), _WHITE[image.mode[0]], name)
+        return ValueRange.of(np.asarray(image), _WHITE[image.mode[0]], name)
     if not any(re.search(r";16[BLN]|, 65535\)", str(tile.args)) for tile in getattr(image, "tile", ())):
         return None
     # Of 16-bit colour, Pillow keeps only the upper 8 bits.
-    upper = Depth.of(np.asarray(image.convert("RGB")) * np.uint16(256), 65535, name)
+    upper = ValueRange.of(np.asarray(image.convert("RGB")) * np.uint16(256), 65535, name)
     return upper._replace(high=upper.high + 255, contrast=upper.contrast + 255, fits_8_bits=False, can_stretch=False)
 
 
 def _orientation(image: Image.Image) -> object:
-    """Pillow's `exif_transpose` writes every tag back, and fails on odd ones. It turns a TIFF as it reads it."""
+    """The EXIF orientation that is still to be applied. Pillow applies a TIFF's as it reads the file.
+
+    Its own `exif_transpose` writes every tag back, and fails on odd ones.
+    """
     with contextlib.suppress(*_DAMAGE):
         return None if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation)
     return None
 
 
 def _eight_bit(values: Array, levels: Levels | None, white: float, name: str) -> Array:
-    """Pillow's own conversion would turn every 16-bit value above 255 white."""
-    if not (np.isfinite(values) if levels else (values >= 0) & (values <= white)).all():
+    """Scales values to 8 bits. Pillow's own conversion would turn every 16-bit value above 255 white."""
+    is_valid = np.isfinite(values) if levels else (values >= 0) & (values <= white)
+    if not is_valid.all():
         raise InputError(f"{name} has values that are not between 0 and {white:g}. Save it as the training images are.")
     black, white = levels or (0, white)
     greys: Array = np.rint((values.astype(np.result_type(values, np.float32)) - black) * (255 / (white - black)))
@@ -130,7 +137,7 @@ def _eight_bit(values: Array, levels: Levels | None, white: float, name: str) ->
 
 
 def _opaque(image: Image.Image) -> Image.Image:
-    """On white, as a viewer shows it."""
+    """Puts a transparent image on white, as a viewer shows it."""
     if not image.has_transparency_data:
         return image
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -1,10 +1,10 @@
-"""Decodes images into scratch files, and writes them to shards in an order that mixes the classes."""
+"""Prepares images: decodes them into scratch files, and writes them to shards in an order that mixes the classes."""
 
 import functools
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -12,139 +12,172 @@ import numpy as np
 
 from raytrain.config.data import ImageSettings
 from raytrain.config.section import SettingError
+from raytrain.data.arrays import Array, Columns
 from raytrain.data.files.overlaps import NOT_HELD_OUT, is_archive, is_named_twice
-from raytrain.data.files.sources import Source
+from raytrain.data.files.sources import Files, all_files
 from raytrain.data.holding_out import hold_out
 from raytrain.data.images.classes import ClassMap, given_names
 from raytrain.data.images.decoding import decoded, measured
-from raytrain.data.images.examples import Example, Label, Reading
+from raytrain.data.images.examples import Example, Label, ReadContext
 from raytrain.data.images.levels import choose_levels
 from raytrain.data.images.readers import is_image, read_examples
-from raytrain.data.images.schema import ImageSchema, Shape
-from raytrain.data.labels import note_look_alikes
+from raytrain.data.images.schema import ImageSchema, Levels, Shape
+from raytrain.data.labels import note_look_alikes, note_unlabelled
+from raytrain.data.notes import Note
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.schema import Schema
-from raytrain.data.prepared.shards import Array
 from raytrain.data.prepared.staging import Staging
 
 _LARGEST_DEFAULT_SIDE = 224
-_CHUNK_BYTES = 1 << 22
+_BLOCK_BYTES = 1 << 22
 
 
-@dataclass(frozen=True)
-class _Rows:
-    pixels: Array
-    """A map of a scratch file: (count, height, width, channels)."""
-    labels: Array
-    digests: Array
-    order: Array
-    """The rows of this split, as they are to be stored."""
-
-
-def prepare_images(
-    settings: ImageSettings, sources: dict[str, list[Source]], staging: Staging, schema: Schema | None
-) -> Dataset:
+def prepare_images(settings: ImageSettings, sources: Files, staging: Staging, schema: Schema | None) -> Dataset:
     """With a `schema`, the images take its shape and classes."""
-    for file in (file for files in sources.values() for file in files):
+    for file in all_files(sources):
         file.download(staging.note)
     known = schema if isinstance(schema, ImageSchema) else None
-    note = functools.cache(staging.note)  # The training split may be read twice.
-
-    def examples(split: str) -> Iterator[Example]:
-        return read_examples(sources[split], Reading(settings, split, staging.scratch, note))
-
-    held_out: set[Hashable] = set()
-    whites: dict[float, str] = {}
-    for split in [] if known else [split for split in sources if split != "train"]:
-        origins = set()
-        for example in examples(split):
-            origins.add(example.origin)
-            if isinstance(example.picture, np.ndarray) and example.picture.dtype != np.uint8:
-                whites[example.white] = example.name
-        archive = is_archive(sources[split][0].relative)
-        # Whoever names an archive for data.test too expects it to have a test split.
-        if not is_named_twice(sources["train"], sources[split]) or (archive and split == "test"):
-            held_out |= origins
-        elif archive and any(each.origin in origins for each in islice(examples("train"), 1)):
-            note(NOT_HELD_OUT.format(split))
-
-    def own(split: str) -> Iterator[Example]:
-        return _without(examples(split), held_out, note) if split == "train" and held_out else examples(split)
-
-    if known:
-        shape, levels = known.shape, known.levels
-    else:
-        measures = list(measured(own("train"), staging))
-        shape = _choose_shape(settings, Counter(shape for shape, _ in measures), note)
-        levels = choose_levels([depth for _, depth in measures if depth], len(measures), whites)
-        if levels:
-            note(f"The images' values from {levels[0]:g} to {levels[1]:g} become black to white, here and in predict.")
+    reader = _Reader(settings, sources, staging)
+    shape, levels = (known.shape, known.levels) if known else reader.survey()
     are_folders = any(map(is_image, sources.get("train", ())))
     classes = ClassMap(given_names(settings, staging.scratch), known.classes if known else None, are_folders)
-    splits = {
-        split: _store(split, decoded(own(split), shape, levels, staging), shape, classes, staging) for split in sources
-    }
+    splits = {}
+    for split in sources:
+        splits[split] = _to_scratch(
+            split, decoded(reader.examples(split), shape, levels, staging), shape, classes, staging
+        )
     if known is None:
         train = splits["train"]
-        count = settings.held_out(len(train.order))
-        if (held := hold_out(train.digests[train.order], train.labels[train.order], count, note)).any():
-            splits |= {
-                "train": replace(train, order=train.order[~held]),
-                "valid": replace(train, order=train.order[held]),
-            }
+        held = hold_out(train.digests[train.order], train.labels[train.order], settings, staging.note)
+        if held.any():
+            splits["train"] = replace(train, order=train.order[~held])
+            splits["valid"] = replace(train, order=train.order[held])
 
     histogram = np.zeros((shape.channels, 256), np.int64)
-    for split, rows in splits.items():
-        for chunk in np.array_split(rows.order, 1 + len(rows.order) * rows.pixels[0].nbytes // _CHUNK_BYTES):
-            pixels = np.asarray(rows.pixels[chunk])
-            staging.writer(split).add({"image": pixels, "label": rows.labels[chunk]})
-            for channel in range(shape.channels if split == "train" else 0):
-                histogram[channel] += np.bincount(pixels[..., channel].ravel(), minlength=256)
-    if known is None:
-        train = splits["train"]
-        counts = np.bincount(train.labels[train.order], minlength=len(classes.names)).tolist()
-        mean, deviation = map(list, zip(*map(_moments, histogram.tolist()), strict=True))
-        known = ImageSchema(shape, classes.names, counts, mean, deviation, levels)
-    return staging.finish(known, {split: {"examples": len(rows.order)} for split, rows in splits.items()})
+    for split, images in splits.items():
+        for block in images.blocks():
+            staging.add(split, block)
+            if split == "train":
+                for channel in range(shape.channels):
+                    histogram[channel] += np.bincount(block["image"][..., channel].ravel(), minlength=256)
+    if known:
+        return staging.finish(known)
+    train = splits["train"]
+    counts = np.bincount(train.labels[train.order], minlength=len(classes.names)).tolist()
+    mean, deviation = map(list, zip(*map(_mean_and_deviation, histogram.tolist()), strict=True))
+    return staging.finish(ImageSchema(shape, classes.names, counts, mean, deviation, levels))
 
 
-def _without(examples: Iterable[Example], held_out: set[Hashable], note: Callable[[str], None]) -> Iterator[Example]:
-    """Two lists may name one image."""
-    is_held: Counter[bool] = Counter()
-    for example in examples:
-        is_held[held := example.origin in held_out] += 1
-        if not held:
-            yield example
-    if is_held[True] and not is_held[False]:
-        raise SettingError("train", "has only images that data.valid or data.test names too. Give each its own.")
-    if is_held[True]:
-        note(f"Left {is_held[True]:,} images out of data.train, because data.valid or data.test has them.")
+class _Reader:
+    """Streams each split's examples, as often as it is asked. Training leaves out the images of the other splits."""
+
+    def __init__(self, settings: ImageSettings, sources: Files, staging: Staging) -> None:
+        self._settings = settings
+        self._sources = sources
+        self._staging = staging
+        self._note = functools.cache(staging.note)  # A split that is read twice gives each note once.
+        self._held_out: set[Hashable] = set()
+
+    def survey(self) -> tuple[Shape, Levels | None]:
+        """Makes a first pass, which finds the held-out images and chooses the shape and the levels."""
+        whites: dict[float, str] = {}
+        for split in self._sources:
+            if split != "train":
+                whites |= self._survey_held_out(split)
+        measures = list(measured(self.examples("train"), self._staging))
+        shape = _choose_shape(self._settings, Counter(shape for shape, _ in measures), self._note)
+        levels = choose_levels([values for _, values in measures if values], len(measures), whites)
+        if levels:
+            black, white = levels
+            self._note(f"The images' values from {black:g} to {white:g} become black to white, here and in predict.")
+        return shape, levels
+
+    def examples(self, split: str) -> Iterator[Example]:
+        if split == "train" and self._held_out:
+            return self._without_held_out(self._read(split))
+        return self._read(split)
+
+    def _read(self, split: str) -> Iterator[Example]:
+        context = ReadContext(self._settings, split, self._staging.scratch, self._note)
+        return read_examples(self._sources[split], context)
+
+    def _survey_held_out(self, split: str) -> dict[float, str]:
+        """Marks the split's images as held out. Returns its arrays' values of white, each with an image's name."""
+        identities = set()
+        whites = {}
+        for example in self._read(split):
+            identities.add(example.identity)
+            if isinstance(example.picture, np.ndarray) and example.picture.dtype != np.uint8:
+                whites[example.white] = example.name
+        files = self._sources[split]
+        in_archive = is_archive(files[0].relative)
+        # Whoever names an archive for data.test too expects it to have a test split.
+        if not is_named_twice(self._sources["train"], files) or (in_archive and split == "test"):
+            self._held_out |= identities
+        elif in_archive and any(first.identity in identities for first in islice(self._read("train"), 1)):
+            self._note(NOT_HELD_OUT.format(split))
+        return whites
+
+    def _without_held_out(self, examples: Iterable[Example]) -> Iterator[Example]:
+        """Splits that share no file can still share an image, since two CSVs may list it."""
+        left_out = 0
+        is_empty = True
+        for example in examples:
+            if example.identity in self._held_out:
+                left_out += 1
+            else:
+                is_empty = False
+                yield example
+        if left_out and is_empty:
+            raise SettingError("train", "has only images that data.valid or data.test names too. Give each its own.")
+        if left_out:
+            self._note(f"Left {left_out:,} images out of data.train, because data.valid or data.test has them.")
 
 
-def _choose_shape(settings: ImageSettings, shapes: Counter[Shape], note: Callable[[str], None]) -> Shape:
+def _choose_shape(settings: ImageSettings, shapes: Counter[Shape], note: Note) -> Shape:
+    """Fills in what the settings leave open from the training images' shapes."""
+    most_channels = max((shape.channels for shape in shapes), default=1)
+    channels = settings.channels or most_channels
+    if settings.size:
+        return Shape(*settings.size, channels)
     sizes: Counter[tuple[int, int]] = Counter()
     for shape, count in shapes.items():
         sizes[shape.height, shape.width] += count
-    size = settings.size
-    if size is None:
-        commonest = max(sizes, key=lambda size: (sizes[size], size), default=(1, 1))
-        if settings.square:
-            commonest = min(commonest), min(commonest)
-        scale = min(1, _LARGEST_DEFAULT_SIDE / max(commonest))
-        size = max(1, round(commonest[0] * scale)), max(1, round(commonest[1] * scale))
-        if set(sizes) - {size}:
-            note(f"Images are scaled and cropped to {size[0]} high and {size[1]} wide. data.size chooses another size.")
-    return Shape(*size, settings.channels or max((shape.channels for shape in shapes), default=1))
+    commonest = max(sizes, key=lambda size: (sizes[size], size), default=(1, 1))
+    if settings.square:
+        commonest = min(commonest), min(commonest)
+    scale = min(1, _LARGEST_DEFAULT_SIDE / max(commonest))
+    height, width = (max(1, round(side * scale)) for side in commonest)
+    if set(sizes) - {(height, width)}:
+        note(f"Images are scaled and cropped to {height} high and {width} wide. data.size chooses another size.")
+    return Shape(height, width, channels)
 
 
-def _store(
+@dataclass(frozen=True)
+class _Decoded:
+    """These are a split's images, decoded into a scratch file."""
+
+    pixels: Array
+    """A map of that file: (count, height, width, channels)."""
+    labels: Array
+    digests: Array
+    order: Array
+    """The rows that belong to the split, in the order that they are to be stored in."""
+
+    def blocks(self) -> Iterator[Columns]:
+        for rows in np.array_split(self.order, 1 + len(self.order) * self.pixels[0].nbytes // _BLOCK_BYTES):
+            yield {"image": np.asarray(self.pixels[rows]), "label": self.labels[rows]}
+
+
+def _to_scratch(
     split: str, images: Iterable[tuple[Example, bytes]], shape: Shape, classes: ClassMap, staging: Staging
-) -> _Rows:
-    """Rows are ordered by a hash of their pixels. That mixes sorted input, whatever its names or its format."""
+) -> _Decoded:
+    """Writes the pixels to a file, and orders them by their hash. That mixes sorted input, whatever its format."""
     labels: list[Label] = []
     first_seen: dict[Label, str] = {}
     hashes = bytearray()
-    with (path := staging.scratch / f"{split}.pixels").open("wb") as file:
+    path = staging.scratch / f"{split}.pixels"
+    with path.open("wb") as file:
         for example, pixels in images:
             file.write(pixels)
             hashes += hashlib.sha256(pixels).digest()[:8]
@@ -154,16 +187,17 @@ def _store(
         classes.fit(first_seen)
         note_look_alikes(f"data.{split}", classes.names, staging.note)
     indices = {label: classes.index(label, where) for label, where in first_seen.items()}
-    numbers, digests = np.array([indices[label] for label in labels], "<i4"), np.frombuffer(hashes, ">u8")
+    numbers = np.array([indices[label] for label in labels], "<i4")
+    digests = np.frombuffer(hashes, ">u8")
     order = np.lexsort((numbers, digests))
-    if not (order := order[numbers[order] >= 0]).size:
+    order = order[numbers[order] >= 0]
+    if not order.size:
         raise SettingError(split, "has no images with a label. Name a file or folder with some.")
-    if len(order) < len(labels):
-        staging.note(f"Left {len(labels) - len(order):,} images out of data.{split}: -1 marks them as without a label.")
-    return _Rows(np.memmap(path, np.uint8, "r", shape=(len(labels), *shape)), numbers, digests, order)
+    note_unlabelled(len(labels) - len(order), "images", split, staging.note)
+    return _Decoded(np.memmap(path, np.uint8, "r", shape=(len(labels), *shape)), numbers, digests, order)
 
 
-def _moments(histogram: list[int]) -> tuple[float, float]:
-    """From whole numbers, so that they are the same on every machine."""
-    count, first, second = (sum(times * value**power for value, times in enumerate(histogram)) for power in range(3))
-    return first / (255 * count), math.sqrt((second * count - first**2) / (255 * count) ** 2)
+def _mean_and_deviation(histogram: list[int]) -> tuple[float, float]:
+    """Of one channel, on a scale of 0 to 1. The sums are whole numbers, so every machine gets the same."""
+    count, total, squares = (sum(times * value**power for value, times in enumerate(histogram)) for power in range(3))
+    return total / (255 * count), math.sqrt((squares * count - total**2) / (255 * count) ** 2)

@@ -1,4 +1,4 @@
-"""Chooses a reader for each file, by its name."""
+"""Chooses a reader for each file of images, by its name."""
 
 import re
 import struct
@@ -13,17 +13,18 @@ from raytrain.config.data import ImageSettings
 from raytrain.config.section import SettingError
 from raytrain.data.files.sources import Source
 from raytrain.data.images.cifar import names_beside, read_cifar_archive, read_cifar_batch
-from raytrain.data.images.classes import names_source
-from raytrain.data.images.examples import Example, Reading
+from raytrain.data.images.classes import names_files
+from raytrain.data.images.examples import Example, ReadContext
 from raytrain.data.images.folders import read_folders
 from raytrain.data.images.idx import is_labels, labels_beside, read_idx
 from raytrain.data.images.listing import listed_images, read_listing
 from raytrain.data.images.npz import read_npz
 from raytrain.data.images.parquet import read_parquet
 from raytrain.data.images.pixels import SUFFIXES
+from raytrain.data.notes import first_and_count
 from raytrain.errors import InputError
 
-Reader = Callable[[Source, Reading], Iterator[Example]]
+Reader = Callable[[Source, ReadContext], Iterator[Example]]
 
 _READERS: dict[str, Reader] = {
     r"\.(csv|tsv)$": read_listing,
@@ -50,22 +51,22 @@ def is_image(file: Source) -> bool:
     return file.relative.lower().endswith(SUFFIXES)
 
 
-def read_examples(files: list[Source], reading: Reading) -> Iterator[Example]:
+def read_examples(files: list[Source], context: ReadContext) -> Iterator[Example]:
+    """Yields one split's examples: first its image files, and then what its other files hold or list."""
     images = list(filter(is_image, files))
     containers = _containers(files)
-    found = [file for file in containers if not file.named]
-    own = reading.own_names([file.relative for file in found], str(found[0].location.parent)) if found else []
-    skipped = [file for file in files if not is_image(file) and file not in containers and not is_labels(file)]
     if not images and not containers:
-        raise SettingError(reading.split, f"names {files[0]}, which is not images. Name {_FORMATS}.")
-    if skipped:
-        others = f" and {len(skipped) - 1:,} more" if len(skipped) > 1 else ""
-        reading.note(f"Skipped {skipped[0]}{others}: not images.")
-    yield from read_folders(images, reading)
+        raise SettingError(context.split, f"names {files[0]}, which is not images. Name {_FORMATS}.")
+    found = [file for file in containers if not file.named]  # A folder may hold the files of several splits.
+    names = context.names_for_split([file.relative for file in found], str(found[0].location.parent)) if found else []
+    if skipped := [file for file in files if not is_image(file) and file not in containers and not is_labels(file)]:
+        context.note(f"Skipped {first_and_count(skipped)}: not images.")
+    yield from read_folders(images, context.split)
     for file in containers:
-        if (file.named or file.relative in own) and (reader := _reader(file)):
+        reader = _reader(file)
+        if reader and (file.named or file.relative in names):
             try:
-                yield from reader(file, reading)
+                yield from reader(file, context)
             except _DAMAGE as error:
                 reason = str(error).splitlines()[0].rstrip(".") if str(error) else "it is damaged"
                 raise InputError(f"Cannot read {file}: {reason}. Download or save it again.") from None
@@ -73,10 +74,11 @@ def read_examples(files: list[Source], reading: Reading) -> Iterator[Example]:
 
 def companions(settings: ImageSettings, files: list[Source]) -> list[Source]:
     """The other files that reading these will open."""
-    found = list(filter(None, [names_source(settings)]))
+    found = names_files(settings)
     for file in _containers(files):
-        if (reader := _reader(file)) is read_listing:
-            found += [each.picture for each in listed_images(file, settings) if isinstance(each.picture, Source)]
+        reader = _reader(file)
+        if reader is read_listing:
+            found += [image for image, _ in listed_images(file, settings)]
         elif reader is read_idx:
             found.append(labels_beside(file))
         elif reader is read_cifar_batch:

@@ -1,4 +1,4 @@
-"""The shape, the classes and the pixel statistics of a set of images."""
+"""The schema of prepared images."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
@@ -10,6 +10,8 @@ Levels = tuple[float, float]
 
 
 class Shape(NamedTuple):
+    """Images are stored in this shape, with the channels last."""
+
     height: int
     width: int
     channels: int
@@ -17,12 +19,14 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class ImageSchema(Schema):
+    """This gives the shape and the classes of a set of images, and the statistics of its training split."""
+
     kind = "images"
     shape: Shape
     classes: list[str]
     class_counts: list[int]
-    """In the training split, like the two below."""
     mean: list[float]
+    """For each channel, on a scale of 0 to 1, as is the standard deviation."""
     deviation: list[float]
     levels: Levels | None = None
 
@@ -45,5 +49,12 @@ class ImageSchema(Schema):
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "ImageSchema":
-        statistics = values["class_counts"], values["mean"], values["deviation"]
-        return cls(Shape(*values["shape"]), values["classes"], *statistics, tuple(values.get("levels", ())) or None)
+        levels = tuple(values.get("levels", ())) or None
+        return cls(
+            Shape(*values["shape"]),
+            values["classes"],
+            values["class_counts"],
+            values["mean"],
+            values["deviation"],
+            levels,
+        )

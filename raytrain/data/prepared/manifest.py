@@ -1,13 +1,16 @@
-"""The manifest of prepared data. It is written last, so data exists once it does."""
+"""The manifest of prepared data. It is written last, so the data exists once it does."""
 
 from typing import Any
 
-from raytrain.storage.records import Record, SealedRecord
+from raytrain.storage.location import Location
+from raytrain.storage.records import DamagedError, Record, SealedRecord
 
 MANIFEST = "manifest.json"
 
 
 class Shard(Record):
+    """A shard is one Arrow file of `count` rows and `size` bytes."""
+
     file: str
     count: int
     size: int
@@ -15,6 +18,8 @@ class Shard(Record):
 
 
 class SplitManifest(Record):
+    """This lists one split's shards, in the order of their rows."""
+
     counts: dict[str, int]
     """What `prepare` reports, such as documents and tokens."""
     shards: list[Shard]
@@ -23,9 +28,16 @@ class SplitManifest(Record):
 
 
 class DataManifest(SealedRecord):
+    """This names every file of a prepared data set, with its checksum."""
+
     format: int = 1
     fingerprint: str
+    """A digest of the rows and their schema, which does not depend on how they are cut into shards."""
     schema_sha256: str
     summary: dict[str, Any]
     """What `prepare` reports: the vocabulary's size, or the classes and the pixels' mean and deviation."""
     splits: dict[str, SplitManifest]
+
+
+def damaged(folder: Location, file: str) -> DamagedError:
+    return DamagedError(f"{folder / file} is missing or damaged. Delete {folder}, and it will be prepared again.")

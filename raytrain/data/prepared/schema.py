@@ -1,4 +1,4 @@
-"""What the numbers in a data set mean. A copy goes into every checkpoint, so that it opens without the data."""
+"""The base class of schemas, and the parser of a stored one."""
 
 import json
 from abc import ABC, abstractmethod
@@ -17,18 +17,23 @@ _KINDS = {
 
 
 class Schema(ABC):
+    """A schema says what the numbers in a data set mean, such as its vocabulary or its classes.
+
+    A copy goes into every checkpoint, so that the checkpoint opens without the data.
+    """
+
     kind: ClassVar[str]
 
     @abstractmethod
     def facts(self) -> dict[str, Any]:
-        """What a model may ask for, by naming it as an argument."""
+        """Values such as `vocabulary_size`, which a model gets by naming them as arguments."""
 
     def summary(self) -> dict[str, Any]:
         """What `prepare` reports."""
         return self.facts()
 
     def offered(self) -> dict[str, Any]:
-        """What a model or task may take as arguments."""
+        """The arguments that a model or task may name: the facts, and the schema itself."""
         return {**self.facts(), "schema": self}
 
     def labels(self) -> tuple[str, list[str]] | None:
@@ -50,7 +55,7 @@ class Schema(ABC):
         return json.dumps(self.to_json(), sort_keys=True).encode()
 
     def identity(self) -> bytes:
-        """What the data's fingerprint takes from it."""
+        """The part of the schema that goes into the data's fingerprint."""
         return self.to_bytes()
 
 

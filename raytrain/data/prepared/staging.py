@@ -1,18 +1,19 @@
-"""Data being prepared. It becomes a data set only once all of it has been read and checked."""
+"""Collects shards while data is being prepared, and commits them as a data set once all of it is read and checked."""
 
 import hashlib
 import json
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from raytrain.data.arrays import Columns, row_count
+from raytrain.data.notes import Note, throttled
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.manifest import MANIFEST, DataManifest, Shard, SplitManifest
 from raytrain.data.prepared.schema import SCHEMA_FILE, Schema
-from raytrain.data.prepared.shards import Digest, ShardWriter, WrittenShard
+from raytrain.data.prepared.shards import Digest, ShardWriter, WrittenShard, total_rows
 from raytrain.storage.location import Location
 
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
@@ -23,70 +24,76 @@ _SECONDS_BETWEEN_NOTES = 5
 
 @dataclass
 class Staging:
+    """Each kind of data is prepared through a Staging, which has the folders to work in and a parallel map."""
+
     scratch: Path
     work: Location
-    """For shards and finished parts. With much to do it is in `data.dir`, where it outlasts an interruption."""
+    """For shards and finished parts. For a large input it is in `data.dir`, where it outlasts an interruption."""
     store: Location
     """Where the result goes, under its fingerprint."""
-    shard_bytes: float
-    note: Callable[[str], None]
+    shard_mb: float
+    note: Note
     parallel: Map = map
-    shards: dict[str, list[WrittenShard]] = field(default_factory=dict)
     _writers: dict[str, ShardWriter] = field(default_factory=dict)
 
     @property
-    def is_lasting(self) -> bool:
+    def is_persistent(self) -> bool:
+        """Whether `work` outlasts this process, and other processes can reach it."""
         return not self.work.url.startswith(str(self.scratch))
 
-    def writer(self, split: str) -> ShardWriter:
-        if split not in self._writers:
-            self._writers[split] = ShardWriter(self.work, self.shard_bytes)
-        return self._writers[split]
-
-    def map(
-        self, function: Callable[[Any], Any], parts: Iterable[Any], doing: str, count: int | None = None
-    ) -> Iterator[Any]:
-        due = time.monotonic() + _SECONDS_BETWEEN_NOTES
+    def map(self, function: Callable[[Any], Any], parts: Iterable[Any], activity: str) -> Iterator[Any]:
+        """The parallel map, with notes on its progress."""
+        total = f" of {len(parts):,}" if isinstance(parts, Sized) else ""
+        note = throttled(self.note, _SECONDS_BETWEEN_NOTES)
         for done, result in enumerate(self.parallel(function, parts), 1):
-            if time.monotonic() > due:
-                due = time.monotonic() + _SECONDS_BETWEEN_NOTES
-                self.note(f"{doing}: {done:,}{f' of {count:,}' if count else ''} parts done.")
+            note(f"{activity}: {done:,}{total} parts done.")
             yield result
 
-    def finish(
+    def add(self, split: str, examples: Columns) -> None:
+        if row_count(examples):
+            self._writers.setdefault(split, ShardWriter(self.work, self.shard_mb)).add(examples)
+
+    def finish(self, schema: Schema) -> Dataset:
+        """Commits the examples that were added."""
+        shards = {split: writer.close() for split, writer in self._writers.items()}
+        counts = {split: {"examples": total_rows(written)} for split, written in shards.items()}
+        return self.commit(schema, shards, counts, schema.summary())
+
+    def commit(
         self,
         schema: Schema,
+        shards: dict[str, list[WrittenShard]],
         counts: dict[str, dict[str, int]],
-        remarks: dict[str, Any] | None = None,
+        summary: dict[str, Any],
         corpora: list[int] | None = None,
     ) -> Dataset:
-        """`remarks` join the summary. `corpora` are the lengths of the training split's parts, if they are mixed."""
-        written = {split: self.shards.get(split) or self.writer(split).close() for split in counts}
-        content = schema.to_bytes()
-        identity = [
-            hashlib.sha256(schema.identity()).hexdigest(),
-            {split: _digests(shards) for split, shards in written.items()},
-            corpora,
-        ]
-        splits = {
-            split: SplitManifest(
-                counts=counts[split], shards=_numbered(split, shards), corpora=corpora if split == "train" else None
+        """Makes a data set of shards in `work`. `corpora` are the lengths of the training texts, if they are mixed."""
+        files = {}
+        splits = {}
+        for split, written in shards.items():
+            splits[split] = SplitManifest(
+                counts=counts[split], shards=[], corpora=corpora if split == "train" else None
             )
-            for split, shards in written.items()
-        }
+            for index, shard in enumerate(written):
+                # The digest keeps two jobs with different shard sizes from overwriting each other's files.
+                name = f"{split}-{index:05d}-{shard.sha256[:8]}.arrow"
+                files[name] = self.work / shard.file
+                splits[split].shards.append(Shard(file=name, count=shard.count, size=shard.size, sha256=shard.sha256))
+        content = schema.to_bytes()
         manifest = DataManifest(
-            fingerprint=hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:20],
+            fingerprint=_fingerprint(schema, shards, corpora),
             schema_sha256=hashlib.sha256(content).hexdigest(),
-            summary={**schema.summary(), **(remarks or {})},
+            summary=summary,
             splits=splits,
         )
-        pairs = (zip(written[split], splits[split].shards, strict=True) for split in splits)
-        files = {new.file: self.work / old.file for some in pairs for old, new in some}
-        return commit(self.store / manifest.fingerprint, files, content, manifest)
+        return write_dataset(self.store / manifest.fingerprint, files, content, manifest)
 
 
-def commit(target: Location, shards: dict[str, Location], schema: bytes, manifest: DataManifest) -> Dataset:
-    """The manifest goes last. If another job has been quicker, its shards hold the same rows, and it stands."""
+def write_dataset(target: Location, shards: dict[str, Location], schema: bytes, manifest: DataManifest) -> Dataset:
+    """Copies the shards to `target`, and writes the manifest last.
+
+    If another job has been quicker, its shards hold the same rows, and its manifest stays.
+    """
     if Dataset.find(target) is None:
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(lambda name: (target / name).broadcast_tensors(shards[name], may_link=True), shards))
@@ -95,13 +102,11 @@ def commit(target: Location, shards: dict[str, Location], schema: bytes, manifes
     return Dataset.open(target)
 
 
-def _digests(shards: list[WrittenShard]) -> dict[str, Digest]:
+def _fingerprint(schema: Schema, shards: dict[str, list[WrittenShard]], corpora: list[int] | None) -> str:
+    digests = {split: _column_digests(written) for split, written in shards.items()}
+    identity = [hashlib.sha256(schema.identity()).hexdigest(), digests, corpora]
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def _column_digests(shards: list[WrittenShard]) -> dict[str, Digest]:
     return {name: Digest.joined(shard.digests[name] for shard in shards) for name in shards[0].digests}
-
-
-def _numbered(split: str, shards: list[WrittenShard]) -> list[Shard]:
-    # The digest in the name keeps two jobs with different shard sizes from overwriting each other's files.
-    return [
-        Shard(file=f"{split}-{index:05d}-{each.sha256[:8]}.arrow", count=each.count, size=each.size, sha256=each.sha256)
-        for index, each in enumerate(shards)
-    ]

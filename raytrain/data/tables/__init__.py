@@ -1,1 +1,1 @@
-"""Columns of numbers and names, to shards of tensors."""
+"""Prepares columns of numbers and names as shards of tensors."""

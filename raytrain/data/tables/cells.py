@@ -1,4 +1,4 @@
-"""What kind of value a cell holds, and its number. Cells are taken as text, so that every format reads alike."""
+"""Finds what kind of value a cell holds, and its number. Cells are taken as text, so every format reads alike."""
 
 import json
 from collections.abc import Sequence
@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raytrain.data.prepared.shards import Array
+from raytrain.data.arrays import Array
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _ZONE = r"(Z|[-+]\d\d(:?\d\d)?)"
-# The first that fits. As names, the last two would train without a complaint.
+# A cell is of the first kind that fits, or else a name. The unclear kinds are refused, since as names they would train.
 _KINDS = {
     "whole": r"[-+]?(0|[1-9]\d*)",
     "decimal": r"[-+]?(((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf(inity)?)",
@@ -29,7 +29,7 @@ _KINDS = {
 
 
 def classified(values: Sequence[Any]) -> tuple[Any, Array]:
-    """The cells as Arrow's text, and the kind of each."""
+    """Returns the cells as an Arrow array of text, and the kind of each."""
     text = pa.array(map(_written, values), pa.large_string())
     text = pc.replace_substring(pc.utf8_trim_whitespace(text), "−", "-")
     kinds = np.full(len(text), "name", object)
@@ -49,7 +49,7 @@ def _written(value: Any) -> bytes:
 
 
 def as_numbers(text: Any, kinds: Array) -> Array:
-    """A time gives its seconds since 1970, in UTC unless it has a zone. Raises ValueError if a cell has no number."""
+    """Parses cells, or raises ValueError. A time gives its seconds since 1970, in UTC unless it has a zone."""
     present = set(kinds)
     text = pc.if_else(kinds == "missing", None, pc.utf8_ltrim(text, "+"))
     if "time" in present:
@@ -61,11 +61,12 @@ def as_numbers(text: Any, kinds: Array) -> Array:
         return np.asarray(text.cast("bool"))
     if "bool" in present:
         text = pc.replace_substring(pc.replace_substring(pc.utf8_lower(text), "true", "1"), "false", "0")
-    return np.asarray(pc.replace_substring(text, ",", ".").cast("int64" if present <= {"whole", "bool"} else "float64"))
+    dtype = "int64" if present <= {"whole", "bool"} else "float64"
+    return np.asarray(pc.replace_substring(text, ",", ".").cast(dtype))
 
 
 def as_array(value: Any) -> Array | None:
-    """None unless it is a list of numbers, or of such lists of one length."""
+    """Parses a list of numbers, or of such lists of one length. Anything else gives None."""
     try:
         array = np.asarray(json.loads(value) if isinstance(value, str) else value)
     except (ValueError, RecursionError):

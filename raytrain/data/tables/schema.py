@@ -1,49 +1,61 @@
-"""The tensors of a table, and the names behind its codes."""
+"""The schema of a prepared table."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
+from raytrain.data.arrays import Array, Columns
 from raytrain.data.prepared.schema import Schema
-from raytrain.data.prepared.shards import Array, Columns
 from raytrain.data.tables.columns import Column
 from raytrain.errors import InputError
 
 
 @dataclass(frozen=True)
 class TableSchema(Schema):
+    """This says which columns make up each of a table's tensors, and which names their codes stand for."""
+
     kind = "table"
     tensors: dict[str, str | list[str]]
     """For each tensor its column, or the columns that are joined in it."""
     columns: dict[str, dict[str, Any]]
     """Each one's `dtype` and `shape`, its `categories` if it holds names, and `holds` if it holds times."""
     label: str | None
+    """The tensor that holds each row's class."""
     weight: str | None
 
     def reader(self, column: str, allows_missing: bool) -> Column:
+        """A reader that takes new cells of a column as the training rows were taken."""
         described = self.columns[column]
-        holds = "names" if "categories" in described else "lists" if described["shape"] else "numbers"
-        reader = Column(column, described.get("holds", holds), allows_missing, described.get("categories"))
+        if "categories" in described:
+            holds = "names"
+        elif described["shape"]:
+            holds = "lists"
+        else:
+            holds = described.get("holds", "numbers")
+        is_label = column == self.tensors.get(self.label or "")
+        reader = Column(column, holds, allows_missing, is_label, described.get("categories"))
         reader.shape = tuple(described["shape"])
-        reader.is_label = column == self.tensors.get(self.label or "")
         return reader
 
     def joined(self, columns: Columns, names: list[str] | None = None) -> Columns:
-        """The tensors, or those with these `names`, from columns that hold final codes."""
+        """Makes the tensors, or those with these `names`, from columns that hold final codes."""
         tensors = {}
         for name in names or self.tensors:
-            sources = self.tensors[name]
-            dtypes = {self.columns[each]["dtype"] for each in _listed(sources)}
-            dtype = max(dtypes & {"float32", "float64"}, default="int64") if isinstance(sources, list) else dtypes.pop()
-            parts = [_cast(columns[each], dtype, each) for each in _listed(sources)]
-            if isinstance(sources, list):
-                parts = [np.concatenate([part.reshape(len(part), -1) for part in parts], 1)]
-            tensors[name] = parts[0]
+            source = self.tensors[name]
+            if isinstance(source, str):
+                tensors[name] = _cast(columns[source], self.columns[source]["dtype"], source)
+                continue
+            dtypes = {self.columns[column]["dtype"] for column in source}
+            dtype = max(dtypes & {"float32", "float64"}, default="int64")
+            parts = [_cast(columns[column], dtype, column) for column in source]
+            tensors[name] = np.concatenate([part.reshape(len(part), -1) for part in parts], 1)
         return tensors
 
     def sources(self, names: list[str]) -> list[str]:
-        return list(dict.fromkeys(column for name in names for column in _listed(self.tensors[name])))
+        """The columns that these tensors are made of."""
+        return columns_of(self.tensors[name] for name in names)
 
     def facts(self) -> dict[str, Any]:
         empty = {name: np.zeros((1, *column["shape"])) for name, column in self.columns.items()}
@@ -53,14 +65,20 @@ class TableSchema(Schema):
                 name: column["categories"] for name, column in self.columns.items() if "categories" in column
             },
         }
-        return {**facts, "class_count": len(labels[1])} if (labels := self.labels()) else facts
+        if labels := self.labels():
+            facts["class_count"] = len(labels[1])
+        return facts
 
     def summary(self) -> dict[str, Any]:
-        labels = self.labels()
-        return {"shapes": self.facts()["shapes"], **({"classes": labels[1]} if labels else {})}
+        summary = {"shapes": self.facts()["shapes"]}
+        if labels := self.labels():
+            summary["classes"] = labels[1]
+        return summary
 
     def labels(self) -> tuple[str, list[str]] | None:
-        return (self.label, self.columns[str(self.tensors[self.label])]["categories"]) if self.label else None
+        if not self.label:
+            return None
+        return self.label, self.columns[str(self.tensors[self.label])]["categories"]
 
     def weights(self) -> str | None:
         return self.weight
@@ -74,13 +92,16 @@ class TableSchema(Schema):
 
 
 def _cast(values: Array, dtype: str, column: str) -> Array:
-    """New rows for a trained model may not fit the type that it was trained on."""
+    """Casts, and refuses to lose a value. New rows for a trained model may not fit the type it was trained on."""
     with np.errstate(all="ignore"):
         cast = values.astype(dtype)
-    if (lost := np.isinf(cast) != np.isinf(values) if cast.dtype.kind == "f" else cast != values).any():
+    lost = np.isinf(cast) != np.isinf(values) if cast.dtype.kind == "f" else cast != values
+    if lost.any():
         raise InputError(f"The model takes {column} as {dtype}, which cannot hold {values[lost][0]}. Correct the row.")
     return cast
 
 
-def _listed(sources: str | list[str]) -> list[str]:
-    return [sources] if isinstance(sources, str) else sources
+def columns_of(tensors: Iterable[str | list[str]]) -> list[str]:
+    """The distinct columns of some tensors, each of which is one column or a list of them."""
+    lists = ([source] if isinstance(source, str) else source for source in tensors)
+    return list(dict.fromkeys(column for columns in lists for column in columns))

@@ -1,1 +1,1 @@
-"""Text, from the files that people have, to token shards."""
+"""Prepares plain text and records of text as shards of tokens."""

@@ -1,4 +1,4 @@
-"""Cuts a split's files into parts of about equal size, which can be prepared apart."""
+"""Cuts a split's files into parts of about equal size. A part is the list of chunks that one task prepares."""
 
 import itertools
 import re
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import pyarrow.parquet as pq
 
 from raytrain.config.data import TokenSettings
-from raytrain.data.files.records.columnar import explaining_damage
+from raytrain.data.files.records.columnar import reporting_damage
 from raytrain.data.files.records.formats import format_of
 from raytrain.data.files.records.segment import Segment
 from raytrain.data.files.sources import Source
@@ -16,86 +16,109 @@ from raytrain.data.files.streams import packed_suffix
 from raytrain.data.text.tokenizers.base import Tokenizer
 from raytrain.data.text.tokenizers.subword import CONTEXT
 
-_WINDOW_BYTES = 1 << 18
+# How far past its target a cut is looked for.
+_SEARCH_BYTES = 1 << 18
+_SEARCH_LINES = 64
+_CONTEXT_BYTES = 8 * CONTEXT
+_LINE_END = re.compile(b"\n")
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """A file, or a range of one, as it is to be read."""
+class Chunk:
+    """A chunk is a file of text or a range of one, with what it takes to encode it apart from the rest."""
 
     segment: Segment
     size: int
     before: str = ""
     """The text that it follows, where that decides its first tokens."""
     column: str | None = None
-    """The one that holds the text of its records."""
+    """The column that holds the text of its records. It is None under a template."""
+
+    @property
+    def file(self) -> Source:
+        return self.segment.file
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is plain text, and not records."""
+        return self.segment.format == "text"
 
     @property
     def ends_file(self) -> bool:
-        return self.segment.stop in (None, self.segment.file.size)
+        return self.segment.stop in (None, self.file.size)
 
     def is_running(self, settings: TokenSettings) -> bool:
-        """Whether it is plain text whose lines are not declared to be documents."""
-        return self.segment.format == "text" and settings.document == "file"
+        """Whether it is running text: plain text whose lines are not declared to be documents."""
+        return self.is_plain and settings.document == "file"
 
-    def within(self, start: int, stop: int, size: int, before: str = "") -> "Stretch":
-        return Stretch(replace(self.segment, start=start, stop=stop), size, before, self.column)
-
-
-def whole(file: Source, settings: TokenSettings) -> Stretch:
-    return Stretch(
-        Segment(file, settings.format or format_of(file), settings.encoding), file.size, column=settings.text_column
-    )
+    def within(self, start: int, stop: int, size: int, before: str = "") -> "Chunk":
+        return Chunk(replace(self.segment, start=start, stop=stop), size, before, self.column)
 
 
-def cut_into_parts(files: list[Stretch], settings: TokenSettings, tokenizer: Tokenizer | None) -> list[list[Stretch]]:
-    """Small files share a part, and a large one is cut where that changes no token."""
-    parts: list[list[Stretch]] = []
-    limit, size = settings.part_mb * 2**20, 0
-    for file in files:
-        for stretch in _stretches(file, settings, tokenizer, max(1, int(limit))):
-            if not parts or size + stretch.size > limit or parts[-1][0].segment.file.entry != file.segment.file.entry:
+TextFiles = dict[str, list[Chunk]]
+"""The files of each split, as one chunk each."""
+
+
+def whole_file(file: Source, settings: TokenSettings) -> Chunk:
+    segment = Segment(file, settings.format or format_of(file), settings.encoding)
+    return Chunk(segment, file.size, column=settings.text_column)
+
+
+def cut_into_parts(files: list[Chunk], settings: TokenSettings, tokenizer: Tokenizer | None) -> list[list[Chunk]]:
+    """Small files of one entry share a part, and a large one is cut where that changes no token."""
+    parts: list[list[Chunk]] = []
+    limit = settings.part_mb * 2**20
+    size = 0
+    for whole in files:
+        for chunk in _cut_file(whole, settings, tokenizer, max(1, int(limit))):
+            if not parts or size + chunk.size > limit or parts[-1][0].file.entry != chunk.file.entry:
                 parts.append([])
                 size = 0
-            parts[-1].append(stretch)
-            size += stretch.size
+            parts[-1].append(chunk)
+            size += chunk.size
     return parts
 
 
-def _stretches(file: Stretch, settings: TokenSettings, tokenizer: Tokenizer | None, limit: int) -> list[Stretch]:
-    segment, source = file.segment, file.segment.file
-    if file.size <= 1.5 * limit or not source.can_seek:
-        return [file]
-    if segment.format == "parquet" and source.location.is_local:
-        with explaining_damage(segment):
-            groups = pq.read_metadata(source.location.url).num_row_groups
-        step = max(1, groups * limit // file.size)
-        ranges = [(start, min(groups, start + step)) for start in range(0, groups, step)]
-        return [file.within(start, stop, limit) for start, stop in ranges] or [file]
-    if segment.format not in ("text", "jsonl") or settings.encoding != "utf-8" or packed_suffix(source.relative):
-        return [file]
-    if segment.format == "jsonl" and _text(source.location.read_range(0, 64)).lstrip().startswith("["):
-        return [file]
-    cuts = [(0, ""), *_cuts(source, limit, tokenizer if file.is_running(settings) else None), (file.size, "")]
-    return [file.within(start, stop, stop - start, before) for (start, before), (stop, _) in itertools.pairwise(cuts)]
+def _cut_file(whole: Chunk, settings: TokenSettings, tokenizer: Tokenizer | None, limit: int) -> list[Chunk]:
+    """Cuts local Parquet between row groups, and uncompressed UTF-8 text or JSON Lines between lines."""
+    file = whole.file
+    kind = whole.segment.format
+    if whole.size <= 1.5 * limit or not file.can_seek:
+        return [whole]
+    if kind == "parquet" and file.location.is_local:
+        with reporting_damage(whole.segment):
+            groups = pq.read_metadata(file.location.url).num_row_groups
+        step = max(1, groups * limit // whole.size)
+        return [whole.within(start, min(groups, start + step), limit) for start in range(0, groups, step)] or [whole]
+    if kind not in ("text", "jsonl") or settings.encoding != "utf-8" or packed_suffix(file.relative):
+        return [whole]
+    if kind == "jsonl" and _text(file.location.read_range(0, 64)).lstrip().startswith("["):
+        return [whole]
+    cuts = [(0, ""), *_cuts(file, limit, tokenizer if whole.is_running(settings) else None), (whole.size, "")]
+    return [whole.within(start, stop, stop - start, before) for (start, before), (stop, _) in itertools.pairwise(cuts)]
 
 
 def _cuts(file: Source, limit: int, tokenizer: Tokenizer | None) -> Iterator[tuple[int, str]]:
-    """Starts of lines, each with the text before it."""
-    margin, last = 8 * CONTEXT, 0
+    """Yields the start of a line about every `limit` bytes. With a tokenizer, also the text that comes before it."""
+    last = 0
     for target in range(limit, file.size - limit // 2, limit):
-        start = max(0, target - margin)
-        window = file.location.read_range(start, min(file.size, target + _WINDOW_BYTES))
-        for _, match in zip(range(64), re.compile(b"\n").finditer(window, target - start), strict=False):
+        start = max(0, target - _CONTEXT_BYTES)
+        window = file.location.read_range(start, min(file.size, target + _SEARCH_BYTES))
+        for match in itertools.islice(_LINE_END.finditer(window, target - start), _SEARCH_LINES):
             cut = match.end()
-            before, after = (
-                _text(window[max(0, cut - margin) : cut])[-CONTEXT:],
-                _text(window[cut : cut + margin])[:CONTEXT],
-            )
-            if last < start + cut < file.size and (tokenizer is None or (after and tokenizer.can_cut(before, after))):
-                yield (last := start + cut), before if tokenizer else ""
-                break
+            if not last < start + cut < file.size:
+                continue
+            before = ""
+            if tokenizer:
+                before = _text(window[max(0, cut - _CONTEXT_BYTES) : cut])[-CONTEXT:]
+                after = _text(window[cut : cut + _CONTEXT_BYTES])[:CONTEXT]
+                if not after or not tokenizer.can_cut(before, after):
+                    continue
+            last = start + cut
+            yield last, before
+            break
 
 
 def _text(content: bytes) -> str:
+    """Decodes bytes as the readers would, although they may start or end within a character."""
     return content.decode(errors="ignore").replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")

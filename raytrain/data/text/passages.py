@@ -9,7 +9,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from raytrain.data.prepared.shards import Array, Columns
+from raytrain.data.arrays import Array, Columns, concatenate_rows, select_rows
 from raytrain.data.text.tokenizers.base import Tokenizer
 
 _BASE = np.uint64(0x9E3779B97F4A7C15)
@@ -17,14 +17,12 @@ _TOKENS_AT_ONCE = 1 << 16
 
 
 class End(IntEnum):
-    """What a passage ends with."""
+    """This says what a passage ends with. Only running text has passages that end with a line or a file."""
 
     NOTHING = 0
     LINE = 1
-    """Of running text, which is a plain file whose lines are not declared to be documents."""
     DOCUMENT = 2
     FILE = 3
-    """Of running text."""
 
 
 END_OF_FILE: Columns = {
@@ -35,29 +33,32 @@ END_OF_FILE: Columns = {
 
 
 def index_tokens(tokens: Array, tokenizer: Tokenizer, is_running: bool) -> Iterator[Columns]:
-    """The lines of running text, or else the documents."""
+    """Yields the `hash`, `length` and `end` of each line of running text, or else of each document."""
     for start in range(0, len(tokens), _TOKENS_AT_ONCE):
-        some = tokens[start : start + _TOKENS_AT_ONCE]
-        ends = _line_ends(tokenizer)[some] * End.LINE if is_running else (some == tokenizer.end) * End.DOCUMENT
-        each = {"hash": some.astype("<u8") + 1, "length": np.ones(len(some), "<i8"), "end": ends.astype("u1")}
-        yield _joined(each, ends > End.NOTHING)
+        block = tokens[start : start + _TOKENS_AT_ONCE]
+        closes = _line_ends(tokenizer)[block] if is_running else block == tokenizer.end
+        ends = np.zeros(len(block), "u1")
+        ends[closes] = End.LINE if is_running else End.DOCUMENT
+        yield _joined({"hash": block.astype("<u8") + 1, "length": np.ones(len(block), "<i8"), "end": ends}, closes)
 
 
 def regrouped(blocks: Iterable[Columns], closes: Callable[[Columns], Array]) -> Iterator[Columns]:
-    """Joins each passage to the next, up to those that `closes` marks."""
+    """Joins each passage to the next, across blocks, up to those that `closes` marks."""
     unfinished: Columns = {}
     for block in blocks:
-        if not len(marks := closes(block)):
+        marks = closes(block)
+        if not len(marks):
             continue
         if unfinished:
-            block = {name: np.concatenate([unfinished[name], block[name]]) for name in block}
+            block = concatenate_rows([unfinished, block])
             marks = np.concatenate([[False], marks])
-        whole = _joined(block, marks)
-        unfinished = {} if marks[-1] else {name: column[-1:] for name, column in whole.items()}
-        yield {name: column[: marks.sum()] for name, column in whole.items()}
+        joined = _joined(block, marks)
+        unfinished = {} if marks[-1] else select_rows(joined, slice(-1, None))
+        yield select_rows(joined, slice(marks.sum()))
 
 
 def _joined(passages: Columns, closes: Array) -> Columns:
+    """Joins the passages up to each that the mask `closes` marks. Those after the last mark become one more."""
     lasts = np.append(np.flatnonzero(closes[:-1]), len(closes) - 1)
     firsts = np.append(0, lasts[:-1] + 1)
     starts = np.cumsum(passages["length"]) - passages["length"]
@@ -71,4 +72,5 @@ def _joined(passages: Columns, closes: Array) -> Columns:
 
 @functools.lru_cache(1)
 def _line_ends(tokenizer: Tokenizer) -> Array:
+    """For each token id, whether its text holds a line break."""
     return np.array(["\n" in tokenizer.decode([index]) for index in range(len(tokenizer.vocabulary))])

@@ -1,1 +1,1 @@
-"""Rows with named values, from JSON Lines, CSV, Parquet, Arrow and `.npz`. Text and tables both come through here."""
+"""Readers of records, which are rows with named values, from JSON Lines, CSV, Parquet, Arrow and `.npz`."""

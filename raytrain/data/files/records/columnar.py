@@ -1,4 +1,4 @@
-"""Parquet, Arrow and `.npz`."""
+"""Reads records from the formats that store columns: Parquet, Arrow and `.npz`."""
 
 import contextlib
 import zipfile
@@ -19,33 +19,36 @@ _BYTES_AT_ONCE = 1 << 26
 
 
 def read_parquet(segment: Segment, choose: Choose, reject: Reject) -> Iterator[Record]:
-    with segment.path() as path, explaining_damage(segment), pq.ParquetFile(path, buffer_size=1 << 20) as file:
+    with segment.path() as path, reporting_damage(segment), pq.ParquetFile(path, buffer_size=1 << 20) as file:
         names = _chosen(file.schema_arrow, choose)
         groups = range(segment.start, file.num_row_groups if segment.stop is None else segment.stop)
-        before = sum(file.metadata.row_group(index).num_rows for index in range(segment.start))
-        sizes = (file.metadata.row_group(index) for index in groups)
-        row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in sizes), default=0)
-        rows = min(_ROWS_AT_ONCE, 1 + _BYTES_AT_ONCE // max(1, row_bytes))
-        yield from _records(file.iter_batches(rows, list(groups), names, use_threads=False), before)
+        rows_before = sum(file.metadata.row_group(index).num_rows for index in range(segment.start))
+        metadata = map(file.metadata.row_group, groups)
+        row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in metadata), default=0)
+        batch_size = min(_ROWS_AT_ONCE, 1 + _BYTES_AT_ONCE // max(1, row_bytes))
+        yield from records_in(file.iter_batches(batch_size, list(groups), names, use_threads=False), rows_before)
 
 
 def read_arrow(segment: Segment, choose: Choose, reject: Reject) -> Iterator[Record]:
-    """Hugging Face's `datasets` saves the stream format, and Feather the file format."""
-    with segment.path() as path, explaining_damage(segment), pa.memory_map(str(path)) as content:
-        is_file = content.read_at(6, 0) == b"ARROW1"
-        reader = pa.ipc.open_file(content) if is_file else pa.ipc.open_stream(content)
-        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+    """Reads both IPC formats: Hugging Face's `datasets` saves the stream format, and Feather the file format."""
+    with segment.path() as path, reporting_damage(segment), pa.memory_map(str(path)) as content:
+        if content.read_at(6, 0) == b"ARROW1":
+            reader = pa.ipc.open_file(content)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            reader = pa.ipc.open_stream(content)
+            batches = reader
         names = _chosen(reader.schema, choose)
         slices = (
             batch.select(names).slice(start, _ROWS_AT_ONCE)
             for batch in batches
             for start in range(0, len(batch), _ROWS_AT_ONCE)
         )
-        yield from _records(slices, 0)
+        yield from records_in(slices)
 
 
 def read_npz(segment: Segment, choose: Choose, reject: Reject) -> Iterator[Record]:
-    with segment.path() as path, explaining_damage(segment), path.open("rb") as stream:
+    with segment.path() as path, reporting_damage(segment), path.open("rb") as stream:
         archive = np.lib.npyio.NpzFile(stream, allow_pickle=False)
         arrays = {name: read_array(archive, name, str(segment.file)) for name in choose(archive.files, [])}
     if len({len(array) for array in arrays.values()}) > 1:
@@ -57,7 +60,8 @@ def read_npz(segment: Segment, choose: Choose, reject: Reject) -> Iterator[Recor
 
 
 @contextlib.contextmanager
-def explaining_damage(segment: Segment) -> Iterator[None]:
+def reporting_damage(segment: Segment) -> Iterator[None]:
+    """Turns a library's failure to read the segment into an error that names the file."""
     try:
         yield
     except MemoryError:
@@ -69,14 +73,19 @@ def explaining_damage(segment: Segment) -> Iterator[None]:
         ) from None
 
 
+def records_in(batches: Iterable[Any], rows_before: int = 0) -> Iterator[Record]:
+    """The numbered rows of Arrow record batches."""
+    return enumerate((row for batch in batches for row in batch.to_pylist()), rows_before + 1)
+
+
 def _chosen(schema: Any, choose: Choose) -> list[str]:
-    fields = [field for field in schema if not field.name.startswith("__index_level_")]  # pandas' row numbers.
-    kinds = {
-        field.name: getattr(field.type, "value_type", None) if pa.types.is_dictionary(field.type) else field.type
-        for field in fields
-    }
-    return list(choose(list(kinds), [name for name, kind in kinds.items() if "string" in str(kind).partition("<")[0]]))
+    """The columns of an Arrow schema that `choose` wants."""
+    # pandas saves its row numbers as columns.
+    types = {field.name: field.type for field in schema if not field.name.startswith("__index_level_")}
+    return list(choose(list(types), [name for name, arrow_type in types.items() if _is_text(arrow_type)]))
 
 
-def _records(batches: Iterable[Any], before: int) -> Iterator[Record]:
-    return enumerate((row for batch in batches for row in batch.to_pylist()), before + 1)
+def _is_text(arrow_type: Any) -> bool:
+    if pa.types.is_dictionary(arrow_type):
+        arrow_type = arrow_type.value_type
+    return "string" in str(arrow_type).partition("<")[0]

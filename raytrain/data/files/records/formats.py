@@ -1,24 +1,26 @@
 """Chooses a reader for each file by its name, and the files of a folder that are data."""
 
+import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 
 from raytrain.config.formats import FORMATS
 from raytrain.config.importing import resolve
 from raytrain.data.files.records.segment import Choose, Record, Reject, Segment
-from raytrain.data.files.sources import Source, own_names
+from raytrain.data.files.sources import Files, Source, names_for_split
 from raytrain.data.files.streams import packed_suffix
+from raytrain.data.notes import Note
 
 Reader = Callable[[Segment, Choose, Reject], Iterator[Record]]
 
-_ABOUT_THE_DATA = re.compile(
+_METADATA_FILE = re.compile(
     r"(readme|licen[cs]e).*|.*\.(md|py|ipynb|crc)|(dataset_(infos?|dict)|state)\.json", re.IGNORECASE
 )
 
 
 def format_of(file: Source) -> str:
     name = file.relative.lower().removesuffix(packed_suffix(file.relative))
-    return next((kind for kind, each in FORMATS.items() if name.endswith(each.suffixes)), "text")
+    return next((kind for kind, spec in FORMATS.items() if name.endswith(spec.suffixes)), "text")
 
 
 def read_records(segment: Segment, choose: Choose, reject: Reject) -> Iterator[Record]:
@@ -26,29 +28,36 @@ def read_records(segment: Segment, choose: Choose, reject: Reject) -> Iterator[R
     return read(segment, choose, reject)
 
 
-def data_files(files: list[Source], split: str, note: Callable[[str], None]) -> list[Source]:
-    """A folder of records, as a hub publishes it, also holds notes about them, and often the other splits."""
-    kept = []
-    for entry in sorted({file.entry for file in files}):
-        own = [file for file in files if file.entry == entry]
-        data = [file for file in own if file.named or not _ABOUT_THE_DATA.fullmatch(file.location.name)]
-        if len(data) < len(own) and any(format_of(file) != "text" for file in data):
-            skipped = [file.relative for file in own if _ABOUT_THE_DATA.fullmatch(file.location.name)]
-            note(f"Skipped {', '.join(skipped[:3])}{' and more' * (len(skipped) > 3)} in data.{split}: not data.")
-            own = data
-        if len(own) > 1:
-            folder = own[0].location.url.removesuffix(f"/{own[0].relative}")
-            names = set(own_names([file.relative for file in own], split, folder, note, strictly=True))
-            own = [file for file in own if file.relative in names]
-        kept += own
+def data_files(sources: Files, note: Note) -> Files:
+    """Leaves out what else a folder of records holds, as a hub publishes it: its README, and often other splits."""
+    kept: Files = {split: [] for split in sources}
+    for split, files in sources.items():
+        for _, of_entry in itertools.groupby(files, lambda file: file.entry):
+            found = _without_metadata(list(of_entry), split, note)
+            folder = found[0].location.url.removesuffix(f"/{found[0].relative}")
+            names = set(names_for_split([file.relative for file in found], split, folder, note, strictly=True))
+            kept[split] += [file for file in found if file.relative in names]
     return kept
 
 
-def find_column(name: str, columns: Sequence[str]) -> str | None:
+def _without_metadata(files: list[Source], split: str, note: Note) -> list[Source]:
+    """Leaves out READMEs and the like that lie among records. Among plain text they count as data."""
+    data = [file for file in files if file.named or not _METADATA_FILE.fullmatch(file.location.name)]
+    if len(data) == len(files) or all(format_of(file) == "text" for file in data):
+        return files
+    skipped = [file.relative for file in files if _METADATA_FILE.fullmatch(file.location.name)]
+    more = " and more" if len(skipped) > 3 else ""
+    note(f"Skipped {', '.join(skipped[:3])}{more} in data.{split}: not data.")
+    return data
+
+
+def find_column(name: str, columns: Collection[str]) -> str | None:
     """The column of that name, or else the only one that differs in letter case or spacing."""
 
     def plain(text: str) -> str:
         return re.sub(r"[\s_-]+", "_", text.strip().casefold())
 
-    similar = [name] if name in columns else [column for column in columns if plain(column) == plain(name)]
+    if name in columns:
+        return name
+    similar = [column for column in columns if plain(column) == plain(name)]
     return similar[0] if len(similar) == 1 else None

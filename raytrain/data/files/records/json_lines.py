@@ -1,4 +1,4 @@
-"""JSON Lines, and a JSON array of objects that is small enough to read whole."""
+"""Reads records from JSON Lines, or from a JSON array of objects that is small enough to read whole."""
 
 import itertools
 import json
@@ -11,17 +11,21 @@ from raytrain.errors import InputError
 
 
 def read_json(segment: Segment, choose: Choose, reject: Reject) -> Iterator[Record]:
-    """The columns are the keys of all the records, so the file is read twice."""
+    """Reads the file twice, because its columns are the keys of all its records."""
     with segment.opened() as text:
-        if keys := {key: None for _, values in read_objects(text(), segment, lambda *_: None) for key in values}:
+        records = read_objects(text(), segment, lambda *_: None)
+        if keys := dict.fromkeys(key for _, values in records for key in values):
             choose(list(keys), [])
         yield from read_objects(text(), segment, reject)
 
 
 def read_objects(pieces: Iterator[str], segment: Segment, reject: Reject) -> Iterator[Record]:
+    """Reads the records in one pass. A bare string counts as a record with the one column `text`."""
     for number, value in _values(pieces, segment, reject):
-        if isinstance(value, str | dict):
-            yield number, {"text": value} if isinstance(value, str) else value
+        if isinstance(value, dict):
+            yield number, value
+        elif isinstance(value, str):
+            yield number, {"text": value}
         else:
             reject(number, "this is not a JSON object")
 
@@ -36,15 +40,17 @@ def _values(pieces: Iterator[str], segment: Segment, reject: Reject) -> Iterator
         if line and not line.isspace():
             try:
                 yield number, json.loads(line)
-            except (ValueError, RecursionError) as error:
-                place = f" at character {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
-                reject(number, f"this line is not JSON: {getattr(error, 'msg', 'it is too deep or too long')}{place}")
+            except json.JSONDecodeError as error:
+                reject(number, f"this line is not JSON: {error.msg} at character {error.colno}")
+            except (ValueError, RecursionError):
+                reject(number, "this line is not JSON: it is too deep or too long")
 
 
 def _array(pieces: Iterable[str], segment: Segment) -> list[Any]:
     text = ""
     for piece in pieces:
-        if len(text := text + piece) > MAX_RECORD_CHARACTERS:
+        text += piece
+        if len(text) > MAX_RECORD_CHARACTERS:
             raise InputError(f"{segment.file} is one JSON array, and too large to read whole. Save it as JSON Lines.")
     try:
         return list(json.loads(text))

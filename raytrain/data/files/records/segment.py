@@ -1,45 +1,50 @@
-"""A file, or a stretch of one, and how to read it."""
+"""What every reader of records is given: a file or a range of one, and two callbacks."""
 
 import contextlib
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from raytrain.config.formats import FORMATS
 from raytrain.data.files.decoding import PIECE_CHARACTERS, decode, read_text
-from raytrain.data.files.sources import Source
+from raytrain.data.files.sources import Source, scratch_folder
 from raytrain.data.files.streams import ByteRange
+from raytrain.errors import InputError
 
 Record = tuple[int, dict[str, Any]]
-"""Its line or row within the segment, and its values."""
+"""A record's line or row number within its segment, and its values."""
 Choose = Callable[[Sequence[str], Sequence[str]], Sequence[str]]
 """Given a file's columns and those that it declares to hold text, says which to read."""
 Reject = Callable[[int, str], None]
-"""Told the line and the fault of a bad record. It raises, or else the record is skipped."""
+"""Is called with the number of a bad record and its problem. Unless it raises, the record is skipped."""
 
 
 @dataclass(frozen=True)
 class Segment:
-    """What one call of a reader reads."""
+    """A segment is a whole file or a range of one, with its format and encoding."""
 
     file: Source
     format: str
     encoding: str
     start: int = 0
     stop: int | None = None
-    """Bytes, or Parquet's row groups. None for the whole file."""
+    """The range is in bytes, or in row groups for Parquet. None stands for the whole file."""
 
     def where(self, number: int) -> str:
+        """Locates one of the segment's lines or rows in its file, for a message."""
         if self.format in FORMATS and not FORMATS[self.format].has_lines:
             return f"{self.file}, row {number}"
         return f"{self.file}:{self._lines_before() + number}"
 
+    def refuse(self, number: int, problem: str) -> NoReturn:
+        """The `Reject` for data in which no record may be skipped."""
+        raise InputError(f"{self.where(number)}: {problem}. Mend or remove it.")
+
     @contextlib.contextmanager
     def path(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
-            yield self.file.fetch(Path(scratch))
+        with scratch_folder() as scratch:
+            yield self.file.fetch(scratch)
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Callable[[], Iterator[str]]]:
@@ -55,6 +60,6 @@ class Segment:
             yield from text()
 
     def _lines_before(self) -> int:
-        """Counted only for a message."""
+        """Reads all of the file before the segment, so it is only for messages."""
         stream = ByteRange(self.file.location, 0, self.start)
         return sum(piece.count(b"\n") for piece in iter(lambda: stream.read1(PIECE_CHARACTERS), b""))

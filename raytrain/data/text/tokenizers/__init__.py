@@ -1,1 +1,1 @@
-"""Text to token ids and back. One file for each kind."""
+"""Tokenizers, which turn text into token ids and back. There is one file for each kind."""

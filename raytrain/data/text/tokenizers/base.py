@@ -1,5 +1,6 @@
-"""What every tokenizer does."""
+"""The base class of tokenizers."""
 
+import itertools
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,8 +9,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from raytrain.config.importing import resolve
+from raytrain.data.arrays import Array, Columns
 from raytrain.data.prepared.schema import Schema
-from raytrain.data.prepared.shards import Array, Columns
+from raytrain.errors import InputError
 
 _KINDS = {
     "word": "counted:WordTokenizer",
@@ -19,13 +21,21 @@ _KINDS = {
 }
 
 
+class TokenizingError(InputError):
+    """A tokenizer cannot encode some text. It does not know which file the text is from."""
+
+
 class Document(NamedTuple):
+    """A document is the text between two end tokens."""
+
     text: str
     trained: tuple[tuple[int, int], ...] | None = None
-    """The stretches that the loss is limited to."""
+    """The spans of characters that the loss is limited to, if it is limited."""
 
 
 class Tokenizer(Schema, ABC):
+    """A tokenizer turns text into token ids and back, and is the schema of prepared text."""
+
     kind = "tokens"
     name: ClassVar[str]
     unknown_token: ClassVar[str | None] = None
@@ -39,7 +49,7 @@ class Tokenizer(Schema, ABC):
 
     @abstractmethod
     def encode_stream(self, pieces: Iterable[str], before: str = "") -> Iterator[Sequence[int] | Array]:
-        """One text that follows `before`. How it is cut into pieces changes nothing."""
+        """Encodes one text that follows `before`. How it is cut into pieces changes nothing."""
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str: ...
@@ -48,32 +58,39 @@ class Tokenizer(Schema, ABC):
         return [int(index) for ids in self.encode_stream([text.replace("\r\n", "\n")]) for index in ids]
 
     def encode_document(self, text: str) -> list[int]:
-        """As the text of one record is read, where a line break ends nothing. The end token is not added."""
+        """Encodes text as that of one record, where a line break ends nothing. The end token is not added."""
         return [int(index) for index in self.encode_documents([Document(text)])["tokens"][:-1]]
 
     def encode_documents(self, documents: list[Document]) -> Columns:
-        """Each is followed by the end token, which is always trained on."""
+        """Encodes each document and an end token, which is always trained on."""
         ids: list[int] = []
         trained: list[bool] = []
-        for text, stretches in documents:
-            cuts = [0, *(place for stretch in stretches or () for place in stretch), len(text)]
-            for index in range(len(cuts) - 1):
-                ids += (part := self._encode_within_document(text[cuts[index] : cuts[index + 1]]))
-                trained += [index % 2 == 1] * len(part) if stretches else []
+        for text, spans in documents:
+            if spans:
+                cuts = [0, *itertools.chain(*spans), len(text)]
+                for index, (start, stop) in enumerate(itertools.pairwise(cuts)):
+                    part = self._encode_within_document(text[start:stop])
+                    ids += part
+                    trained += [index % 2 == 1] * len(part)  # Every second part is one of the spans.
+                trained.append(True)
+            else:
+                ids += self._encode_within_document(text)
             ids.append(self.end)
-            trained += [True] if stretches else []
         return self.columns(ids, trained)
 
     def columns(self, ids: Sequence[int] | Array, trained: Sequence[bool] | Array = ()) -> Columns:
-        size = len(self.vocabulary)
-        tokens = np.asarray(ids, "u1" if size <= 1 << 8 else "<u2" if size <= 1 << 16 else "<u4")
-        return {"tokens": tokens, "trained": np.asarray(trained, "u1")} if len(trained) else {"tokens": tokens}
+        """The ids as rows of a shard, in the smallest unsigned type that holds the vocabulary."""
+        columns = {"tokens": np.asarray(ids, np.min_scalar_type(len(self.vocabulary) - 1).newbyteorder("<"))}
+        if len(trained):
+            columns["trained"] = np.asarray(trained, "u1")
+        return columns
 
     def can_cut(self, before: str, after: str) -> bool:
         """Whether the tokens of `before` stay as they are when `after` follows."""
         return True
 
     def unknown_in(self, text: str) -> list[str]:
+        """The tokens of the text that the vocabulary lacks."""
         return []
 
     def facts(self) -> dict[str, Any]:
@@ -86,7 +103,7 @@ class Tokenizer(Schema, ABC):
         return json.dumps({**self.to_json(), "read_records": self.read_records}, sort_keys=True).encode()
 
     def identity(self) -> bytes:
-        """The same tokens are the same data, whatever files they came from."""
+        """Leaves out `read_records`, since the same tokens are the same data, whatever files they came from."""
         return super().to_bytes()
 
     @classmethod
@@ -97,4 +114,5 @@ class Tokenizer(Schema, ABC):
         return tokenizer
 
     def _encode_within_document(self, text: str) -> list[int]:
+        """Encodes some of one document's text, without an end token."""
         return self.encode(text)

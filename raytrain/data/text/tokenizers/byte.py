@@ -1,16 +1,16 @@
-"""UTF-8 bytes, and an end token."""
+"""The tokenizer whose tokens are UTF-8 bytes."""
 
 import itertools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from raytrain.data.prepared.shards import Array
+from raytrain.data.arrays import Array
 from raytrain.data.text.tokenizers.base import Tokenizer
 
 
 class ByteTokenizer(Tokenizer):
-    """Reads any text, with nothing to fit."""
+    """This has a token for each byte and an end token, so it reads any text, with nothing to fit."""
 
     name = "byte"
     end = 256

@@ -7,16 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from raytrain.config.data import TokenSettings
-from raytrain.data.text.tokenizers.base import Tokenizer
-from raytrain.errors import InputError
+from raytrain.data.text.tokenizers.base import Tokenizer, TokenizingError
 
 MAX_WORD_CHARACTERS = 1 << 20
-_MOST_ACCENTS = 64
+_MAX_ACCENTS = 64
 _END = "<eos>"
 
 
 class CountedTokenizer(Tokenizer, ABC):
-    """Looks up each token in a list."""
+    """A counted tokenizer splits text into tokens by a fixed rule, and looks each up in its vocabulary."""
 
     keep_blank_lines = False
 
@@ -28,29 +27,35 @@ class CountedTokenizer(Tokenizer, ABC):
     @classmethod
     @abstractmethod
     def split(cls, pieces: Iterable[str], keep_blank_lines: bool = False) -> Iterator[Sequence[str]]:
-        """Text to tokens. How the text is cut into pieces changes nothing."""
+        """Splits plain text into tokens. How the text is cut into pieces changes nothing."""
 
     @classmethod
     @abstractmethod
     def split_document(cls, text: str) -> Sequence[str]:
-        """Without its end token."""
+        """Splits one record's text into tokens, without an end token."""
 
     @classmethod
     @abstractmethod
     def fit(cls, counts: dict[str, Counter[str]], settings: TokenSettings) -> Self:
         """A tokenizer for splits with these counts of tokens."""
 
+    @classmethod
+    def count_document(cls, text: str, counts: Counter[str]) -> None:
+        counts.update(cls.split_document(text))
+        counts[_END] += 1
+
     def encode_stream(self, pieces: Iterable[str], before: str = "") -> Iterator[list[int]]:
         return map(self.ids, self.split(pieces, self.keep_blank_lines))
 
     def ids(self, tokens: Sequence[str]) -> list[int]:
         if self.unknown_token:
-            lookup, unknown = self._ids.get, self._ids[self.unknown_token]
+            lookup = self._ids.get
+            unknown = self._ids[self.unknown_token]
             return [lookup(token, unknown) for token in tokens]
         try:
             return [self._ids[token] for token in tokens]
         except KeyError as error:
-            raise InputError(f"The model has never seen the character {error}. Remove or replace it.") from None
+            raise TokenizingError(f"The model has never seen the character {error}. Remove or replace it.") from None
 
     def unknown(self, tokens: Iterable[str]) -> list[str]:
         return [token for token in tokens if token not in self._ids]
@@ -77,24 +82,30 @@ class WordTokenizer(CountedTokenizer):
         self.keep_blank_lines = keep_blank_lines
 
     def to_json(self) -> dict[str, Any]:
-        # Left out when it is off, so that the same words keep their fingerprint in every release.
-        return super().to_json() | ({"keep_blank_lines": True} if self.keep_blank_lines else {})
+        values = super().to_json()
+        if self.keep_blank_lines:  # Left out otherwise, so that the same words keep their fingerprint in every release.
+            values["keep_blank_lines"] = True
+        return values
 
     @classmethod
     def split(cls, pieces: Iterable[str], keep_blank_lines: bool = False) -> Iterator[Sequence[str]]:
-        unfinished, line_has_words = "", False
+        unfinished = ""
+        line_has_words = False
         for piece in _composed(pieces):
             *lines, rest = (unfinished + piece).split("\n")
             tokens = []
             for line in lines:
-                tokens += (words := line.split())
+                words = line.split()
+                tokens += words
                 if words or line_has_words or keep_blank_lines:
                     tokens.append(_END)
                 line_has_words = False
             words = rest.split()
             unfinished = words.pop() if words and not rest[-1].isspace() else ""
             if len(unfinished) > MAX_WORD_CHARACTERS:
-                raise InputError(f"A word is over {MAX_WORD_CHARACTERS:,} characters long. Use data.tokenizer=char.")
+                raise TokenizingError(
+                    f"A word is over {MAX_WORD_CHARACTERS:,} characters long. Use data.tokenizer=char."
+                )
             line_has_words = line_has_words or bool(words)
             yield tokens + words
         if unfinished:
@@ -106,14 +117,15 @@ class WordTokenizer(CountedTokenizer):
 
     @classmethod
     def fit(cls, counts: dict[str, Counter[str]], settings: TokenSettings) -> Self:
-        words, special = counts["train"], {_END, "<unk>"}
+        words = counts["train"]
+        special = {_END, "<unk>"}
 
-        def ranked(some: Iterable[str]) -> list[str]:
-            return sorted(some, key=lambda word: (-words[word], word))
+        def ranked(chosen: Iterable[str]) -> list[str]:
+            return sorted(chosen, key=lambda word: (-words[word], word))
 
         common = ranked(word for word in words.keys() - special if words[word] >= settings.min_count)
-        room = settings.vocabulary_size - len(special) if settings.vocabulary_size else None
-        return cls(ranked([*common[:room], *special]))
+        limit = settings.vocabulary_size - len(special) if settings.vocabulary_size else None
+        return cls(ranked([*common[:limit], *special]))
 
     def decode(self, ids: Iterable[int]) -> str:
         text = "".join("\n" if index == self.end else f" {self.vocabulary[index]}" for index in ids)
@@ -148,21 +160,19 @@ class CharacterTokenizer(CountedTokenizer):
         return "".join(self.vocabulary[index] for index in ids)
 
 
-def count_document(kind: type[CountedTokenizer], text: str, counts: Counter[str]) -> None:
-    counts.update(kind.split_document(text))
-    counts[_END] += 1
-
-
 def _composed(pieces: Iterable[str]) -> Iterator[str]:
-    """In NFC, so that an accent is the same however it was stored. The next piece may add to the last letter."""
+    """Normalises text to NFC, so that an accent is the same however it was stored.
+
+    Each piece's last letter is held back, since the next piece may start with its accents.
+    """
     last_letter = ""
     for piece in pieces:
         text = unicodedata.normalize("NFC", last_letter + piece)
-        places = range(len(text) - 1, max(-1, len(text) - _MOST_ACCENTS), -1)
-        cut = next((place for place in places if not unicodedata.combining(text[place])), 0)
-        last_letter = text[cut:] if len(text) - cut < _MOST_ACCENTS else ""
-        if settled := text[: len(text) - len(last_letter)]:
-            yield settled
+        indices = range(len(text) - 1, max(-1, len(text) - _MAX_ACCENTS), -1)
+        cut = next((index for index in indices if not unicodedata.combining(text[index])), 0)
+        last_letter = text[cut:] if len(text) - cut < _MAX_ACCENTS else ""
+        if finished := text[: len(text) - len(last_letter)]:
+            yield finished
     if last_letter:
         yield last_letter
 

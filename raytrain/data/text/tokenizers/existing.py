@@ -1,5 +1,6 @@
 """Finds the tokenizer that `data.tokenizer` names: a file, a model's folder or name, or a run."""
 
+import difflib
 import json
 from typing import Any
 
@@ -9,54 +10,40 @@ from raytrain.data.files.downloads import model_file
 from raytrain.data.files.sources import Source
 from raytrain.data.prepared.schema import SCHEMA_FILE, parse_schema
 from raytrain.data.text.tokenizers.base import Tokenizer
-from raytrain.data.text.tokenizers.subword import SubwordTokenizer
+from raytrain.data.text.tokenizers.subword import MissingTokenError, SubwordTokenizer
 from raytrain.errors import InputError
 from raytrain.runs.folder import RunFolder
 from raytrain.storage.location import Location
 
+_CONFIG_FILE = "tokenizer_config.json"
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 
 def existing_tokenizer(settings: TokenSettings) -> Tokenizer:
-    name, location = settings.tokenizer, Location.of(settings.tokenizer)
-    if not name.lower().endswith(".json") and (run := RunFolder(location)).record():
-        schema = parse_schema(run.checkpoints.choose("latest", lambda _: None, SCHEMA_FILE.__eq__).files[SCHEMA_FILE])
-        if not isinstance(schema, Tokenizer):
-            raise SettingError("tokenizer", f"names the run {run}, which was not trained on text. Name another.")
-        return schema
-    if name.isalpha() and not location.info():  # A slip of the pen should not wait for the hub.
-        advice = suggestion(name[:4], FITTED_TOKENIZERS)
-        if advice.startswith("Did"):
-            raise SettingError("tokenizer", f"cannot be {name!r}. {advice}")
-    is_file = name.lower().endswith(".json")
+    name = settings.tokenizer
+    location = Location.of(name)
+    run = RunFolder(location)
+    if not _is_file(name) and run.record():
+        return _from_run(run)
+    if name.isalpha() and not location.info():  # A typo should not wait for the hub.
+        close = difflib.get_close_matches(name[:4].lower(), FITTED_TOKENIZERS, n=1, cutoff=0.7)
+        if close:
+            raise SettingError("tokenizer", f"cannot be {name!r}. Did you mean {close[0]}?")
+    content, config = _read_files(name)
     try:
-        content = location.read() if is_file else model_file(name, "tokenizer.json")
-        settings_file = (
-            (location.parent / "tokenizer_config.json").read() if is_file else model_file(name, "tokenizer_config.json")
-        )
-    except InputError as error:
-        hint = "" if "/" in name else f" {suggestion(name, FITTED_TOKENIZERS)}"
-        raise SettingError("tokenizer", f"cannot be {name!r}. {error}{hint}") from None
-    if content is None:
-        problem = (
-            "does not exist. Correct the path" if is_file else "has no tokenizer.json. Save one with save_pretrained"
-        )
-        raise SettingError("tokenizer", f"names {name}, which {problem}.")
-    try:
-        definition, described = json.loads(content), json.loads(settings_file or "{}")
+        definition = json.loads(content)
+        described = json.loads(config or "{}")
         return SubwordTokenizer(definition, settings.end_token or _end_token(definition, described))
-    except KeyError as error:
-        if settings.end_token not in error.args:
-            raise SettingError("tokenizer", f"names {name}, which is not a tokenizer.json. Name that file.") from None
-        raise SettingError(
-            "end_token", f"cannot be {error}: {name} has no such token. Name one, or unset it."
-        ) from None
+    except MissingTokenError:
+        problem = f"cannot be {settings.end_token!r}: {name} has no such token. Name one, or unset it."
+        raise SettingError("end_token", problem) from None
+    except KeyError:
+        raise SettingError("tokenizer", f"names {name}, which is not a tokenizer.json. Name that file.") from None
     except SettingError:
         raise
     except Exception as error:  # The library raises the bare class.
-        raise SettingError(
-            "tokenizer", f"names {name}, which cannot be read: {error}. Name a tokenizer.json."
-        ) from None
+        problem = f"names {name}, which cannot be read: {error}. Name a tokenizer.json."
+        raise SettingError("tokenizer", problem) from None
 
 
 def tokenizer_files(settings: TokenSettings, _: list[Source]) -> list[Source]:
@@ -64,18 +51,51 @@ def tokenizer_files(settings: TokenSettings, _: list[Source]) -> list[Source]:
     if settings.tokenizer in FITTED_TOKENIZERS:
         return []
     location = Location.of(settings.tokenizer)
-    folder = location.parent if settings.tokenizer.lower().endswith(".json") else location
-    names = ("run.json", "tokenizer.json") if folder == location else (location.name,)
-    files = (folder / name for name in (*names, "tokenizer_config.json"))
+    if _is_file(settings.tokenizer):
+        files = [location, location.parent / _CONFIG_FILE]
+    else:
+        files = [location / name for name in ("run.json", "tokenizer.json", _CONFIG_FILE)]
     return [Source(file, file.name) for file in files if file.info()]
 
 
+def _is_file(name: str) -> bool:
+    return name.lower().endswith(".json")
+
+
+def _from_run(run: RunFolder) -> Tokenizer:
+    checkpoint = run.checkpoints.choose("latest", lambda _: None, lambda file: file == SCHEMA_FILE)
+    schema = parse_schema(checkpoint.files[SCHEMA_FILE])
+    if not isinstance(schema, Tokenizer):
+        raise SettingError("tokenizer", f"names the run {run}, which was not trained on text. Name another.")
+    return schema
+
+
+def _read_files(name: str) -> tuple[bytes, bytes | None]:
+    """Reads the tokenizer.json of a file's or a model's name, and the config beside it if there is one."""
+    try:
+        if _is_file(name):
+            location = Location.of(name)
+            content = location.read()
+            config = (location.parent / _CONFIG_FILE).read()
+            if_absent = "does not exist. Correct the path"
+        else:
+            content = model_file(name, "tokenizer.json")
+            config = model_file(name, _CONFIG_FILE)
+            if_absent = "has no tokenizer.json. Save one with save_pretrained"
+    except InputError as error:
+        hint = "" if "/" in name else f" {suggestion(name, FITTED_TOKENIZERS)}"
+        raise SettingError("tokenizer", f"cannot be {name!r}. {error}{hint}") from None
+    if content is None:
+        raise SettingError("tokenizer", f"names {name}, which {if_absent}.")
+    return content, config
+
+
 def _end_token(definition: dict[str, Any], described: dict[str, Any]) -> str:
+    """The token that the config names to end a text, or else the first usual one that the vocabulary has."""
     added = [token["content"] for token in definition["added_tokens"]]
-    named = [
-        each["content"] if isinstance(each, dict) else each for each in map(described.get, ("eos_token", "sep_token"))
-    ]
-    for token in (*named, *_USUAL_ENDS):
+    for token in (described.get("eos_token"), described.get("sep_token"), *_USUAL_ENDS):
+        if isinstance(token, dict):
+            token = token["content"]
         if token in added or (isinstance(definition["model"]["vocab"], dict) and token in definition["model"]["vocab"]):
             return str(token)
     raise SettingError(
