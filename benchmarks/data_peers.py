@@ -9,22 +9,27 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-WINDOW, BATCH, REPEATS, END = 1024, 16, 3, 50256
+WINDOW = 1024
+BATCH = 16
+REPEATS = 3
+END_TOKEN = 50256
 
 
 def mapped(records: str, tokenizer_file: str, scratch: str) -> dict:
     import datasets
     import tokenizers
 
-    tokenizer, start = tokenizers.Tokenizer.from_file(tokenizer_file), time.perf_counter()
+    tokenizer = tokenizers.Tokenizer.from_file(tokenizer_file)
+    start = time.perf_counter()
 
     def encode(batch: dict) -> dict:
-        return {"ids": [[*each.ids, END] for each in tokenizer.encode_batch(batch["text"])]}
+        return {"ids": [[*encoding.ids, END_TOKEN] for encoding in tokenizer.encode_batch(batch["text"])]}
 
     rows = datasets.Dataset.from_json(records, cache_dir=scratch)
     features = datasets.Features(ids=datasets.List(datasets.Value("uint16")))
     rows = rows.map(encode, batched=True, num_proc=2, remove_columns="text", features=features)
-    return {"seconds": time.perf_counter() - start, "tokens": sum(len(each.values) for each in rows.data["ids"].chunks)}
+    seconds = time.perf_counter() - start
+    return {"seconds": seconds, "tokens": sum(len(chunk.values) for chunk in rows.data["ids"].chunks)}
 
 
 def bare(records: str, tokenizer_file: str, _: str) -> dict:
@@ -34,7 +39,7 @@ def bare(records: str, tokenizer_file: str, _: str) -> dict:
     texts = [json.loads(line)["text"] for line in Path(records).read_text().splitlines()]
     start = time.perf_counter()
     batches = (tokenizer.encode_batch(texts[first : first + 1000]) for first in range(0, len(texts), 1000))
-    tokens = sum(len(each) + 1 for batch in batches for each in batch)
+    tokens = sum(len(encoding) + 1 for batch in batches for encoding in batch)
     return {"seconds": time.perf_counter() - start, "tokens": tokens}
 
 
