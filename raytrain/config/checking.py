@@ -62,9 +62,9 @@ def _all_problems(values: dict[str, Any]) -> Iterator[tuple[Key, str]]:
     except ValidationError:
         yield from _problems(Config, values, ())
         return
-    shared = optimizer.values()
+    shared = {**optimizer.values(), "phases": {}}
     for name, changes in optimizer.phases.items():
-        own = merge(OptimizerSettings, {**shared, "phases": {}}, changes)
+        own = merge(OptimizerSettings, shared, changes)
         yield from _problems(OptimizerSettings, own, ("optimizer", "phases", name))
 
 

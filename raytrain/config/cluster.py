@@ -18,7 +18,7 @@ _RESOURCE_NAME = re.compile(r"[A-Za-z0-9][\w./:-]*", re.ASCII)
 def _number_or_range(value: Any) -> Any:
     if value == "auto":
         return value
-    counts = list(value) if isinstance(value, list | tuple) else [value, value]
+    counts = value if isinstance(value, list | tuple) else [value, value]
     if len(counts) != 2 or not all(type(count) is int and 1 <= count <= MAX_WORKERS for count in counts):
         raise ValueError(
             f"should be auto, a whole number from 1 to {MAX_WORKERS}, or a range such as [2,8], not {value!r}."

@@ -115,8 +115,8 @@ class DataSettings(Choice):
         return min(total - max(1, int(total * (1 - self.valid_fraction))), self.valid_limit)
 
     def content_values(self) -> dict[str, Any]:
-        """Returns the settings that decide what the prepared data holds."""
-        return {key: value for key, value in self.values().items() if key not in STORAGE_KEYS}
+        """Returns the settings that decide what the prepared data holds. `sampling` only decides how it is read."""
+        return self.model_dump(mode="json", exclude={*STORAGE_KEYS, "sampling"}, serialize_as_any=True)
 
 
 class TokenSettings(DataSettings):
@@ -225,9 +225,6 @@ class RowSettings(DataSettings):
         "draw with replacement: `balanced` makes all classes equally likely, `weighted` follows each row's own "
         "weight, and a mapping such as `{cat: 2}` gives weights by class name (1 for the rest).",
     )
-
-    def content_values(self) -> dict[str, Any]:
-        return {key: value for key, value in super().content_values().items() if key != "sampling"}
 
 
 def _pair(value: Any) -> Any:

@@ -1,17 +1,11 @@
 """The base classes that every section of a config is built from."""
 
 import difflib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    ModelWrapValidatorHandler,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
 
 from raytrain.config.environment import supplied
 from raytrain.config.fields import Arguments, Texts
@@ -34,12 +28,12 @@ class SettingError(ValueError):
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """Returns a sentence that points from a wrong name to the nearest right one, or else lists them all."""
     names = sorted(known)
-    nearest = _nearest(word, names)
-    return f"Did you mean {prefix}{nearest}?" if nearest else f"Choose from: {', '.join(names)}."
+    close = _close_matches(word, names)
+    return f"Did you mean {prefix}{close[0]}?" if close else f"Choose from: {', '.join(names)}."
 
 
-def _nearest(word: str, names: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.7)), None)
+def _close_matches(word: str, names: Iterable[str]) -> list[str]:
+    return difflib.get_close_matches(word.lower(), names, cutoff=0.7)
 
 
 class Section(BaseModel):
@@ -64,12 +58,11 @@ class Section(BaseModel):
     def subsection(cls, key: str) -> "type[Section] | None":
         """Returns the section that stands under this key, if the key holds one."""
         annotation = cls.model_fields[key].annotation if key in cls.model_fields else None
-        options = get_args(annotation) if type(None) in get_args(annotation) else (annotation,)
-        return _first_section(options)
+        return _first_section(get_args(annotation) if type(None) in get_args(annotation) else [annotation])
 
     @classmethod
     def item_section(cls, key: str) -> "type[Section] | None":
-        """Returns the section of pattern item, if this key holds a list or mapping of sections."""
+        """Returns the section of each item, if this key holds a list or mapping of sections."""
         return _first_section(get_args(cls.model_fields[key].annotation))
 
     def values(self) -> dict[str, Any]:
@@ -97,28 +90,23 @@ class Choice(Section):
 
     @classmethod
     def kinds(cls) -> dict[str, type[Self]]:
-        """Maps pattern kind to the subclass that holds its settings."""
-
-        def descendants(parent: type[Self]) -> Iterator[type[Self]]:
-            for child in parent.__subclasses__():
-                yield child
-                yield from descendants(child)
-
+        """Maps each kind to the subclass that holds its settings."""
         found = {}
-        for child in descendants(cls):
+        for child in cls.__subclasses__():
             annotation = child.model_fields["kind"].annotation
             if issubclass(child, Custom):
                 found[CUSTOM] = child
             elif get_origin(annotation) is Literal:
-                found.update(dict.fromkeys(get_args(annotation), child))
+                found |= dict.fromkeys(get_args(annotation), child)
+            found |= child.kinds()
         return found
 
     @classmethod
     def variant(cls, values: Any) -> type[Self] | None:
         kind = cls.model_fields["kind"].default
-        if isinstance(values, dict):
-            kind = str(values.get("kind", kind))
-        return cls.kinds().get(CUSTOM if ":" in str(kind) else kind)
+        if isinstance(values, dict) and "kind" in values:
+            kind = str(values["kind"])
+        return cls.kinds().get(CUSTOM if ":" in kind else kind)
 
     @model_validator(mode="wrap")
     @classmethod
@@ -156,30 +144,31 @@ class Selection(Section):
 
     def takes(self, *names: str) -> bool:
         """Whether it selects the tensor that has these names."""
-        included = not self.include or any(_matches(name, self.include) for name in names)
-        return included and not any(_matches(name, self.exclude) for name in names)
+        is_included = not self.include or _any_match(names, self.include)
+        return is_included and not _any_match(names, self.exclude)
 
     def require_matches(self, names: Collection[str], key: str) -> None:
         """Refuses a pattern that matches none of the names, as a misspelt one would. `key` is this section's own."""
         for part, patterns in (("include", self.include), ("exclude", self.exclude)):
             for pattern in patterns:
-                if not any(_matches(name, [pattern]) for name in names):
+                if not _any_match(names, [pattern]):
                     raise SettingError(
                         f"{key}.{part}".lstrip("."),
                         f"has {pattern!r}, which matches nothing. {_pattern_advice(pattern, names)}",
                     )
 
 
-def _matches(name: str, patterns: list[str]) -> bool:
-    return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern.rstrip('.')}.*") for pattern in patterns)
+def _any_match(names: Iterable[str], patterns: list[str]) -> bool:
+    """A pattern matches a tensor's own name, or that of a module that holds it."""
+    globs = [*patterns, *(f"{pattern.rstrip('.')}.*" for pattern in patterns)]
+    return any(fnmatchcase(name, glob) for name in names for glob in globs)
 
 
 def _pattern_advice(pattern: str, names: Collection[str]) -> str:
     paths = [name.split(".") for name in names]
     modules = {".".join(path[: depth + 1]) for path in paths for depth in range(len(path))}
-    nested = [module for module in modules if module.endswith(f".{pattern}")]
-    meant = min(nested, key=len) if nested else _nearest(pattern, modules)
-    if meant:
-        return f"Did you mean {meant}?"
+    nested = sorted((module for module in modules if module.endswith(f".{pattern}")), key=len)
+    if candidates := nested or _close_matches(pattern, modules):
+        return f"Did you mean {candidates[0]}?"
     outermost = sorted(module for module in modules if module.count(".") < 2)
     return f"The names begin with: {', '.join(outermost[:20])}."

@@ -83,8 +83,7 @@ def explained(action: str, url: str) -> Iterator[None]:
     except RaytrainError:
         raise
     except Exception as error:  # botocore's and aiohttp's errors share no base class with OSError.
-        code = s3_code(error)
-        if code == "NoSuchBucket":
+        if s3_code(error) == "NoSuchBucket":
             raise StorageError(f"Cannot {action} {url}: no such bucket. Create it, or correct the name.") from error
         cause = error.__cause__
         # The HTTP file system calls an unreachable host a missing file.

@@ -56,7 +56,7 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        """The folder above. A bucket is its prefix parent."""
+        """The folder above. A bucket is its own parent."""
         above = self.url.rpartition("/")[0]
         return self if above.endswith(":/") else Location(above or "/")
 
@@ -118,6 +118,7 @@ class Location:
         return dict(self._fs.find(self.url, detail=True))
 
     def _locations(self, listing: Listing) -> list["Location"]:
+        """Turns a listing into sorted locations, without its folder markers."""
         if self.is_local:  # Hadoop's markers are the only ones that a copy of a bucket can hold.
             return [Location(path) for path in sorted(listing) if not path.endswith(_HADOOP_SUFFIX)]
         return [Location(self._fs.unstrip_protocol(path.rstrip("/"))) for path in sorted(without_markers(listing))]

@@ -56,15 +56,17 @@ class Code(BaseModel):
             statements = ast.parse(text).body
         except (SyntaxError, ValueError):
             return [text]
-        if path != f"{LIFTED_MODULE}.py":
-            return [ast.dump(statement) for statement in statements]
-        # Older runs import a public name from the module that defines it, and so have their imports in another order.
-        imports = [statement for statement in statements if isinstance(statement, ast.ImportFrom)]
-        for statement in imports:
-            if is_public(statement.module or "", statement.names[0].name):
-                statement.module = "raytrain"
-        others = [statement for statement in statements if statement not in imports]
-        return [*sorted(map(ast.dump, imports)), *map(ast.dump, others)]
+        imports = []
+        others = []
+        for statement in statements:
+            # Older runs import a public name from the module that defines it, which also sorts their imports otherwise.
+            if path == f"{LIFTED_MODULE}.py" and isinstance(statement, ast.ImportFrom):
+                if is_public(statement.module or "", statement.names[0].name):
+                    statement.module = "raytrain"
+                imports.append(ast.dump(statement))
+            else:
+                others.append(ast.dump(statement))
+        return sorted(imports) + others
 
 
 def is_public(module: str, name: str) -> bool:

@@ -25,7 +25,7 @@ def require_no_credentials(sources: Mapping[str, str], place: str) -> None:
 
 
 def credentials_in(text: str) -> list[tuple[int, str]]:
-    """Returns the line number of keyword credential in the source text, and the name that it has there."""
+    """Returns the line number of each credential in the source text, and the name that it has there."""
     lines = text.split("\n")
     found = {number: "a key" for number, line in enumerate(lines, 1) if issued_key_in(line)}
     for name, literal in _literals(text):
@@ -42,7 +42,7 @@ def credentials_in(text: str) -> list[tuple[int, str]]:
 
 
 def _literals(text: str) -> Iterator[tuple[str, ast.Constant]]:
-    """Yields every string but the docstrings: once with no name, and again with keyword name that it is given."""
+    """Yields every string but the docstrings: once with no name, and again with each name that it is given."""
     nodes = list(ast.walk(parse(text)))
     docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
     for node in nodes:
@@ -51,7 +51,7 @@ def _literals(text: str) -> Iterator[tuple[str, ast.Constant]]:
 
 
 def _bindings(node: ast.AST) -> list[tuple[str, ast.AST | None]]:
-    """Pairs keyword name that this node assigns, passes or gives a default with the expression that it gets."""
+    """Pairs each name that this node assigns, passes or gives a default with the expression that it gets."""
     match node:
         case ast.Constant():
             return [("", node)]

@@ -53,7 +53,7 @@ class Difference:
     live: Any = field(compare=False)
     copy: Any = field(compare=False)
     owner: type | None = field(compare=False)
-    """The live class, if the name is live_value of its attributes."""
+    """The live class, if the name is one of its attributes."""
 
 
 class Comparison:
@@ -107,7 +107,7 @@ class Comparison:
         if isinstance(live, ModuleType):
             return bool(live.__name__ == copy.__name__)
         if isinstance(live, dict):
-            return self._all_same(list(live.items()), list(copy.items()))
+            return self._all_same([*live.items()], [*copy.items()])
         if isinstance(live, list | tuple):
             return self._all_same(live, copy)
         if isinstance(live, set | frozenset):

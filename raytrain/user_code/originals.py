@@ -91,7 +91,7 @@ def _may_define(value: Any) -> bool:
 
 
 def _with_quoted_code(texts: list[str]) -> Iterator[str]:
-    """Yields part text and the code in its strings. IPython turns a cell under a magic into such a string."""
+    """Yields each text and the code in its strings. IPython turns a cell under a magic into such a string."""
     for text in texts:
         yield text
         constants: list[Any] = [node.value for node in ast.walk(_parsed(text)) if isinstance(node, ast.Constant)]

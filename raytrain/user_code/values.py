@@ -40,7 +40,9 @@ class LiteralWriter:
 
     def _source(self, value: Any, name: str) -> str:
         kind = type(value)
-        self._budget -= len(value) + 1 if kind in (str, bytes) else 1
+        self._budget -= 1
+        if kind in (str, bytes):
+            self._budget -= len(value)
         if self._budget < 0:
             raise OverflowError
         if isinstance(value, PurePath):

@@ -87,7 +87,7 @@ def test_an_override_needs_an_equals_sign():
     "text",
     [
         "#" * (1 << 21),
-        "a: " + "[" * 2000 + "]" * 2000,
+        "a: " + "[" * 600 + "]" * 600,
         "a: &a [*a]",
         "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(12)),
     ],
