@@ -93,13 +93,15 @@ def _errors(section: type[Section], values: dict[str, Any]) -> list[ErrorDetails
 
 
 def _restore_spelling(values: Any, path: tuple[int | str, ...], origins: Origins) -> None:
-    """Puts back the text that was typed, where YAML read a number such as 1.10 and the key takes text.
-
-    The path may run on past a single value, where a list is also allowed.
-    """
-    for depth, part in enumerate(path, 1):
+    """Puts back the text that was typed, where YAML read a number such as 1.10 and the key takes text."""
+    key: Key = ()
+    for part in path:
+        # pydantic's path also names the branch of a union, and item 0 where one value stands for a list.
+        if part not in (values if isinstance(values, dict) else range(len(values))):
+            continue
+        key += (str(part),)
         if not isinstance(values[part], dict | list):
-            values[part] = origins.spellings.get(tuple(map(str, path[:depth])), values[part])
+            values[part] = origins.spellings.get(key, values[part])
             return
         values = values[part]
 

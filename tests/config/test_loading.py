@@ -47,6 +47,7 @@ def refusal(text, *overrides):
         ("optimizer:\n  lr: 1/0", "mine.yaml:4: optimizer.lr should be a number, or a fraction"),
         ("optimizer:\n  schedule:\n    kind: cosine\n    warmup: 3", "mine.yaml:6: optimizer.schedule.warmup is not"),
         ("optimizer:\n  phases:\n    main:\n      lr: -1", "mine.yaml:6: optimizer.phases.main.lr should be greater"),
+        ("  valid: {a: 1}", "mine.yaml:3: data.valid.0 should be a string, not {a: 1}."),
         ("  encoding: rot13", "mine.yaml:3: data.encoding cannot be 'rot13'"),
         ("  train: b.txt", "mine.yaml:3: data.train is already set on line 2."),
         ("model:\n\thidden: 1", "mine.yaml:4: this is not YAML"),
@@ -116,6 +117,12 @@ def test_a_heading_with_nothing_under_it_changes_nothing():
 def test_text_in_an_override_stays_text(text):
     config = load(BASE, f"tracking.name={text}", f"tracking.tags.note={text}", f"data.train={text}")
     assert (config.tracking.name, config.tracking.tags, config.data.train) == (text, {"note": text}, [text])
+
+
+def test_a_number_stays_text_within_a_key_that_takes_one_value_or_several():
+    assert load(BASE, "init.source={source: 007}").init.source[0].source == "007"
+    table = load(BASE, "task=mine:Task", "data.kind=table", "data.columns={x: [2023, 1.10]}").data
+    assert table.columns == {"x": ["2023", "1.10"]}
 
 
 @given(st.sampled_from(["train.steps", "model.kind", "data.train", "optimizer", "tracking.tags"]), st.text(max_size=12))
