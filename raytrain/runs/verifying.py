@@ -45,7 +45,8 @@ def _verify_checkpoint(checkpoints: Checkpoints, name: CheckpointName) -> Findin
         for file in checkpoints.load(name, lambda _: False).manifest.files:
             checkpoints.load(name, file.__eq__)  # One at a time, to bound memory.
     except DamagedFileError as error:
-        if (folder / MANIFEST).read() is not None:
+        # A live run may have committed it since its manifest was looked for, or pruned it since that was read.
+        if error.location != folder and (folder / MANIFEST).read() is not None:
             problem = f"{error.location.name} {error.problem}"
             return Finding(folder=str(name), step=name.step, state="damaged", problem=problem)
         return Finding(folder=str(name), step=name.step, state="unfinished") if folder.names() else None

@@ -12,6 +12,7 @@ import pytest
 import raytrain
 from raytrain.engine.loop import Loop
 from raytrain.errors import SupersededError
+from raytrain.runs.checkpoints import Checkpoints
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.saving import CheckpointWriter
 from raytrain.storage import location
@@ -97,6 +98,23 @@ def test_damage_is_named_with_advice_only_where_no_other_checkpoint_is_used():
         checkpoints.load(checkpoints.folders()[0])
     from_a_worker = pickle.loads(pickle.dumps(caught.value))
     assert str(from_a_worker) == f"{folder}/manifest.json is damaged. Restore it from a copy."
+
+
+def test_a_save_that_finishes_while_it_is_verified_is_not_called_damaged(monkeypatch):
+    train(SHORT)
+    manifest = newest_folder() / "manifest.json"
+    content = manifest.read_bytes()
+    manifest.unlink()
+    read_manifest = Checkpoints.manifest
+
+    def commit_after_the_read(checkpoints, name):
+        found = read_manifest(checkpoints, name)
+        manifest.write_bytes(content)
+        return found
+
+    monkeypatch.setattr(Checkpoints, "manifest", commit_after_the_read)
+    report = raytrain.verify("run")
+    assert [checkpoint["state"] for checkpoint in report["checkpoints"]] == ["unfinished", "sound"]
 
 
 @pytest.mark.parametrize("damage", [lambda folder: truncate(folder / "model.safetensors"), shutil.rmtree])
