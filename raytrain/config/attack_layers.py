@@ -14,7 +14,7 @@ Values = dict[str, Any]
 _KEYS_FROM_TASK = ("epsilon", "norm")
 
 
-def layered(inherited: Values, given: Values) -> Values:
+def merge_layer(inherited: Values, given: Values) -> Values:
     """Merges `given` over `inherited`, and drops the inherited step size of an attack that it no longer suits."""
     merged: Values = merge(Config, inherited, given)
     for section in ("task", "eval"):

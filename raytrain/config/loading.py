@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from raytrain.config.attack_layers import layered
+from raytrain.config.attack_layers import merge_layer
 from raytrain.config.checking import check
 from raytrain.config.merging import merge
 from raytrain.config.origins import Origins
@@ -38,7 +38,8 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
         origins.file = name if path == shipped_configs().get(name) else os.path.abspath(path)
         values = _read(path, origins, ())
     values = merge(Config, {"run": {"dir": f"runs/{name}"}}, values)
-    config = check(layered(values, parse_overrides(overrides, origins)), origins)
+    values = merge_layer(values, parse_overrides(overrides, origins))
+    config = check(values, origins)
     # Not in `check`, as a run that holds such an attack must still open.
     attack = config.eval.attack
     if attack and attack.cannot_reach_epsilon():
@@ -89,7 +90,7 @@ def _extended(
         inherited = _read(path, origins, chain)
     origins.places.update(own.places)
     origins.spellings.update(own.spellings)
-    return layered(inherited, values)
+    return merge_layer(inherited, values)
 
 
 def _run_dir(config: Config) -> str:

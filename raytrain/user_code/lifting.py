@@ -4,6 +4,7 @@ One that is defined in a script or notebook is "lifted": its source, and all tha
 Workers cannot import a notebook, importing a script would run it, and a pickle could not be kept in a run.
 """
 
+import contextlib
 import inspect
 import os
 import re
@@ -109,7 +110,8 @@ class Lifter:
             depth = module.count(".")
             if file.endswith("__init__.py"):
                 depth += 1
-            self.folders += [str(folder) for folder in Path(file).absolute().parents[depth : depth + 1]]
+            with contextlib.suppress(IndexError):  # Its name has more parts than its path.
+                self.folders.append(str(Path(file).absolute().parents[depth]))
 
     def _bind(self, name: str, value: Any, user: str) -> None:
         """Makes `name` mean `value` in the lifted module. `user` is the definition that needs it, for messages."""

@@ -161,6 +161,8 @@ def script_task(scale=1):
     """A task that no worker can import, as one in a script."""
 
     class Scaled(Task):
+        """It also names an import that is not public, and one under an alias."""
+
         other_imports = SoftmaxRegression, evaluate_run
 
         def loss(self, rows):
