@@ -91,7 +91,7 @@ class Choice(Section):
     @classmethod
     def kinds(cls) -> dict[str, type[Self]]:
         """Maps each kind to the subclass that holds its settings."""
-        found = {}
+        found: dict[str, type[Self]] = {}
         for child in cls.__subclasses__():
             annotation = child.model_fields["kind"].annotation
             if issubclass(child, Custom):
