@@ -1,4 +1,4 @@
-"""Nested state as named tensors and a JSON layout, so that it can be stored without a pickle."""
+"""Converts nested state to named tensors and a JSON layout, so that it can be stored without a pickle."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -9,13 +9,16 @@ from torch import Tensor
 
 
 def pack(state: Any, name: str, numbers: bool = True) -> tuple[str, dict[str, Tensor]]:
-    """`name` says in an error whose state it is."""
+    """Returns the layout of `state`, and its tensors under their paths.
+
+    `numbers` allows plain numbers and strings beside the tensors. `name` says in an error whose state it is.
+    """
     tensors: dict[str, Tensor] = {}
 
     def layout(item: Any, path: tuple[str, ...]) -> Any:
         if isinstance(item, Tensor):
             key = "/".join(path)
-            while key in tensors:
+            while key in tensors:  # Two paths can read the same, as those of the keys 0 and "0" do.
                 key += "'"
             tensors[key] = item
             return {"tensor": key}
@@ -26,15 +29,17 @@ def pack(state: Any, name: str, numbers: bool = True) -> tuple[str, dict[str, Te
             return {"list" if isinstance(item, list) else "tuple": parts}
         if item is None or (numbers and isinstance(item, str | int | float | np.generic)):
             return {"value": item.item() if isinstance(item, np.generic) else item}
+        allowed = "tensors and numbers" if numbers else "tensors"
         raise TypeError(
             f"{name} holds a {type(item).__name__} at {'/'.join(path) or 'its top'}, which cannot be saved. "
-            f"Use tensors{' and numbers' * numbers}, in dicts, lists and tuples."
+            f"Use {allowed}, in dicts, lists and tuples."
         )
 
     return json.dumps(layout(state, ())), tensors
 
 
 def unpack(layout: str, tensors: Mapping[str, Tensor]) -> Any:
+    """Rebuilds the state that `pack` took apart."""
     builders: dict[str, Callable[[Any], Any]] = {
         "tensor": tensors.__getitem__,
         "value": lambda value: value,

@@ -1,4 +1,4 @@
-"""Random numbers as a function of where they are drawn."""
+"""Seeds the global random number generators from a key, so that no generator's state has to be saved."""
 
 import contextlib
 import random
@@ -13,10 +13,10 @@ CPU = torch.device("cpu")
 
 
 def reseed(device: torch.device, *key: int | str) -> None:
-    """Python's, NumPy's and torch's global generators."""
+    """Seeds Python's, NumPy's and torch's global generators from a hash of the key."""
     seed = derive_seed(*key)
-    # NumPy's generator is Python's, so given the same seed it would repeat Python's draws.
     random.seed(seed)
+    # NumPy uses the same algorithm as Python, so with the same seed it would repeat Python's draws.
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])
     # torch.manual_seed visits every kind of device, and takes a hundred times as long.
     torch.default_generator.manual_seed(seed)
@@ -26,8 +26,9 @@ def reseed(device: torch.device, *key: int | str) -> None:
 
 @contextlib.contextmanager
 def generators_restored(device: torch.device = CPU) -> Iterator[None]:
-    """The caller may be a notebook, with random numbers of its own."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Puts the global generators back after the block. The caller may be a notebook that draws from them too."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield

@@ -1,1 +1,1 @@
-"""The training loop and its parts. It needs an initialised torch.distributed group, or none."""
+"""The training loop and its parts. It runs in a process group that the launcher has initialised, or alone."""

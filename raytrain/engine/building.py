@@ -1,4 +1,4 @@
-"""From settings to a model, its task, its batches and its optimizers."""
+"""Builds a model, its task, its batches and its optimizers from the settings."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ from torch import nn
 
 from raytrain.config.data import RowSettings
 from raytrain.config.importing import construct
-from raytrain.config.section import Choice, SettingError, suggestion
+from raytrain.config.section import Choice, Custom, SettingError, suggestion
 from raytrain.config.settings import Config
 from raytrain.data.batches.base import Batches
 from raytrain.data.batches.rows import WeightedRows, row_weights
@@ -23,11 +23,13 @@ from raytrain.rng import CPU, reseed
 from raytrain.tasks.task import Mode, Task
 from raytrain.user_code.tracebacks import own_faults_explained
 
+_FOREVER = 2**62
+
 
 def build_task(
     config: Config, schema: Schema, device: torch.device, architecture: dict[str, Any] | None = None
 ) -> Task:
-    """The first weights are drawn on the CPU, so that they do not depend on the device."""
+    """Builds the model and its task. The first weights are drawn on the CPU, so they do not depend on the device."""
     offered = {**schema.offered(), "evaluation": config.eval, "data": config.data, "architecture": architecture}
     if config.task.data_kind == "images" and not isinstance(offered["schema"], ImageSchema):
         problem = f"is {config.task.kind}, which needs samples of an image (channels, height, width) and a class"
@@ -42,12 +44,14 @@ def build_task(
     if not isinstance(getattr(task, "model", None), nn.Module):
         raise config.mistake("task.kind", "makes a task without a model. Call super().__init__(model) in its __init__.")
     task.model.to(device)  # The task may have added to it.
-    _require_optimizer_fits(config, task)
+    _check_optimizer_settings(config, task)
     return task
 
 
 def build_batches(config: Config, task: Task, dataset: Dataset) -> Batches:
-    split, size, seed = dataset.splits["train"], config.train.batch_size, config.run.seed
+    split = dataset.splits["train"]
+    size = config.train.batch_size
+    seed = config.run.seed
     with explained(config):
         if isinstance(config.data, RowSettings) and config.data.sampling != "shuffled":
             return WeightedRows(split, size, seed, row_weights(config.data, dataset.schema, split))
@@ -56,55 +60,64 @@ def build_batches(config: Config, task: Task, dataset: Dataset) -> Batches:
 
 def build_optimizer(config: Config, phase: str, model: nn.Module, parameters: Parameters, span: Span) -> Optimizer:
     layers = dict(model.named_modules())
-    edges = [name for name, layer in layers.items() if isinstance(layer, nn.Embedding)]
-    edges += [name for name, layer in layers.items() if isinstance(layer, nn.Linear)][-1:]
+    embeddings = [name for name, layer in layers.items() if isinstance(layer, nn.Embedding)]
+    linears = [name for name, layer in layers.items() if isinstance(layer, nn.Linear)]
+    outer_weights = {f"{name}.weight" for name in embeddings + linears[-1:]}
     with explained(config, "optimizer."), own_faults_explained("The optimizer"):
-        return Optimizer(config.optimizer.for_phase(phase), parameters, span, {f"{name}.weight" for name in edges})
+        return Optimizer(config.optimizer.for_phase(phase), parameters, span, outer_weights)
 
 
 def best_metric(config: Config, task: Task) -> tuple[str, Mode] | None:
-    """What decides the best checkpoint. Some tasks have no such figure."""
+    """Returns the name and the mode of the metric that decides the best checkpoint. Some tasks have none."""
     name = (config.eval.metric or next(iter(task.metrics), "")).removeprefix("valid/")
     if not name:
         return None
-    if name not in task.metrics and not (config.eval.mode and ":" in config.task.kind):
+    is_custom = isinstance(config.task, Custom)
+    if name not in task.metrics and not (is_custom and config.eval.mode):
         advice = suggestion(name, task.metrics) if task.metrics else "It has none; remove the key."
-        own = " For another of your task's, also set eval.mode." * (":" in config.task.kind)
-        raise config.mistake("eval.metric", f"is not a validation metric of this task. {advice}{own}")
+        if is_custom:
+            advice += " For another of your task's, also set eval.mode."
+        raise config.mistake("eval.metric", f"is not a validation metric of this task. {advice}")
     return name, config.eval.mode or task.metrics[name]
 
 
 @contextlib.contextmanager
 def explained(config: Config, prefix: str = "") -> Iterator[None]:
-    """Gives a mistake in a setting its file and line."""
+    """Turns a SettingError from the block into an error that names the setting's file and line."""
     try:
         yield
     except SettingError as error:
         raise config.mistake(f"{prefix}{error.key}", error.problem) from None
 
 
-def _require_optimizer_fits(config: Config, task: Task) -> None:
+def _check_optimizer_settings(config: Config, task: Task) -> None:
+    """Refuses settings that name a phase or a parameter that does not exist, or that leave nothing to train."""
     phases = [phase.name for phase in task.phases()]
-    for name in config.optimizer.phases.keys() - phases:
+    if unknown := config.optimizer.phases.keys() - phases:
+        name = min(unknown)
         raise config.mistake(f"optimizer.phases.{name}", f"is not a phase of this task. {suggestion(name, phases)}")
-    names, trains = task.model.state_dict().keys(), False
-    for phase in task.phases():
-        settings = config.optimizer.for_phase(phase.name)
-        rules = {"freeze": settings.freeze, **{f"groups.{name}": group for name, group in settings.groups.items()}}
+    names = task.model.state_dict().keys()
+    trainable = [name for name, parameter in task.model.named_parameters() if parameter.requires_grad]
+    trained = []
+    for phase in phases:
+        settings = config.optimizer.for_phase(phase)
+        freeze = settings.freeze
         with explained(config, "optimizer."):
-            for key, rule in rules.items():
-                if rule:
-                    rule.require_matches(names, key)
-        lasting = settings.freeze if settings.freeze and settings.freeze.holds(2**62, 2**62) else None
-        trains |= any(
-            each.requires_grad and not (lasting and lasting.takes(name)) for name, each in task.model.named_parameters()
-        )
-    if not trains:
+            if freeze:
+                freeze.require_matches(names, "freeze")
+            for name, group in settings.groups.items():
+                group.require_matches(names, f"groups.{name}")
+        if freeze and freeze.holds(_FOREVER, _FOREVER):
+            trained += [name for name in trainable if not freeze.takes(name)]
+        else:
+            trained += trainable
+    if not trained:
         advice = "Narrow optimizer.freeze, or give it until_step." if config.optimizer.freeze else "Give it one."
         raise config.mistake("model", f"has no parameter that would train. {advice}")
 
 
 def _construct(config: Config, section: str, expected: type, *leading: Any, offered: Mapping[str, Any]) -> Any:
+    """Builds what a section of the config names, and checks its type."""
     settings: Choice = getattr(config, section)
     with explained(config, f"{section}."), own_faults_explained(settings.kind):
         try:
@@ -112,9 +125,8 @@ def _construct(config: Config, section: str, expected: type, *leading: Any, offe
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            raise config.mistake(
-                section, "does not fit in this machine's memory. Make it narrower or shallower."
-            ) from None
+            problem = "does not fit in this machine's memory. Make it narrower or shallower."
+            raise config.mistake(section, problem) from None
     if not isinstance(built, expected):
         raise config.mistake(f"{section}.kind", f"must make a {expected.__name__}, not a {type(built).__name__}.")
     return built

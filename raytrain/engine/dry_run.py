@@ -1,6 +1,7 @@
-"""A few steps, a save and a restore, in this process and in memory: what `raytrain check` measures."""
+"""The dry run of `raytrain check`: a few steps, a save and a restore, in this process and in memory."""
 
 import contextlib
+import math
 import resource
 import statistics
 import sys
@@ -17,113 +18,124 @@ from raytrain.engine.loop import Loop
 from raytrain.engine.monitoring.system import SystemMonitor
 from raytrain.engine.runtime import Runtime
 
-_RATE_POINTS = 60
+_LR_POINTS = 60
 
 
-@dataclass(frozen=True)
-class Findings:
+@dataclass
+class DryRunReport:
+    """Holds what a dry run has measured. Its fields are keys in the output of `raytrain check --json`."""
+
     parameters: int
     trained_parameters: int
-    """At the first step."""
+    """Those that are not frozen at the first step."""
     steps_per_epoch: float
     first_step: int
     losses: list[float]
     step_seconds: float
     evaluation_seconds: float | None
-    """Of a whole validation, from the time of its first batch."""
+    """The time of a whole validation, estimated from its first batch."""
     memory_bytes: int
     checkpoint_bytes: int
     resumes_exactly: bool
     rates: list[tuple[int, float]]
+    """The learning rate at evenly spaced steps of the whole run."""
 
 
-def dry_run(plan: TrainingSpec, initial: dict[str, bytes], runtime: Runtime, steps: int) -> Findings:
-    """Trains `steps` steps, then the later half of them again from a checkpoint."""
-    config = plan.config
-    brief = {
-        "eval": config.eval.model_copy(update={"max_batches": 1}),
-        "log": config.log.model_copy(update={"every_steps": 1}),
-    }
-    short, half = replace(plan, config=config.model_copy(update=brief)), steps // 2
-    with _loop(short, initial, runtime) as loop:
-        model, first_step = loop.task.model, loop.progress.step
+def dry_run(spec: TrainingSpec, initial: dict[str, bytes], runtime: Runtime, steps: int) -> DryRunReport:
+    """Trains `steps` steps, and then the later half of them again from a checkpoint."""
+    half = steps // 2
+    with _short_loop(spec, initial, runtime) as loop:
+        first_step = loop.progress.step
         timed = [_timed_step(loop)]
-        trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
+        trained = sum(weight.numel() for weight in loop.task.model.parameters() if weight.requires_grad)
         timed += [_timed_step(loop) for _ in range(half - 1)]
-        files = {name: bytes(content) for name, content in loop.state.snapshot()()[1].items()}
+        files = _checkpoint_files(loop)
         timed += [_timed_step(loop) for _ in range(steps - half)]
-        unbroken = weights_sha256(host_copy(model.state_dict()))
-        evaluation, memory = _evaluation_seconds(plan, loop), _peak_memory(runtime)
-        rates, parameters = (
-            _rates(loop, first_step, plan.schedule_steps),
-            sum(each.numel() for each in model.parameters()),
+        unbroken = _digest(loop)
+        losses, seconds = zip(*timed, strict=True)
+        report = DryRunReport(
+            parameters=sum(weight.numel() for weight in loop.task.model.parameters()),
+            trained_parameters=trained,
+            steps_per_epoch=loop.state.updaters[0].optimizer.schedule.span.epoch_steps,
+            first_step=first_step,
+            losses=list(losses),
+            step_seconds=statistics.median(seconds[1:]),
+            evaluation_seconds=_evaluation_seconds(spec, loop),
+            memory_bytes=_peak_memory(runtime.device),
+            checkpoint_bytes=sum(map(len, files.values())),
+            resumes_exactly=False,
+            rates=_learning_rates(loop, first_step, spec.schedule_steps - 1),
         )
-        per_epoch = loop.feed.batches.per_epoch / loop.feed.per_step
-    del loop, model
-    with _loop(short, files, runtime) as loop:
+    del loop  # Two models may not fit in memory.
+    with _short_loop(spec, files, runtime) as loop:
         for _ in range(steps - half):
             loop.step()
-        resumed = weights_sha256(host_copy(loop.task.model.state_dict()))
-    losses, seconds = [loss for loss, _ in timed], statistics.median(seconds for _, seconds in timed[1:])
-    size = sum(map(len, files.values()))
-    return Findings(
-        parameters,
-        trained,
-        per_epoch,
-        first_step,
-        losses,
-        seconds,
-        evaluation,
-        memory,
-        size,
-        resumed == unbroken,
-        rates,
-    )
+        report.resumes_exactly = _digest(loop) == unbroken
+    return report
 
 
 @contextlib.contextmanager
-def _loop(plan: TrainingSpec, files: dict[str, bytes], runtime: Runtime) -> Iterator[Loop]:
+def _short_loop(spec: TrainingSpec, files: dict[str, bytes], runtime: Runtime) -> Iterator[Loop]:
+    """Builds a loop that writes nothing, logs every step, and evaluates only one batch."""
+    config = spec.config
+    sections = {
+        "eval": config.eval.model_copy(update={"max_batches": 1}),
+        "log": config.log.model_copy(update={"every_steps": 1}),
+    }
+    spec = replace(spec, config=config.model_copy(update=sections))
     group = Group(runtime.device, alone=True)
-    training = assemble(plan, files, runtime, group, lambda _: None)
-    with contextlib.closing(training.feed):
+    training = assemble(spec, files, runtime, group, lambda _: None)
+    with contextlib.closing(training.prefetcher):
         yield Loop(training, 0, None, SystemMonitor(group, ""), lambda: False)
 
 
 def _timed_step(loop: Loop) -> tuple[float, float]:
+    """Returns the loss of the next step, and its seconds."""
     start = time.perf_counter()
     loop.progress.metrics = {}
-    loop.step()  # Its record of the loss waits for the device.
-    return loop.progress.metrics.get("train/loss", float("nan")), time.perf_counter() - start
+    loop.step()  # Logging the loss waits for the device.
+    return loop.progress.metrics.get("train/loss", math.nan), time.perf_counter() - start
 
 
-def _evaluation_seconds(plan: TrainingSpec, loop: Loop) -> float | None:
-    """The whole evaluation also runs, so that a fault in it shows now."""
-    loop.judge.validate(scheduled=False)
-    if "valid" not in loop.judge.trials:
+def _checkpoint_files(loop: Loop) -> dict[str, bytes]:
+    serialize = loop.state.snapshot()
+    _, files = serialize()
+    return {name: bytes(content) for name, content in files.items()}
+
+
+def _digest(loop: Loop) -> str:
+    return weights_sha256(host_copy(loop.task.model.state_dict()))
+
+
+def _evaluation_seconds(spec: TrainingSpec, loop: Loop) -> float | None:
+    validator = loop.validator
+    validator.validate(scheduled=False)  # With the task's samples and hooks, so that a fault in them shows now.
+    if "valid" not in validator.splits:
         return None
     start = time.perf_counter()
-    review = loop.judge.evaluator.score(loop.judge.trials["valid"], loop.progress.step)
-    seconds, size = time.perf_counter() - start, plan.config.train.batch_size
-    window = getattr(plan.config.task, "window", None)
-    scored = max(1, min(size * (window or 1), len(plan.dataset.splits["valid"]))) if review.metrics else 1
-    batches = len(plan.dataset.splits["valid"]) / scored
-    return seconds * min(batches, plan.config.eval.max_batches or batches)
+    review = validator.evaluator.score(validator.splits["valid"], loop.progress.step)
+    seconds = time.perf_counter() - start
+    config = spec.config
+    length = len(spec.dataset.splits["valid"])
+    per_batch = config.train.batch_size * (getattr(config.task, "window", None) or 1)
+    scored = max(1, min(per_batch, length)) if review.metrics else 1
+    return seconds * min(length / scored, config.eval.max_batches or math.inf)
 
 
-def _rates(loop: Loop, first: int, last: int) -> list[tuple[int, float]]:
-    optimizer, last = loop.state.updaters[0].optimizer, max(first, last - 1)
-    steps = sorted({first + round(index * (last - first) / (_RATE_POINTS - 1)) for index in range(_RATE_POINTS)})
-    epochs = (
-        loop.feed.batches.after(loop.progress.position, (step - loop.progress.step) * loop.feed.per_step).epoch
-        for step in steps
-    )
-    return [
-        (step + 1, optimizer.settings.lr * optimizer.schedule.factor(step, epoch))
-        for step, epoch in zip(steps, epochs, strict=True)
-    ]
+def _learning_rates(loop: Loop, first: int, last: int) -> list[tuple[int, float]]:
+    optimizer = loop.state.updaters[0].optimizer
+    length = max(0, last - first)
+    rates = {}
+    for point in range(_LR_POINTS):
+        step = first + round(point * length / (_LR_POINTS - 1))
+        batches_ahead = (step - loop.progress.step) * loop.prefetcher.per_step
+        position = loop.prefetcher.batches.after(loop.progress.position, batches_ahead)
+        rates[step + 1] = optimizer.settings.lr * optimizer.schedule.factor(step, position.epoch)
+    return list(rates.items())
 
 
-def _peak_memory(runtime: Runtime) -> int:
-    if runtime.device.type == "cuda":
-        return torch.cuda.max_memory_reserved(runtime.device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,10 +1,10 @@
-"""Scores every token or example of a split once, across all workers."""
+"""Scores every token or example of a split once, across all ranks."""
 
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -12,9 +12,9 @@ from torch import Tensor
 from raytrain.data.batches.base import Lanes
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.runtime import Runtime
-from raytrain.engine.step.carry import packed_rows
+from raytrain.engine.step.carry import pack_carry
 from raytrain.engine.step.feed import on_device
-from raytrain.engine.step.sums import COUNT, Sums, means_of, terms_of
+from raytrain.engine.step.sums import COUNT, MetricSums, means_of, terms_of
 from raytrain.nested import unpack
 from raytrain.rng import reseed
 from raytrain.tasks.modes import evaluation_mode
@@ -25,94 +25,103 @@ _SECONDS_BETWEEN_VOTES = 1.0
 
 
 class StopRequested(Exception):
-    """Raised on all ranks at once."""
+    """Says that the run is to save and stop. It is raised on all ranks at once."""
 
 
 @dataclass(frozen=True)
 class EvalSplit:
-    """A split, ready to be scored."""
+    """Holds a split that is cut into lanes, ready to be scored."""
 
-    split: str
+    name: str
     lanes: Lanes
     loader: Loader
 
 
+@dataclass
+class _Results:
+    """Collects what one rank's slices have given so far."""
+
+    sums: MetricSums
+    rows: dict[str, Tensor] = field(default_factory=dict)
+    """What each loss asked to have gathered, under keys that sort in the split's order."""
+    example: Slice | None = None
+
+
 @dataclass(frozen=True)
 class Evaluator:
+    """Runs a task's `evaluate` over a split. Each rank takes whole lanes, so the world size changes no score."""
+
     task: Task
     runtime: Runtime
     group: Group
     seed: int
     should_stop: Callable[[], bool] = lambda: False
 
-    def score(self, trial: EvalSplit, step: int, epoch: float = 0.0) -> Review:
-        sums, first = Sums(self.group), list[Slice]()
-        gathered: dict[str, Tensor] = {}
-        with (
-            self.evaluating(),
-            contextlib.closing(
-                self._score_slices(trial, Slice(None, None, epoch, step), sums, gathered, first)
-            ) as slices,
-        ):
-            self._work_through(slices)
-        totals = sums.totals()
-        means, totals = means_of(totals), totals | self.group.all_gather_rows(gathered)
+    def score(self, split: EvalSplit, step: int, epoch: float = 0.0) -> Review:
+        """Scores the model as it is. All ranks must call it."""
+        results = _Results(MetricSums(self.group))
+        with self._inference(), contextlib.closing(self._score_slices(split, step, epoch, results)) as slices:
+            self._run_until_done(slices)
+        totals = results.sums.totals()
+        means = means_of(totals)
+        totals |= self.group.all_gather_rows(results.rows)
         metrics = {name: float(value) for name, value in self.task.summarize(means, totals).items()}
-        return Review(totals, next(iter(first), None), {COUNT: int(totals[COUNT]), **metrics}, trial.split, step)
+        return Review(totals, results.example, {COUNT: int(totals[COUNT]), **metrics}, split.name, step)
 
     @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def on_one_rank(self, *seed_key: int | str) -> Iterator[None]:
+        """Sets the model and the generators up for what a single rank does after an evaluation, such as sampling."""
+        with self.group.tracker.doing("working"), self._inference(), self.runtime.autocast():
+            reseed(self.runtime.device, self.seed, *seed_key)
+            yield
+
+    @contextlib.contextmanager
+    def _inference(self) -> Iterator[None]:
         with evaluation_mode(self.task.model), torch.no_grad():
             yield
 
-    @contextlib.contextmanager
-    def working_alone(self, *key: int | str) -> Iterator[None]:
-        """For what one rank does with the model after an evaluation."""
-        with self.group.tracker.doing("working"), self.evaluating(), self.runtime.autocast():
-            reseed(self.runtime.device, self.seed, *key)
-            yield
-
     def _score_slices(
-        self, trial: EvalSplit, when: Slice, sums: Sums, gathered: dict[str, Tensor], first: list[Slice]
+        self, split: EvalSplit, step: int, epoch: float, results: _Results
     ) -> Generator[bool, None, None]:
-        device, carried = self.runtime.device, None
-        requests, requested = itertools.tee(
-            _requests(trial, range(self.group.rank, trial.lanes.count, self.group.world_size))
-        )
-        with contextlib.closing(trial.loader.load(requested)) as loaded:
+        """Scores this rank's slices into `results`, and yields True after each."""
+        device = self.runtime.device
+        packed_carry = None
+        requests, ahead = itertools.tee(self._requests(split))
+        with contextlib.closing(split.loader.load(ahead)) as loaded:
             for columns, request in zip(loaded, requests, strict=True):
                 *_, lane, index = request.batch
-                rows, carry = len(next(iter(request.rows.values()))), None
-                if carried and index:  # A lane may narrow to its last rows.
-                    carry = unpack(carried[0], {name: state[-rows:] for name, state in carried[1].items()})
-                first += [] if first else [Slice(on_device(columns, device), None, when.epoch, when.step)]
+                size = len(next(iter(request.rows.values())))
+                carry = None
+                if packed_carry and index != 0:  # A lane may narrow to its last rows.
+                    layout, tensors = packed_carry
+                    carry = unpack(layout, {name: tensor[-size:] for name, tensor in tensors.items()})
+                if results.example is None:
+                    results.example = Slice(on_device(columns, device), None, epoch, step)
                 reseed(device, self.seed, "evaluation", lane, index)
                 with self.runtime.autocast():
-                    loss = self.task.evaluate(Slice(on_device(columns, device), carry, when.epoch, when.step))
-                sums.add(int(lane), terms_of(loss, device))
-                gathered |= {f"{lane:012}{index:012}/{name}": each for name, each in loss.gather.items()}
-                carried = None if loss.carry is None else packed_rows(loss.carry, rows)
+                    loss = self.task.evaluate(Slice(on_device(columns, device), carry, epoch, step))
+                results.sums.add(int(lane), terms_of(loss, device))
+                results.rows |= {f"{lane:012}{index:012}/{name}": rows for name, rows in loss.gather.items()}
+                packed_carry = None if loss.carry is None else pack_carry(loss.carry, size)
                 yield True
 
-    def _work_through(self, slices: Iterator[bool]) -> None:
-        """Ranks have unequal work, so they meet by the clock to hear of a stop."""
+    def _requests(self, split: EvalSplit) -> Iterator[Request]:
+        for lane in filter(self.group.owns, range(split.lanes.count)):
+            for index, rows in enumerate(split.lanes.read(lane)):
+                yield Request(rows, (split.name, lane, index), 0)
+
+    def _run_until_done(self, slices: Iterator[bool]) -> None:
+        """Exhausts `slices` on every rank. The ranks have unequal work, so they vote on a stop by the clock."""
         interval = _SECONDS_BETWEEN_VOTES if self.group.world_size > 1 else 0
+        next_vote = time.monotonic() + interval
         while True:
-            until = time.monotonic() + interval
-            while (busy := self._next(slices)) and time.monotonic() < until:
-                pass
+            with self.group.tracker.doing("working"):
+                busy = next(slices, False)
+            if busy and time.monotonic() < next_vote:
+                continue
             anyone_busy, stop = self.group.any(busy, self.should_stop())
             if not anyone_busy:
                 return
             if stop:
                 raise StopRequested
-
-    def _next(self, slices: Iterator[bool]) -> bool:
-        with self.group.tracker.doing("working"):
-            return next(slices, False)
-
-
-def _requests(trial: EvalSplit, lanes: Iterable[int]) -> Iterator[Request]:
-    for lane in lanes:
-        for index, rows in enumerate(trial.lanes.read(lane)):
-            yield Request(rows, (trial.split, lane, index), 0)
+            next_vote = time.monotonic() + interval

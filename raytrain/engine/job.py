@@ -1,4 +1,4 @@
-"""What a driver hands to its workers."""
+"""What a driver hands to its workers. Importing it does not import torch."""
 
 import platform
 from collections.abc import Callable
@@ -15,12 +15,15 @@ from raytrain.user_code.code import Code
 
 
 class Job(Record):
+    """Tells a worker all that it needs to train: the settings, and where the run, the data and the code are."""
+
     launch: str
+    """Identifies the command that started the job. All of that command's attempts share it."""
     driver: Process
     config: dict[str, Any] = Field(repr=False)
-    """It may hold credentials, and Ray records the text of what it is handed."""
+    """It is left out of the repr, since it may hold credentials, and Ray records the repr of what it is handed."""
     run: str
-    """Absolute, like the data's location: workers start in other folders."""
+    """The run folder. It is absolute, like the data's location, since workers start in other folders."""
     run_id: str
     data: DataOrigin
     slice_size: int
@@ -38,8 +41,10 @@ Request = Literal["stop", "regroup"]
 
 @dataclass(frozen=True)
 class WorkerContext:
+    """Connects a worker to the launcher that started it."""
+
     request: Callable[[], Request | None] = lambda: None
-    """Both save at the next step. After `regroup` the run goes on with other workers, so it records no outcome."""
+    """Says whether to save and leave. After `regroup` the run goes on with other workers, so it records no outcome."""
     node: str = field(default_factory=platform.node)
     reason: str | None = None
     """Why the workers before these ended."""

@@ -1,120 +1,146 @@
-"""The training loop: update, evaluate, decide, save."""
+"""The training loop: step, evaluate, save."""
 
 from collections.abc import Callable
-from functools import partial
+from contextlib import closing
 
 import torch
 
 from raytrain.engine.assembly import Training
 from raytrain.engine.checkpoint.saver import Saver
 from raytrain.engine.evaluation import StopRequested
-from raytrain.engine.monitoring.profiling import Profile
+from raytrain.engine.monitoring.profiling import Profiler
 from raytrain.engine.monitoring.reporting import Reporter
 from raytrain.engine.monitoring.system import SystemMonitor
-from raytrain.engine.step.nonfinite import Skips
+from raytrain.engine.step.nonfinite import SkipCounter
 from raytrain.engine.validation import Validator
 from raytrain.rng import reseed
 from raytrain.runs.attempts import Ending
 from raytrain.runs.recorder import Recorder
 
+_FP16_TOLERATED_SKIPS = 3  # fp16 finds its loss scale by overflowing, so this many in a row need no warning.
+
 
 class Loop:
+    """Trains until the run finishes or is asked to stop. Every rank runs it, and only rank 0 has a recorder."""
+
     def __init__(
         self,
         training: Training,
         attempt: int,
         recorder: Recorder | None,
-        census: SystemMonitor,
+        monitor: SystemMonitor,
         stop_requested: Callable[[], bool],
     ) -> None:
-        self.task, self.state, self.feed, self.recorder = training.task, training.state, training.feed, recorder
-        self.config, self.progress, self.group = self.state.config, self.state.progress, self.state.group
-        self.report = Reporter(training, recorder, self.last_step)
-        self.judge = Validator(training, self.report, attempt, recorder, self._should_stop)
-        routine = 3 if training.runtime.precision == "fp16" else 0
-        self._skips = Skips(self.progress, self.config.train.max_skipped, routine, partial(self.report.say, "warning"))
-        self._saver = Saver(self.state, recorder, self._skips)
-        self._census, self._stop_requested = census, stop_requested
+        state = training.state
+        self.state = state
+        self.config = state.config
+        self.progress = state.progress
+        self.group = state.group
+        self.task = training.task
+        self.prefetcher = training.prefetcher
+        self.recorder = recorder
+        writer = recorder.writer if recorder else None
+        self.reporter = Reporter(self.task, state, self.prefetcher, recorder, self.last_step)
+        self.validator = Validator(training, self.reporter, attempt, writer, self._should_stop)
+        tolerated = _FP16_TOLERATED_SKIPS if training.runtime.precision == "fp16" else 0
+        self._skips = SkipCounter(self.progress, self.config.train.max_skipped, tolerated, self.reporter.warn)
+        self._saver = Saver(state, writer, self._skips)
+        self._monitor = monitor
+        self._stop_requested = stop_requested
 
     @property
     def last_step(self) -> int:
-        return self.progress.last_step(self.config, self.feed.per_step)
+        return self.progress.last_step(self.config, self.prefetcher.per_step)
 
     def fit(self) -> Ending:
-        with Profile(self.config.train.profile, self.group, self.report) as profile:
+        with closing(Profiler(self.config.train.profile, self.group, self.reporter)) as profiler:
             try:
                 self.evaluate_and_save()  # A checkpoint may still owe its evaluation.
                 while self.progress.step < self.last_step:
                     self.step()
                     self.evaluate_and_save()
-                    profile.after_step()
-                profile.finish()
-                self.judge.test()
+                    profiler.step()
+                profiler.finish()
+                self.validator.test()
             except StopRequested:
                 self._saver.save()
                 return "stopped"
         return "finished"
 
     def step(self) -> None:
-        progress, tracker = self.progress, self.group.tracker
+        """Runs each phase's updates on the next batches. Repeat r of every phase trains on batch r."""
+        progress = self.progress
+        tracker = self.group.tracker
         tracker.step = progress.step
         tracker.begin("data")
-        batches, factors = self.feed.take(progress.position), {}
+        batches = self.prefetcher.take(progress.position)
+        lr_factors = {}
         for updater in self.state.updaters:
-            name = updater.phase.name
-            factors[name] = updater.optimizer.schedule.factor(progress.step, progress.epoch)
-            updater.freeze_for(progress.step, progress.epochs_done)
-            for repeat in range(updater.phase.repeats):
-                self._skips.note(name, updater.run(batches[repeat], progress.step, repeat, factors[name]))
+            phase = updater.phase
+            lr_factors[phase.name] = updater.optimizer.schedule.factor(progress.step, progress.epoch)
+            updater.freeze(progress.step, progress.epochs_done)
+            for repeat in range(phase.repeats):
+                finite = updater.update(batches[repeat], progress.step, repeat, lr_factors[phase.name])
+                self._skips.add(phase.name, finite)
         tracker.begin("other")
         self._advance(len(batches))
-        self._log(factors)
+        self._log(lr_factors)
 
     def evaluate_and_save(self) -> None:
-        """Does what is due after a step. The clock is rank 0's, and all ranks hear of a stop together."""
-        saver, evaluation = self._saver, self.progress.evaluation
-        stop, overdue, blocked, census = self.group.any(
-            self._should_stop(), saver.is_overdue(), saver.is_blocked(), saver.unsaved and self._census.is_due()
+        """Does what is due after a step. The ranks first agree on all that depends on a clock or a signal."""
+        saver = self._saver
+        stop, overdue, blocked, monitor_is_due = self.group.any(
+            self._should_stop(), saver.is_overdue(), saver.is_blocked(), saver.unsaved and self._monitor.is_due()
         )
         if stop:
             raise StopRequested
-        if census:
-            self.report.census(*self._census.take())
+        if monitor_is_due:
+            self.reporter.log_system(*self._monitor.measure())
         improved = False
-        if evaluation == "owed" or (evaluation == "none" and self.progress.step == self.last_step):
-            improved = self._validate(scheduled=evaluation == "owed")
-        if improved or self.progress.step == self.last_step or saver.is_due(overdue, blocked):
+        if self.progress.evaluation == "owed":
+            improved = self._validate(scheduled=True)
+        elif self.progress.evaluation == "none" and self._is_finished():
+            improved = self._validate(scheduled=False)
+        if improved or self._is_finished() or saver.is_due(overdue, blocked):
             saver.save()
 
     def _advance(self, batches: int) -> None:
-        progress, epoch_before = self.progress, self.progress.epoch
+        """Counts the step, calls the task's hook, and notes whether a validation or a save has come due."""
+        progress = self.progress
+        epoch_before = progress.epoch
         progress.step += 1
-        progress.epoch, progress.batch = self.feed.batches.after(progress.position, batches)
+        progress.epoch, progress.batch = self.prefetcher.batches.after(progress.position, batches)
         reseed(self.group.device, self.config.run.seed, progress.step, "after")
         with torch.no_grad():
             self.task.after_step(progress.step)
         every = self.config.eval.every_steps
         due = progress.at_multiple(every) if every else progress.epoch > epoch_before
-        progress.evaluation, progress.closing_best = "owed" if due else "none", None
+        progress.evaluation = "owed" if due else "none"
+        progress.closing_best = None
         self._saver.after_step(epoch_before)
 
-    def _log(self, factors: dict[str, float]) -> None:
-        progress, settings = self.progress, self.config.log
-        if (on_schedule := progress.at_multiple(settings.every_steps)) or progress.step == self.last_step:
-            self._skips.count()
-            self.report.training(factors, close_window=on_schedule)
+    def _log(self, lr_factors: dict[str, float]) -> None:
+        progress = self.progress
+        settings = self.config.log
+        scheduled = progress.at_multiple(settings.every_steps)
+        if scheduled or self._is_finished():
+            self._skips.flush()
+            self.reporter.log_training(lr_factors, reset=scheduled)
         if self.config.tracking.tensorboard and (progress.step == 1 or progress.at_multiple(settings.histogram_steps)):
-            self.report.histograms()
+            self.reporter.log_histograms()
 
     def _validate(self, scheduled: bool) -> bool:
-        self._skips.count()
+        self._skips.flush()
         self.group.tracker.begin("evaluation")
-        with self.report.off_the_clock():
-            improved = self.judge.validate(scheduled)
+        with self.reporter.clock_paused():
+            improved = self.validator.validate(scheduled)
         self._saver.unsaved = True
         return improved
 
+    def _is_finished(self) -> bool:
+        return self.progress.step == self.last_step
+
     def _should_stop(self) -> bool:
-        if self.recorder:
-            self.recorder.progress(self.progress.step, self.progress.epoch, self.progress.metrics)
+        """Also keeps the heartbeat current, and raises if a write in the background has failed."""
+        self.reporter.publish_progress()
         return self._stop_requested()

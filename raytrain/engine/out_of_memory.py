@@ -3,8 +3,8 @@
 import torch
 
 _CUDA_ERROR_MEMORY_ALLOCATION = 2
-# torch gives these no type, but opens them in its own way.
-_HOST_OPENINGS = ("[enforce fail at alloc_cpu.cpp", "Storage size calculation overflowed")
+# On the host, torch raises a plain RuntimeError, whose text begins in one of these ways.
+_HOST_ERROR_PREFIXES = ("[enforce fail at alloc_cpu.cpp", "Storage size calculation overflowed")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -12,4 +12,4 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     if isinstance(error, torch.AcceleratorError):
         return getattr(error, "error_code", None) == _CUDA_ERROR_MEMORY_ALLOCATION
-    return isinstance(error, RuntimeError) and str(error).startswith(_HOST_OPENINGS)
+    return isinstance(error, RuntimeError) and str(error).startswith(_HOST_ERROR_PREFIXES)

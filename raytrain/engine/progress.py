@@ -1,7 +1,9 @@
-"""The part of the training state that is not tensors: a checkpoint's state.json."""
+"""How far a run has come: the record in a checkpoint's state.json. Importing it does not import torch."""
 
 import math
 from typing import Any, Literal
+
+from pydantic import ConfigDict
 
 from raytrain.config.settings import Config, EvalSettings
 from raytrain.data.batches.base import Position
@@ -11,8 +13,19 @@ STATE_FILE = "state.json"
 CONFIG_FILE = "config.json"
 ARCHITECTURE_FILE = "architecture.json"
 
+PART_FIELDS = {
+    "schedule": "schedules",
+    "average": "averages",
+    "loss_scale": "loss_scales",
+    "optimizer": "optimizer_layouts",
+    "carry": "carry_layouts",
+}
+"""The fields of state.json that hold the values of other parts of the state. Any further part's is named after it."""
+
 
 class Best(Record):
+    """Names a checkpoint, with the validation score that makes it the best."""
+
     folder: str
     step: int
     metric: str
@@ -22,34 +35,45 @@ class Best(Record):
     def beats(self, other: "Best | None") -> bool:
         if not math.isfinite(self.value):
             return False
-        return other is None or (self.value < other.value if self.mode == "min" else self.value > other.value)
+        if other is None:
+            return True
+        return self.value < other.value if self.mode == "min" else self.value > other.value
 
 
 class Progress(Record):
+    """Holds the run's position in the data, its best scores and its counts of updates.
+
+    As state.json it also holds the values of the other parts of the state, which a save fills in.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
     step: int = 0
     epoch: int = 0
     batch: int = 0
+    """Batches done in this epoch."""
     batches_per_epoch: int
     evaluation: Literal["none", "owed", "done"] = "none"
-    """Of the weights at this step."""
+    """Whether the weights at this step need no validation, still need one, or have had it."""
     best: Best | None = None
+    """The best of the scheduled validations."""
     closing_best: Best | None = None
     """Set when the unscheduled validation at the end of a run beat `best`. The next step forgets it."""
     earlier_bests: list[str] = []
     """The folders that were best under other settings of the evaluation."""
     since_best: int = 0
-    """Scheduled validations."""
+    """Scheduled validations since the best."""
     updates: dict[str, int] = {}
+    """The updates that each phase has applied."""
     skipped: int = 0
     skipped_in_a_row: dict[str, int] = {}
     schedules: dict[str, dict[str, Any]] = {}
     averages: dict[str, dict[str, Any]] = {}
     loss_scales: dict[str, tuple[float, int]] = {}
-    """For fp16: the scale, and the updates since it changed."""
     optimizer_layouts: dict[str, str] = {}
     carry_layouts: dict[str, str] = {}
     metrics: dict[str, float] = {}
-    """The latest value of each."""
+    """The latest value of each metric."""
 
     @property
     def position(self) -> Position:
@@ -59,13 +83,17 @@ class Progress(Record):
     def epochs_done(self) -> float:
         return self.epoch + self.batch / self.batches_per_epoch
 
+    @property
+    def overall_best(self) -> Best | None:
+        return self.closing_best or self.best
+
     def at_multiple(self, steps: int | None) -> bool:
         return steps is not None and self.step % steps == 0
 
     def retire_best(self) -> None:
-        """Starts the search for the best again. The checkpoint that was best stays."""
-        if best := self.closing_best or self.best:
-            self.earlier_bests = [*self.earlier_bests, best.folder]
+        """Starts the search for the best again. The checkpoint that was best is never pruned."""
+        if self.overall_best:
+            self.earlier_bests.append(self.overall_best.folder)
         self.best = None
         self.closing_best = None
         self.since_best = 0
@@ -74,16 +102,31 @@ class Progress(Record):
         return settings.patience is not None and self.since_best >= settings.patience
 
     def fit_epoch(self, batches: int) -> None:
-        """Keeps the same share of the epoch done, if a changed task cuts the data differently."""
-        self.batch, self.batches_per_epoch = self.batch * batches // self.batches_per_epoch, batches
+        """Sets the length of an epoch, and keeps the same share of it done. A changed task may cut the data anew."""
+        self.batch = self.batch * batches // self.batches_per_epoch
+        self.batches_per_epoch = batches
 
     def last_step(self, config: Config, batches_per_step: int) -> int:
+        """Returns the step at which the run ends: at the first of its limits, or now if it has stalled."""
         if self.has_stalled(config.eval):
             return self.step
-        limits = config.train
-        epochs = 1 if limits.epochs is None and limits.steps is None else limits.epochs
-        ends = [] if limits.steps is None else [limits.steps]
+        epochs = config.train.epochs
+        ends = []
+        if config.train.steps is not None:
+            ends.append(config.train.steps)
+        elif epochs is None:
+            epochs = 1
         if epochs is not None:
             batches_left = (epochs - self.epoch) * self.batches_per_epoch - self.batch
-            ends.append(self.step - (-batches_left // batches_per_step))
+            ends.append(self.step + math.ceil(batches_left / batches_per_step))
         return max(self.step, min(ends))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"values": self.model_dump()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes over the saved progress, but not the length of its epochs, nor the other parts' values."""
+        saved = self.model_validate(state["values"])
+        saved.fit_epoch(self.batches_per_epoch)
+        for field in Progress.model_fields.keys() - PART_FIELDS.values():
+            setattr(self, field, getattr(saved, field))

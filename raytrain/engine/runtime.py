@@ -1,4 +1,4 @@
-"""How this process computes: threads, precision and determinism."""
+"""How this process computes: its device, threads, precision and determinism."""
 
 import contextlib
 import ctypes
@@ -20,23 +20,27 @@ _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Runtime:
+    """Holds the settings of the computation, with `auto` resolved for one device, and applies them to torch."""
+
     device: torch.device
     threads: int
     exact: bool
     precision: str
-    gpu_memory: float | None
+    gpu_memory_fraction: float | None
 
     @classmethod
     def of(cls, config: Config, device: torch.device, training: bool = True) -> "Runtime":
-        """A model that was trained in bf16 opens in fp32 on a GPU that lacks it."""
-        on_gpu, train = device.type == "cuda", config.train
+        """Resolves the settings. On a GPU that lacks bf16, training in it is refused, and inference uses fp32."""
+        on_gpu = device.type == "cuda"
         has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        precision = ("bf16" if has_bf16 else "fp32") if train.precision == "auto" else train.precision
+        precision = config.train.precision
+        if precision == "auto":
+            precision = "bf16" if has_bf16 else "fp32"
         if on_gpu and precision == "bf16" and not has_bf16:
             if training:
                 raise config.mistake("train.precision", "is bf16, which this GPU lacks. Use fp16 or auto.")
             precision = "fp32"
-        exact = not on_gpu if train.exact is None else train.exact
+        exact = not on_gpu if config.train.exact is None else config.train.exact
         return cls(device, config.cluster.threads, exact, precision, config.cluster.gpu_memory_fraction)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
@@ -46,53 +50,47 @@ class Runtime:
         return torch.autocast(self.device.type, _HALF_TYPES[self.precision], cache_enabled=False)
 
     def conditions(self) -> dict[str, Any]:
-        """What the bits of a result depend on, under the names that a warning uses."""
+        """Lists what the bits of a result depend on, under the names that an attempt stores and a warning uses."""
         return {
             "train.exact": self.exact,
             "train.precision": self.precision,
             "the thread count (cluster.cpus_per_worker)": self.threads,
-            "the processor": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else _processor(),
+            "the processor": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else _cpu_name(),
             "the torch version": str(torch.__version__),
             "the version of the data order": ORDER_VERSION,
         }
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Sets torch's global switches, and puts them and its generators back afterwards: this may be a notebook."""
-        determinism: Any = torch.utils.deterministic
-        threads, mode = torch.get_num_threads(), torch.get_deterministic_debug_mode()
-        fill, benchmark = determinism.fill_uninitialized_memory, torch.backends.cudnn.benchmark
-        torch.set_num_threads(self.threads)
-        torch.backends.cudnn.benchmark = not self.exact
-        if self.exact:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
-            determinism.fill_uninitialized_memory = False
-        try:
-            with generators_restored(self.device), self._gpu_switches():
-                yield
-        finally:
-            torch.set_num_threads(threads)
-            torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
-            determinism.fill_uninitialized_memory, torch.backends.cudnn.benchmark = fill, benchmark
-
-    @contextlib.contextmanager
-    def _gpu_switches(self) -> Iterator[None]:
+        """Sets torch's global switches for the block. They and the generators are put back: this may be a notebook."""
         with contextlib.ExitStack() as undo:
+
+            def override(owner: Any, name: str, value: bool) -> None:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(self.threads)
+            mode = torch.get_deterministic_debug_mode()
+            undo.callback(torch.use_deterministic_algorithms, mode > 0, warn_only=mode == 1)
+            override(torch.backends.cudnn, "benchmark", not self.exact)
+            if self.exact:
+                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+                torch.use_deterministic_algorithms(True)
+                override(torch.utils.deterministic, "fill_uninitialized_memory", False)
+            undo.enter_context(generators_restored(self.device))
             if self.device.type == "cuda":
-                backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
-                for backend in backends:
-                    undo.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
-                    backend.allow_tf32 = self.precision != "fp32"
-                if self.gpu_memory:
-                    limit = torch.cuda.set_per_process_memory_fraction
-                    undo.callback(limit, torch.cuda.get_per_process_memory_fraction(self.device), self.device)
-                    limit(self.gpu_memory, self.device)
+                for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):
+                    override(backend, "allow_tf32", self.precision != "fp32")
+                if self.gpu_memory_fraction:
+                    set_fraction = torch.cuda.set_per_process_memory_fraction
+                    undo.callback(set_fraction, torch.cuda.get_per_process_memory_fraction(self.device), self.device)
+                    set_fraction(self.gpu_memory_fraction, self.device)
             yield
 
 
 def local_device(config: Config, index: int = 0) -> torch.device:
-    """The device for a process that no cluster has placed."""
+    """Chooses the device for a process that no cluster has placed, and makes it the current one."""
     wanted = config.cluster.gpus_per_worker
     if wanted and not torch.cuda.is_available():
         raise config.mistake("cluster.gpus_per_worker", "asks for a GPU, and this machine has none. Set it to 0.")
@@ -103,7 +101,7 @@ def local_device(config: Config, index: int = 0) -> torch.device:
     return device
 
 
-def _processor() -> str:
+def _cpu_name() -> str:
     name = platform.processor() or platform.machine()
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)

@@ -1,4 +1,4 @@
-"""The evaluations of a run, and what follows from them: the best checkpoint, schedules, averaging and an early end."""
+"""A run's validations and its final test, and what follows from their scores."""
 
 import math
 from collections.abc import Callable
@@ -6,119 +6,149 @@ from collections.abc import Callable
 from raytrain.config.attacks import attack_text
 from raytrain.engine.assembly import Training
 from raytrain.engine.building import best_metric
-from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE, load_weights, replaced, stored_weights
+from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE, load_weights, stored_weights, swap_weights
 from raytrain.engine.evaluation import Evaluator
 from raytrain.engine.monitoring.reporting import Reporter
 from raytrain.engine.progress import Best
 from raytrain.errors import InputError
 from raytrain.runs.checkpoints import CheckpointName
-from raytrain.runs.recorder import Recorder
+from raytrain.runs.saving import CheckpointWriter
 from raytrain.storage.records import DamagedError
 from raytrain.tasks.task import Review, Task
 
 
 class Validator:
+    """Evaluates the run, and passes the scores on to the best checkpoint, the schedules, averaging and early stopping.
+
+    All ranks call its methods together.
+    """
+
     def __init__(
         self,
         training: Training,
-        report: Reporter,
+        reporter: Reporter,
         attempt: int,
-        recorder: Recorder | None,
+        writer: CheckpointWriter | None,
         should_stop: Callable[[], bool],
     ) -> None:
-        self._task, self._state, self.trials = training.task, training.state, training.trials
-        self._report, self._attempt, self._recorder = report, attempt, recorder
-        config, self._group = self._state.config, self._state.group
-        self._settings, self._metric = config.eval, best_metric(config, self._task)
-        self.evaluator = Evaluator(self._task, training.runtime, self._group, config.run.seed, should_stop)
+        state = training.state
+        self._state = state
+        self._progress = state.progress
+        self._group = state.group
+        self._settings = state.config.eval
+        self._task = training.task
+        self._metric = best_metric(state.config, self._task)
+        self._reporter = reporter
+        self._attempt = attempt
+        self._writer = writer
+        self.splits = training.eval_splits
+        self.evaluator = Evaluator(self._task, training.runtime, self._group, state.config.run.seed, should_stop)
 
     def validate(self, scheduled: bool) -> bool:
-        """Returns whether these weights are the best so far. Off the schedule, training is not told."""
-        with replaced(self._task.model, self._state.averages() if self._settings.weights == "averaged" else {}):
-            reviews = {split: self._evaluate(split, _group_name(split)) for split in self._settings.scheduled}
-        for review in reviews.values():
-            self._hand_to_task(review, lasting=scheduled and review.split == "valid")
-        self._state.progress.evaluation = "done"
-        return "valid" in reviews and self._decide(reviews["valid"], scheduled)
+        """Scores the current weights, and returns whether they are the best so far.
+
+        The unscheduled validation that closes a run steers nothing, so a run that is extended equals an unbroken one.
+        """
+        averages = self._state.averaged_weights() if self._settings.weights == "averaged" else {}
+        with swap_weights(self._task.model, averages):
+            reviews = {split: self._evaluate(split, _metric_prefix(split)) for split in self._settings.scheduled}
+        for split, review in reviews.items():
+            self._call_after_evaluation(review, keep_changes=scheduled and split == "valid")
+        self._progress.evaluation = "done"
+        return "valid" in reviews and self._compare_with_best(reviews["valid"], scheduled)
 
     def test(self) -> None:
-        """Scores the best checkpoint. The model is left with its weights, so this comes last."""
-        if not (splits := [split for split in self._settings.final if split in self.trials]):
+        """Scores the best checkpoint on the final splits. The model is left with its weights, so this comes last."""
+        splits = [split for split in self._settings.final if split in self.splits]
+        if not splits:
             return
         averaged = self._settings.weights == "averaged"
-        if files := self._group.broadcast_files(self._best_files() if self._recorder else {}):
+        averages = {}
+        if files := self._group.broadcast_files(self._read_best()):
             load_weights(self._task.model, stored_weights(files, averaged))
-        with replaced(self._task.model, self._state.averages() if averaged and not files else {}):
+        elif averaged:
+            averages = self._state.averaged_weights()
+        with swap_weights(self._task.model, averages):
             for split in splits:
-                name = "best_" * (split in self._settings.scheduled) + _group_name(split)
-                self._hand_to_task(self._evaluate(split, name), lasting=False)
+                prefix = _metric_prefix(split)
+                if split in self._settings.scheduled:
+                    prefix = f"best_{prefix}"
+                self._call_after_evaluation(self._evaluate(split, prefix), keep_changes=False)
 
-    def _evaluate(self, split: str, name: str) -> Review:
-        progress = self._state.progress
+    def _evaluate(self, split: str, prefix: str) -> Review:
+        """Logs a split's scores and the task's samples. Without such a split, there are still samples."""
+        progress = self._progress
         review = Review({}, None, {}, split, progress.step)
-        if split in self.trials:
-            review = self.evaluator.score(self.trials[split], progress.step, progress.epochs_done)
-            self._report.scores(name, review.metrics)
+        if split in self.splits:
+            review = self.evaluator.score(self.splits[split], progress.step, progress.epochs_done)
+            self._reporter.log_scores(prefix, review.metrics)
             if self._settings.attack:
-                self._report.say("note", f"The attack on {split}: {attack_text(self._settings.attack.resolved())}.")
+                self._reporter.note(f"The attack on {split}: {attack_text(self._settings.attack.resolved())}.")
         if self._group.rank == 0:
-            with self.evaluator.working_alone("samples"):
-                self._report.samples({f"{name}-{key}": sample for key, sample in self._task.samples(review).items()})
-                self._report.graph(review.example)
+            with self.evaluator.on_one_rank("samples"):
+                self._reporter.log_samples(prefix, self._task.samples(review))
+                self._reporter.log_graph(review.example)
         return review
 
-    def _hand_to_task(self, review: Review, lasting: bool) -> None:
+    def _call_after_evaluation(self, review: Review, keep_changes: bool) -> None:
+        """Runs the task's hook on rank 0. What it changes in the model is sent to all ranks, or else undone."""
         if type(self._task).after_evaluation is Task.after_evaluation:
             return
         model = self._task.model
         if self._group.rank == 0:
-            with (
-                replaced(model, {} if lasting else model.state_dict()),
-                self.evaluator.working_alone("review", review.step),
-            ):
+            to_restore = {} if keep_changes else model.state_dict()
+            with swap_weights(model, to_restore), self.evaluator.on_one_rank("review", review.step):
                 self._task.after_evaluation(review)
-        if lasting:
-            self._group.broadcast_tensors(0, model.state_dict().values())
+        if keep_changes:
+            self._group.broadcast_tensors(model.state_dict().values())
 
-    def _decide(self, review: Review, scheduled: bool) -> bool:
+    def _compare_with_best(self, review: Review, scheduled: bool) -> bool:
         if not review.metrics or not self._metric:
             return False
-        progress, (name, mode) = self._state.progress, self._metric
+        name, mode = self._metric
         if name not in review.metrics and name not in self._task.metrics:
             raise InputError(f"eval.metric is {name}, and the task reports {', '.join(review.metrics)}. Choose one.")
-        folder, value = str(CheckpointName(self._attempt, progress.step)), review.metrics.get(name, math.nan)
-        candidate = Best(folder=folder, step=progress.step, metric=name, mode=mode, value=value)
-        improved = candidate.beats(progress.best)
-        if not scheduled:
-            progress.closing_best = candidate if improved else None
-            return improved
-        progress.best, progress.since_best = (candidate, 0) if improved else (progress.best, progress.since_best + 1)
-        for updater in self._state.updaters:
-            updater.optimizer.schedule.observe(improved)
-            if updater.average and (news := updater.average.observe(value if mode == "min" else -value)):
-                self._report.say("note", news)
-        if progress.has_stalled(self._settings):
-            self._report.say("note", f"Ending early: {name} has not improved in {progress.since_best} validations.")
+        folder = str(CheckpointName(self._attempt, review.step))
+        score = Best(folder=folder, step=review.step, metric=name, mode=mode, value=review.metrics.get(name, math.nan))
+        improved = score.beats(self._progress.best)
+        if scheduled:
+            self._steer_training(score, improved)
+        else:
+            self._progress.closing_best = score if improved else None
         return improved
 
-    def _best_files(self) -> dict[str, bytes]:
-        """Nothing if the model has the best weights already."""
-        assert self._recorder is not None
-        progress = self._state.progress
-        best = progress.closing_best or progress.best
+    def _steer_training(self, score: Best, improved: bool) -> None:
+        progress = self._progress
+        if improved:
+            progress.best = score
+            progress.since_best = 0
+        else:
+            progress.since_best += 1
+        for updater in self._state.updaters:
+            updater.optimizer.schedule.observe(improved)
+            if updater.average and updater.average.observe(score.value if score.mode == "min" else -score.value):
+                self._reporter.note("Validation has stopped improving, so the weights are averaged from here on.")
+        if progress.has_stalled(self._settings):
+            self._reporter.note(f"Ending early: {score.metric} has not improved in {progress.since_best} validations.")
+
+    def _read_best(self) -> dict[str, bytes]:
+        """Reads the weights of the best checkpoint on rank 0. Returns nothing if the model has them already."""
+        if self._writer is None:
+            return {}
+        best = self._progress.overall_best
         with self._group.tracker.doing("storing"):
-            self._recorder.wait()
-            if not best or best.step == progress.step or not (name := CheckpointName.parse(best.folder)):
+            self._writer.wait()
+            if not best or best.step == self._progress.step or not (name := CheckpointName.parse(best.folder)):
                 return {}
             try:
-                files = self._recorder.run.checkpoints.load(name, (MODEL_FILE, AVERAGE_FILE).__contains__).files
+                files = self._writer.checkpoints.load(name, (MODEL_FILE, AVERAGE_FILE).__contains__).files
             except DamagedError as error:
-                self._report.say("warning", f"{error} Testing the latest weights instead of the best.")
+                self._reporter.warn(f"{error} Testing the latest weights instead of the best.")
                 return {}
-        self._report.say("note", f"Testing the best checkpoint, from step {best.step}.")
+        self._reporter.note(f"Testing the best checkpoint, from step {best.step}.")
         return files
 
 
-def _group_name(split: str) -> str:
-    """`train/` is taken by the figures of training itself."""
+def _metric_prefix(split: str) -> str:
+    """Returns what a split's metrics begin with. `train/` is taken by those of training itself."""
     return "train_eval" if split == "train" else split

@@ -1,17 +1,16 @@
 """One worker's part in one attempt. A first start, a restart and a resume all take this path."""
 
 import contextlib
+import math
 import platform
 import time
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 
 from raytrain.config.settings import Config, show
 from raytrain.data.prepared.dataset import Dataset
-from raytrain.engine.assembly import TrainingSpec, assemble
-from raytrain.engine.checkpoint.state import TrainingState
+from raytrain.engine.assembly import Training, TrainingSpec, assemble
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.job import Job, WorkerContext
 from raytrain.engine.loop import Loop
@@ -30,68 +29,79 @@ from raytrain.user_code.importer import importable
 from raytrain.version import __version__
 
 
-def run_attempt(job: Job, group: Group, link: WorkerContext) -> Ending | None:
-    """Returns None if the run is to go on with other workers."""
+def run_attempt(job: Job, group: Group, context: WorkerContext) -> Ending | None:
+    """Trains on this rank until the attempt ends. Returns None if the run is to go on with other workers."""
     config = Config.model_validate(job.config)
     runtime = Runtime.of(config, group.device)
     if group.device.type == "cpu":
         keep_freed_memory()
     with importable(job.code, job.search_path), runtime.applied(), RETRY_POLICY.lasting(config.cluster.outage_seconds):
-        return _Worker(job, config, runtime, group, link).run()
+        return _Worker(job, config, runtime, group, context, RunFolder(Location(job.run))).run()
 
 
+@dataclass
 class _Worker:
-    def __init__(self, job: Job, config: Config, runtime: Runtime, group: Group, link: WorkerContext) -> None:
-        self.job, self.config, self.runtime, self.group, self.link = job, config, runtime, group, link
-        self.folder = RunFolder(Location(job.run))
-        self.warnings: list[str] = []
+    """Loads the starting point, claims the attempt on rank 0, and runs the loop."""
+
+    job: Job
+    config: Config
+    runtime: Runtime
+    group: Group
+    context: WorkerContext
+    folder: RunFolder
+    warnings: list[str] = field(default_factory=list)
+    """They wait here until the attempt has a journal."""
+    recorder: Recorder | None = None
+    deadline: float = math.inf
 
     def run(self) -> Ending | None:
-        job, config, group = self.job, self.config, self.group
-        dataset = Dataset.open(Location(job.data.location), config.data.cache_gb)
+        job = self.job
+        dataset = Dataset.open(Location(job.data.location), self.config.data.cache_gb)
         checkpoint, files = self._starting_point()
-        plan = TrainingSpec(config, dataset, job.code, job.slice_size, job.schedule_steps)
-        training = assemble(plan, files, self.runtime, group, self.warnings.append)
+        spec = TrainingSpec(self.config, dataset, job.code, job.slice_size, job.schedule_steps)
+        training = assemble(spec, files, self.runtime, self.group, self.warnings.append)
         conditions = self._conditions()
-
-        recorder = self._claim(conditions) if group.rank == 0 else None
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(training.feed.close)
-            if recorder:
-                cleanup.callback(recorder.abandon)
+        with contextlib.closing(training.prefetcher), contextlib.ExitStack() as cleanup:
+            if self.group.rank == 0:
+                self.recorder = self._claim_attempt(conditions)
+                cleanup.callback(self.recorder.abandon)
                 if checkpoint:
-                    recorder.resume_from(checkpoint)
-            del checkpoint, files
-            attempt = group.broadcast_object(recorder and recorder.attempt.number)
-            stops = self._stops(recorder)
-
-            def leaves() -> bool:
-                return stops() or (recorder is not None and self.link.request() == "regroup")
-
-            loop = Loop(training, attempt, recorder, SystemMonitor(group, self.link.node), leaves)
-            if self.link.reason:
-                loop.report.say("restart", self.link.reason)
-            for warning in self.warnings:
-                loop.report.say("warning", warning)
-            loop.report.say("started", self._introduction(training.state))
-            ending: Ending | None = loop.fit()
-            if recorder:
-                if ending == "stopped" and self.link.request() == "regroup" and not stops():
-                    ending = None
-                with group.tracker.doing("storing"):
-                    recorder.close(ending)
+                    self.recorder.writer.resume_from(checkpoint)
+                self.deadline = self._find_deadline()
+            del checkpoint, files  # They are as large as the whole training state.
+            ending = self._train(training)
         # This also keeps the ranks together: some launchers end every worker once the first has left.
-        agreed: Ending | None = group.broadcast_object(ending)
-        group.barrier()
-        return agreed
+        ending = self.group.broadcast_object(ending)
+        self.group.barrier()
+        return ending
+
+    def _train(self, training: Training) -> Ending | None:
+        recorder = self.recorder
+        attempt = self.group.broadcast_object(recorder.attempt.number if recorder else 0)
+        monitor = SystemMonitor(self.group, self.context.node)
+        loop = Loop(training, attempt, recorder, monitor, lambda: self._should_stop() or self._should_regroup())
+        if self.context.reason:
+            loop.reporter.log_text("restart", self.context.reason)
+        for warning in self.warnings:
+            loop.reporter.warn(warning)
+        loop.reporter.log_text("started", self._describe(loop))
+        ending: Ending | None = loop.fit()
+        if ending == "stopped" and self._should_regroup() and not self._should_stop():
+            ending = None
+        if recorder:
+            with self.group.tracker.doing("storing"):
+                recorder.close(ending)
+        return ending
 
     def _starting_point(self) -> tuple[Checkpoint | None, dict[str, bytes]]:
-        """Rank 0 reads and verifies the checkpoint, or else what `init` chose, and hands its files to the others."""
-        checkpoint, files = None, {}
+        """Reads the newest checkpoint on rank 0, or else what `init` chose, and sends its files to the other ranks."""
+        checkpoint = None
+        files = {}
         if self.group.rank == 0:
-            if (record := self.folder.record()) is None or record.id != self.job.run_id:
+            record = self.folder.record()
+            if record is None or record.id != self.job.run_id:
                 raise InputError(
-                    f"The worker on {self.link.node} does not find this run in {self.job.run}. "
+                    f"The worker on {self.context.node} does not find this run in {self.job.run}. "
                     "Put run.dir on S3, or on a disk that every node mounts."
                 )
             with self.group.tracker.doing("storing"):
@@ -99,25 +109,19 @@ class _Worker:
                 files = checkpoint.files if checkpoint else read_initial(self.folder.location, self.job.initial)
         return checkpoint, self.group.broadcast_files(files)
 
-    def _conditions(self) -> dict[str, Any]:
-        """What equal bits depend on. Where the workers differ, every value is listed."""
+    def _conditions(self) -> dict[str, str]:
+        """Gathers what equal bits depend on. Where the ranks differ, every value is listed."""
         own = {
             **self.runtime.conditions(),
             "train.micro_batch_size": self.job.slice_size,
             "train.compile": self.config.train.compile,
         }
-        everyone = self.group.all_gather_object(own)
-        return {name: " and ".join(sorted({show(each[name]) for each in everyone})) for name in own}
+        by_rank = self.group.all_gather_object(own)
+        return {name: " and ".join(sorted({show(values[name]) for values in by_rank})) for name in own}
 
-    def _claim(self, conditions: dict[str, Any]) -> Recorder:
-        job, attempts = self.job, self.folder.attempts
-        if (previous := attempts.newest()) and self.folder.checkpoints.newest():
-            for name, old in previous[1].conditions.items():
-                if conditions.get(name, old) != old:
-                    self.warnings.append(
-                        f"{name[0].upper() + name[1:] if name.startswith('the') else name} was {old} and is now "
-                        f"{conditions[name]}, so the weights will not equal an unbroken run's bit for bit."
-                    )
+    def _claim_attempt(self, conditions: dict[str, str]) -> Recorder:
+        job = self.job
+        self._warn_of_changes(conditions)
         record = AttemptRecord(
             launch=job.launch,
             started=time.time(),
@@ -130,23 +134,45 @@ class _Worker:
             conditions=conditions,
             versions={"python": platform.python_version(), "raytrain": __version__, "torch": torch.__version__},
         )
-        return Recorder(self.folder, attempts.claim(record), job.launch, self.config.checkpoint)
+        return Recorder(self.folder, self.folder.attempts.claim(record), job.launch, self.config.checkpoint)
 
-    def _stops(self, recorder: Recorder | None) -> Callable[[], bool]:
-        if recorder is None:
-            return lambda: self.link.request() == "stop"
-        deadline = float("inf")
-        if seconds := self.config.train.max_seconds:
-            records = filter(None, (attempt.record() for attempt in self.folder.attempts.all()))
-            deadline = seconds + min(record.started for record in records if record.launch == self.job.launch)
-        return lambda: self.link.request() == "stop" or recorder.stop_requested or time.time() > deadline
+    def _warn_of_changes(self, conditions: dict[str, str]) -> None:
+        previous = self.folder.attempts.newest()
+        if not previous or not self.folder.checkpoints.newest():
+            return
+        for name, old in previous[1].conditions.items():
+            if conditions.get(name, old) != old:
+                subject = name.capitalize() if " " in name else name  # A setting's key keeps its case.
+                self.warnings.append(
+                    f"{subject} was {old} and is now {conditions[name]}, "
+                    "so the weights will not equal an unbroken run's bit for bit."
+                )
 
-    def _introduction(self, state: TrainingState) -> str:
-        step, size = state.progress.step, self.group.world_size
+    def _find_deadline(self) -> float:
+        """Counts `train.max_seconds` from the first attempt of this command, so that a restart does not extend it."""
+        if not self.config.train.max_seconds:
+            return math.inf
+        records = filter(None, (attempt.record() for attempt in self.folder.attempts.all()))
+        started = min(record.started for record in records if record.launch == self.job.launch)
+        return started + self.config.train.max_seconds
+
+    def _should_stop(self) -> bool:
+        if self.recorder and self.recorder.stop_requested:
+            return True
+        return self.context.request() == "stop" or time.time() > self.deadline
+
+    def _should_regroup(self) -> bool:
+        return self.group.rank == 0 and self.context.request() == "regroup"
+
+    def _describe(self, loop: Loop) -> str:
+        progress = loop.progress
+        action = f"Resuming at step {progress.step}" if progress.step else "Training"
+        count = self.group.world_size
         device = "GPU" if self.group.device.type == "cuda" else "CPU"
-        parameters = sum(parameter.numel() for parameter in state.model.parameters())
+        workers = "worker" if count == 1 else "workers"
+        parameters = sum(parameter.numel() for parameter in loop.task.model.parameters())
         return (
-            f"{f'Resuming at step {step}' if step else 'Training'} on {size} {device} worker{'s' * (size > 1)}: "
-            f"{parameters:,} parameters, batches of {self.config.train.batch_size} in slices of {self.job.slice_size}, "
-            f"{state.progress.batches_per_epoch:,} to an epoch."
+            f"{action} on {count} {device} {workers}: {parameters:,} parameters, "
+            f"batches of {self.config.train.batch_size} in slices of {self.job.slice_size}, "
+            f"{progress.batches_per_epoch:,} to an epoch."
         )

@@ -1,4 +1,6 @@
-"""Which parameters train at a step. A frozen norm also keeps its running statistics."""
+"""Decides which parameters train at a step, by the rules in `optimizer.freeze`."""
+
+from collections import defaultdict
 
 from torch import nn
 
@@ -6,35 +8,40 @@ from raytrain.config.optimizers import FreezeSettings
 
 
 class Freezer:
-    def __init__(self, rules: list[FreezeSettings], model: nn.Module, part: nn.Module) -> None:
-        """It touches only `part` of the model, and leaves frozen what was built frozen."""
+    """Freezes and unfreezes one module of the model as training goes on.
+
+    A parameter that was built frozen stays frozen. A frozen norm layer also keeps its running statistics.
+    """
+
+    def __init__(self, rules: list[FreezeSettings], model: nn.Module, module: nn.Module) -> None:
         self._rules = rules
-        self._holding: list[FreezeSettings] | None = None
-        own = {id(each) for each in (*part.parameters(), *part.modules())}
+        self._active_rules: list[FreezeSettings] | None = None
+        own = set(map(id, (*module.parameters(), *module.modules())))
         self.parameters = {
-            name: each for name, each in model.named_parameters() if id(each) in own and each.requires_grad
+            name: parameter
+            for name, parameter in model.named_parameters()
+            if id(parameter) in own and parameter.requires_grad
         }
-        self._aliases: dict[int, list[str]] = {}
+        """The parameters that may train at some step, by the model's names."""
+        self._aliases: dict[int, list[str]] = defaultdict(list)
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            self._aliases.setdefault(id(parameter), []).append(name)
+            self._aliases[id(parameter)].append(name)
         self._norms = {
-            f"{name}.running_mean": module
-            for name, module in model.named_modules()
-            if id(module) in own and module.training and getattr(module, "track_running_stats", False)
+            f"{name}.running_mean": layer
+            for name, layer in model.named_modules()
+            if id(layer) in own and layer.training and getattr(layer, "track_running_stats", False)
         }
 
-    def trained_from(self, step: int, epoch: float) -> list[nn.Parameter] | None:
-        """Freezes and thaws. Returns the parameters that train, or None if they are the same as at the last call."""
-        holding = [rule for rule in self._rules if rule.holds(step, epoch)]
-        if holding == self._holding:
+    def apply(self, step: int, epoch: float) -> list[nn.Parameter] | None:
+        """Applies the rules that hold now. Returns the parameters that train, or None if the rules have not changed."""
+        rules = [rule for rule in self._rules if rule.holds(step, epoch)]
+        if rules == self._active_rules:
             return None
-        self._holding = holding
+        self._active_rules = rules
         for parameter in self.parameters.values():
-            parameter.requires_grad_(not self._is_frozen(parameter, holding))
+            # A rule includes a tied tensor by any of its names, and excludes it by any too.
+            names = self._aliases[id(parameter)]
+            parameter.requires_grad_(not any(rule.takes(*names) for rule in rules))
         for name, norm in self._norms.items():
-            norm.train(not any(rule.takes(name) for rule in holding))
+            norm.train(not any(rule.takes(name) for rule in rules))
         return [parameter for parameter in self.parameters.values() if parameter.requires_grad]
-
-    def _is_frozen(self, parameter: nn.Parameter, rules: list[FreezeSettings]) -> bool:
-        """A tied tensor is included by any of its names, and excluded by any too."""
-        return any(rule.takes(*self._aliases[id(parameter)]) for rule in rules)

@@ -1,4 +1,7 @@
-"""Muon (Jordan et al., 2024). torch's takes only matrices, and computes in bf16, which most CPUs only emulate."""
+"""The Muon optimizer (Jordan et al., 2024).
+
+torch's own takes only matrices, and computes in bf16, which most CPUs only emulate.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,26 +11,28 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.config.optimizers import MuonSettings
-from raytrain.optim.kinds import Groups
+from raytrain.optim.kinds import ParamGroups
 
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
 _ITERATIONS = 5
 
 
-def muon(groups: Groups, settings: MuonSettings, hidden: Callable[[nn.Parameter], bool]) -> torch.optim.Optimizer:
-    parts = [
-        {**group, "params": members, "muon": is_hidden}
-        for group in groups
-        for is_hidden in (True, False)
-        if (members := [each for each in group["params"] if hidden(each) == is_hidden])
-    ]
-    return Muon(parts or groups, settings)
+def muon(
+    groups: ParamGroups, settings: MuonSettings, is_hidden: Callable[[nn.Parameter], bool]
+) -> torch.optim.Optimizer:
+    """Splits each group into the matrices of hidden layers, which get Muon's update, and the rest, for AdamW."""
+    split_groups = []
+    for group in groups:
+        for hidden in (True, False):
+            if members := [parameter for parameter in group["params"] if is_hidden(parameter) == hidden]:
+                split_groups.append({**group, "params": members, "muon": hidden})
+    return Muon(split_groups or groups, settings)
 
 
 class Muon(torch.optim.AdamW):
-    """AdamW, but for the groups that are marked `muon`."""
+    """Updates the groups that are marked `muon` by their orthogonalized momentum, and the others as AdamW does."""
 
-    def __init__(self, groups: Groups, settings: MuonSettings) -> None:
+    def __init__(self, groups: ParamGroups, settings: MuonSettings) -> None:
         super().__init__(groups, settings.lr, settings.betas, settings.eps, weight_decay=0, fused=True)
         self._momentum = settings.momentum
 
@@ -40,31 +45,35 @@ class Muon(torch.optim.AdamW):
         finally:
             self.param_groups = groups
         for group in groups:
-            for parameter in group["params"] if group.get("muon") else ():
-                if parameter.grad is not None:
+            for parameter in group["params"]:
+                if group.get("muon") and parameter.grad is not None:
                     self._update(parameter, parameter.grad, group["lr"], group["weight_decay"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """AdamW's would look for a step count that Muon's parameters do not have."""
+        """Bypasses AdamW's method, which looks for a step count that Muon's parameters do not have."""
         torch.optim.Optimizer.__setstate__(self, state)
 
-    def _update(self, parameter: Tensor, gradient: Tensor, rate: float, decay: float) -> None:
-        if not (state := self.state[parameter]):
+    def _update(self, parameter: Tensor, gradient: Tensor, lr: float, weight_decay: float) -> None:
+        state = self.state[parameter]
+        if not state:
             state["momentum_buffer"] = torch.zeros_like(parameter)
         average = state["momentum_buffer"].lerp_(gradient, 1 - self._momentum)
-        direction = orthogonalized(gradient.lerp(average, self._momentum).flatten(1))
-        # As large as an update of AdamW's (Liu et al., 2025), so that one rate serves both.
+        direction = orthogonalize(gradient.lerp(average, self._momentum).flatten(1))  # (outputs, inputs)
+        # This makes the update as large as one of AdamW's (Liu et al., 2025), so that one rate serves both.
         scale = 0.2 * math.sqrt(max(direction.shape))
-        parameter.mul_(1 - rate * decay).add_(direction.reshape(parameter.shape), alpha=-rate * scale)
+        parameter.mul_(1 - lr * weight_decay).add_(direction.reshape(parameter.shape), alpha=-lr * scale)
 
 
-def orthogonalized(matrix: Tensor) -> Tensor:
-    """Newton-Schulz steps that bring every singular value near 1."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    wide = (matrix.T if tall else matrix).to(torch.bfloat16 if matrix.is_cuda else matrix.dtype)
+def orthogonalize(matrix: Tensor) -> Tensor:
+    """Brings every singular value near 1, by Newton-Schulz iterations."""
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    wide = matrix.T if is_tall else matrix
+    if wide.is_cuda:
+        wide = wide.bfloat16()
     wide = wide / wide.norm().clamp(min=1e-7)
-    first, second, third = _COEFFICIENTS
+    a, b, c = _COEFFICIENTS
     for _ in range(_ITERATIONS):
         gram = wide @ wide.T
-        wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=second, alpha=third), wide, beta=first)
-    return wide.T if tall else wide
+        polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+        wide = torch.addmm(wide, polynomial, wide, beta=a)
+    return wide.T if is_tall else wide

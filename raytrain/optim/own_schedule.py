@@ -1,4 +1,4 @@
-"""A user's schedule: a function of the step, or a scheduler like torch's."""
+"""A user's learning-rate schedule: a function of the step, or a scheduler like torch's."""
 
 import inspect
 import math
@@ -16,47 +16,56 @@ from raytrain.optim.schedules import Schedule, Span
 
 
 class OwnSchedule(Schedule[CustomScheduleSettings]):
-    def __init__(self, settings: CustomScheduleSettings, span: Span, rate: float = 1.0) -> None:
-        super().__init__(settings, span, rate)
-        own = implementation(settings)
-        self._facts = {"steps": self.steps, "steps_per_epoch": span.epoch_steps}
-        self._function: Callable[..., Any] = own
-        self._arguments = settings.arguments()
-        if "optimizer" in inspect.signature(own).parameters:
-            self._function, self._arguments = _Replay(settings, rate, self._facts), {}
-        elif isinstance(own, type):
-            self._function, self._arguments = construct(settings, offered=self._facts), {}
-        self._wanted = list(wanted_by(self._function, {"step": 0, "epoch": 0, **self._facts}))
-        require_fit(self._function, settings.kind, (), {**dict.fromkeys(self._wanted), **self._arguments})
+    """Asks the user's code for the factor, passing whichever of the step, the epoch and the lengths it names."""
+
+    def __init__(self, settings: CustomScheduleSettings, span: Span, lr: float = 1.0) -> None:
+        super().__init__(settings, span, lr)
+        self._lengths = {"steps": self.steps, "steps_per_epoch": span.epoch_steps}
+        self._function: Callable[..., Any] = implementation(settings)
+        self._arguments = {}
+        if "optimizer" in inspect.signature(self._function).parameters:
+            self._function = _SchedulerReplay(settings, lr, self.steps)
+        elif isinstance(self._function, type):
+            self._function = construct(settings, offered=self._lengths)
+        else:
+            self._arguments = settings.arguments()
+        self._wanted = wanted_by(self._function, {"step": 0, "epoch": 0, **self._lengths})
+        require_fit(self._function, settings.kind, (), self._wanted | self._arguments)
 
     def shape(self, step: int, epoch: int) -> float:
-        offered = {"step": step, "epoch": epoch, **self._facts}
-        factor = self._function(**{**{name: offered[name] for name in self._wanted}, **self._arguments})
+        offered = {"step": step, "epoch": epoch, **self._lengths}
+        arguments = {name: offered[name] for name in self._wanted} | self._arguments
+        factor = self._function(**arguments)
         if factor is None or not 0 <= float(factor) < math.inf:
             raise InputError(f"{self.settings.kind} gave {factor} at step {step}. Return a factor of 0 or more.")
         return float(factor)
 
 
-class _Replay:
-    """Steps the scheduler on a spare optimizer. A resume steps it again from 0, so nothing of it is saved."""
+class _SchedulerReplay:
+    """Turns a torch scheduler into a function of the step, by stepping it on a dummy optimizer.
 
-    def __init__(self, settings: CustomScheduleSettings, rate: float, facts: dict[str, Any]) -> None:
-        self._settings, self._rate, self._facts = settings, rate or 1.0, facts
+    A resume steps it again from 0, so nothing of it is saved.
+    """
+
+    def __init__(self, settings: CustomScheduleSettings, lr: float, steps: int) -> None:
+        self._settings = settings
+        self._lr = lr or 1.0
+        self._steps = steps
         self._restart()
         if isinstance(self._scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise SettingError("kind", "cannot be ReduceLROnPlateau, whose state could not be saved. Use plateau.")
 
     def __call__(self, step: int, epoch: int) -> float:
-        wanted = step if self._settings.interval == "step" else epoch
-        if wanted < self._done:
+        target = step if self._settings.interval == "step" else epoch
+        if target < self._done:
             self._restart()
-        while self._done < wanted:
-            with warnings.catch_warnings(action="ignore"):  # That the spare optimizer takes no steps.
+        while self._done < target:
+            with warnings.catch_warnings(action="ignore"):  # torch warns that the optimizer has taken no step.
                 self._scheduler.step()
             self._done += 1
-        return float(self._spare.param_groups[0]["lr"]) / self._rate
+        return float(self._dummy.param_groups[0]["lr"]) / self._lr
 
     def _restart(self) -> None:
-        self._spare, self._done = torch.optim.SGD([torch.zeros(1, requires_grad=True)], self._rate), 0
-        offered = {"steps": self._facts["steps"], "optimizer": self._spare}
-        self._scheduler = construct(self._settings, offered=offered)
+        self._done = 0
+        self._dummy = torch.optim.SGD([torch.zeros(1, requires_grad=True)], self._lr)
+        self._scheduler = construct(self._settings, offered={"steps": self._steps, "optimizer": self._dummy})

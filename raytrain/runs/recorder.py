@@ -1,16 +1,14 @@
-"""Rank 0's hand on the run folder. Everything is written in the background, so that no step waits for storage."""
+"""Rank 0's record of an attempt in the run folder: the journal, samples, the heartbeat and the outcome."""
 
 import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 
 from raytrain.config.settings import CheckpointSettings
 from raytrain.errors import RaytrainError, StorageError
+from raytrain.periodic import Periodic
 from raytrain.runs.attempts import Attempt, Ending, Heartbeat
-from raytrain.runs.checkpoints import Checkpoint, Contents, Manifest
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.journal import Entry, JournalWriter
 from raytrain.runs.saving import CheckpointWriter
@@ -19,122 +17,122 @@ from raytrain.storage.retries import RETRY_POLICY
 
 _HEARTBEAT_SECONDS = 2
 _GRACE_SECONDS = 10.0
-"""For a disk that is full for a moment. A remote store has had `cluster.outage_seconds` by the time it raises."""
+"""How long a disk may refuse writes. A remote store has had `cluster.outage_seconds` by the time it raises."""
 
 
 class Recorder:
-    def __init__(self, run: RunFolder, attempt: Attempt, launch: str, settings: CheckpointSettings) -> None:
-        self.run, self.attempt, self._launch = run, attempt, launch
-        self.stop_requested = self._closed = False
-        self._journal = JournalWriter(run, attempt.number)
-        self._writer = CheckpointWriter(run.checkpoints, settings, attempt.number, self._require_owner, self._flush)
-        self._samples: deque[tuple[Entry, bytes]] = deque()
-        self._progress: tuple[int, int, dict[str, float]] | None = None
-        self._failure: BaseException | None = None
-        self._flushing = threading.Lock()
-        self._closing = threading.Event()
-        self._saver = ThreadPoolExecutor(1, "raytrain-save")
-        self._save: Future[None] | None = None
-        self._keeper = threading.Thread(target=self._keep_up, name="raytrain-journal", daemon=True)
-        self._keeper.start()
+    """Queues what training reports, and writes it from a background thread, so that no step waits for storage.
 
-    def resume_from(self, checkpoint: Checkpoint) -> None:
-        """Mends pointers that lag or lead, and writes off the checkpoints that were passed over."""
-        self._writer.unsound = {name for name in self.run.checkpoints.folders() if name > checkpoint.name}
-        self._writer.point_at(checkpoint.name, checkpoint.manifest)
+    That thread also looks for a request to stop. Checkpoints go straight to `writer`, which closes with the recorder.
+    """
+
+    def __init__(self, run: RunFolder, attempt: Attempt, launch: str, settings: CheckpointSettings) -> None:
+        self.attempt = attempt
+        self.writer = CheckpointWriter(run.checkpoints, settings, attempt.number, self._require_owner, self._flush)
+        self.stop_requested = False
+        self._run = run
+        self._launch = launch
+        self._journal = JournalWriter(run, attempt.number)
+        self._samples: deque[tuple[Entry, bytes]] = deque()
+        self._samples_lock = threading.Lock()
+        self._progress: tuple[int, int, dict[str, float]] | None = None
+        self._next_heartbeat = 0.0
+        self._failing_since: float | None = None
+        self._failure: Exception | None = None
+        self._closed = False
+        self._thread = Periodic("journal", 0.5 if run.location.is_local else 1, self._sync)
+        self._thread.start()
 
     def log(self, entry: Entry) -> None:
         self._journal.append(entry)
 
-    def log_sample(self, step: int, name: str, content: bytes, text: str | None) -> Location:
+    def log_sample(self, step: int, name: str, content: bytes, text: str | None = None) -> Location:
+        """Queues a file for the samples folder, and returns where it will be."""
         file = f"samples/step-{step:08d}-{name}"
         self._samples.append((Entry(kind="sample", step=step, file=file, text=text), content))
-        return self.run.location / file
+        return self._run.location / file
 
-    def progress(self, step: int, epoch: int, metrics: dict[str, float]) -> None:
-        """Notes where training is, and raises what has gone wrong in the background."""
+    def set_progress(self, step: int, epoch: int, metrics: dict[str, float]) -> None:
+        """Sets what the next heartbeat says, and raises any error that a background write has met."""
         self._progress = step, epoch, metrics
         if self._failure:
             raise self._failure
-        if self._save and self._save.done():
-            self.wait()
-
-    def save(self, serialize: Callable[[], tuple[Manifest, Contents]]) -> None:
-        """Starts a save, after the one in flight."""
-        self.wait()
-        self._save = self._saver.submit(lambda: self._writer.commit(*serialize()))
-
-    @property
-    def is_saving(self) -> bool:
-        return self._save is not None and not self._save.done()
+        if not self.writer.is_saving:
+            self.writer.wait()
 
     def wait(self) -> None:
-        save, self._save = self._save, None
-        if save:
-            save.result()
+        self.writer.wait()
+
+    def flush(self) -> None:
+        """Returns once every checkpoint, sample and journal entry so far is stored."""
+        self.writer.wait()
+        self._flush()
 
     def close(self, ending: Ending | None) -> None:
-        self.wait()
-        self._halt()
+        """Writes all that is left, and then the outcome, unless the run goes on with other workers."""
+        self.writer.wait()
+        self._stop_threads()
         self._flush()
-        self._beat()
+        self._write_heartbeat()
         if ending:
             self.attempt.end(ending)
         self._closed = True
 
     def abandon(self) -> None:
-        """After an error: keeps what can be kept, and hides nothing of that error. The driver records the outcome."""
+        """Closes after an error, writing what it can without hiding that error. The driver records the outcome."""
         if self._closed:
             return
         with RETRY_POLICY.lasting(0), contextlib.suppress(RaytrainError):
-            self._halt()
+            self._stop_threads()
             if isinstance(self._failure, StorageError):
                 return
             self._require_owner()
             self._flush()
-            self._beat()
+            self._write_heartbeat()
 
-    def _halt(self) -> None:
-        self._closing.set()
-        self._keeper.join()
-        self._saver.shutdown()
+    def _stop_threads(self) -> None:
+        self._thread.close()
+        self.writer.close()
 
     def _require_owner(self) -> None:
-        self.run.attempts.require_owner(self.attempt, self._launch)
+        self._run.attempts.require_owner(self.attempt, self._launch)
 
     def _flush(self) -> None:
-        with self._flushing:
+        """Writes the queued samples and journal entries. A sample is written before the entry that names it."""
+        with self._samples_lock:
             while self._samples:
                 entry, content = self._samples[0]
-                (self.run.location / str(entry.file)).write(content)
+                (self._run.location / str(entry.file)).write(content)
                 self._journal.append(entry)
                 self._samples.popleft()
         self._journal.flush()
 
-    def _beat(self) -> None:
+    def _write_heartbeat(self) -> None:
         if self._progress:
             step, epoch, metrics = self._progress
             self.attempt.beat(Heartbeat(time=time.time(), step=step, epoch=epoch, metrics=metrics))
 
-    def _keep_up(self) -> None:
-        """A run that cannot write could neither save nor be seen or stopped, so it ends before more steps are lost."""
-        is_local = self.run.location.is_local
-        next_beat = 0.0
-        failing_since: float | None = None
-        while not self._closing.wait(0.5 if is_local else 1):
-            started = time.monotonic()
-            try:
-                beat_is_due = started >= next_beat
-                if beat_is_due or is_local:  # On a disk, any write would bring a deleted folder back.
-                    self._require_owner()
-                if beat_is_due:
-                    self._beat()
-                    next_beat = time.monotonic() + _HEARTBEAT_SECONDS
-                self.stop_requested = self.stop_requested or self.attempt.stop_requested()
-                self._flush()
-                failing_since = None
-            except Exception as error:
-                failing_since = failing_since or started
-                if not isinstance(error, StorageError) or time.monotonic() - failing_since > _GRACE_SECONDS:
-                    self._failure = error
-                    return
+    def _sync(self) -> None:
+        """Does one round of the background thread's work.
+
+        A run that cannot write could neither save nor be seen or stopped, so it ends before more steps are lost.
+        """
+        if self._progress is None:  # Training has not begun.
+            return
+        started = time.monotonic()
+        try:
+            heartbeat_is_due = started >= self._next_heartbeat
+            # On a disk, any write would bring a deleted folder back.
+            if heartbeat_is_due or self._run.location.is_local:
+                self._require_owner()
+            if heartbeat_is_due:
+                self._write_heartbeat()
+                self._next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
+            self.stop_requested = self.stop_requested or self.attempt.stop_requested()
+            self._flush()
+            self._failing_since = None
+        except Exception as error:
+            self._failing_since = self._failing_since or started
+            if not isinstance(error, StorageError) or time.monotonic() - self._failing_since > _GRACE_SECONDS:
+                self._failure = error
+                self._thread.cancel()

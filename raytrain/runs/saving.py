@@ -1,12 +1,22 @@
-"""Commits a checkpoint: the files, the journal, the manifest, the pointers and pruning, in that order."""
+"""Writes checkpoints to the run folder in the background, and prunes the old ones."""
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
 from raytrain.config.settings import CheckpointSettings
 from raytrain.errors import StorageError
-from raytrain.runs.checkpoints import MANIFEST, CheckpointName, Checkpoints, Contents, Manifest, Pointer, StoredFile
+from raytrain.runs.checkpoints import (
+    MANIFEST,
+    Checkpoint,
+    CheckpointName,
+    Checkpoints,
+    Contents,
+    Manifest,
+    Pointer,
+    StoredFile,
+)
 from raytrain.runs.initial import remove_initial
 from raytrain.storage.disk import DRAFT_NAME
 from raytrain.storage.location import Location
@@ -15,18 +25,54 @@ from raytrain.storage.records import DamagedError
 
 @dataclass
 class CheckpointWriter:
+    """Commits one attempt's checkpoints from a thread of its own, one at a time.
+
+    Before it commits or deletes anything it calls `require_owner`, which raises if a newer attempt has the run.
+    """
+
     checkpoints: Checkpoints
     settings: CheckpointSettings
     attempt: int
     require_owner: Callable[[], None]
     flush_journal: Callable[[], None]
-    unsound: set[CheckpointName] = field(default_factory=set)
-    """Checkpoints that the resume passed over. They must not count among those kept."""
-    _kept: dict[CheckpointName, Manifest] = field(default_factory=dict)
-    """Those that are kept for good pile up, so their manifests are read only once."""
-    _has_saved: bool = False
+
+    def __post_init__(self) -> None:
+        self._passed_over: set[CheckpointName] = set()
+        """Checkpoints that the resume could not use. They must not count among those kept."""
+        self._permanent: dict[CheckpointName, Manifest] = {}
+        """Checkpoints that are never pruned. They pile up, so their manifests are read only once."""
+        self._has_saved = False
+        self._executor = ThreadPoolExecutor(1, "raytrain-save")
+        self._pending: Future[None] | None = None
+
+    def resume_from(self, checkpoint: Checkpoint) -> None:
+        """Points latest.json and best.json at what the run resumes from, and gives up every newer checkpoint."""
+        self._passed_over = {name for name in self.checkpoints.folders() if name > checkpoint.name}
+        self._update_pointers(checkpoint.name, checkpoint.manifest)
+
+    def save(self, serialize: Callable[[], tuple[Manifest, Contents]]) -> None:
+        """Waits for the save in flight, and starts another. `serialize` runs in the background too."""
+        self.wait()
+        self._pending = self._executor.submit(lambda: self.commit(*serialize()))
+
+    @property
+    def is_saving(self) -> bool:
+        return self._pending is not None and not self._pending.done()
+
+    def wait(self) -> None:
+        """Waits for the last save, and raises its error if it failed."""
+        if pending := self._pending:
+            self._pending = None
+            pending.result()
+
+    def close(self) -> None:
+        self._executor.shutdown()
 
     def commit(self, manifest: Manifest, files: Contents) -> None:
+        """Writes the files, the journal, the manifest and the pointers, in that order, and then prunes.
+
+        The checkpoint exists once its manifest does, so a kill at any point leaves the last one usable.
+        """
         name = CheckpointName(self.attempt, manifest.step)
         folder = self.checkpoints.location(name)
         self.require_owner()
@@ -37,19 +83,19 @@ class CheckpointWriter:
         self.flush_journal()
         self.require_owner()
         (folder / MANIFEST).write(manifest.to_bytes())
-        self.point_at(name, manifest)
+        self._update_pointers(name, manifest)
         self._prune(set(files))
         if not self._has_saved:
             remove_initial(self.checkpoints.run)
             self._has_saved = True
 
-    def point_at(self, name: CheckpointName, manifest: Manifest) -> None:
+    def _update_pointers(self, name: CheckpointName, manifest: Manifest) -> None:
         self.require_owner()
         self._write_pointer("latest.json", name, manifest)
         best = CheckpointName.parse(manifest.best or "")
         with contextlib.suppress(DamagedError):
-            if best and (found := self.checkpoints.manifest(best)):
-                self._write_pointer("best.json", best, found)
+            if best and (best_manifest := self.checkpoints.manifest(best)):
+                self._write_pointer("best.json", best, best_manifest)
                 return
         (self.checkpoints.run / "best.json").remove()
 
@@ -58,23 +104,24 @@ class CheckpointWriter:
         (self.checkpoints.run / file).write(pointer.to_bytes())
 
     def _prune(self, usual_files: set[str]) -> None:
+        """Deletes all but the newest, the best and the permanent. One without a manifest loses its `usual_files`."""
         folders = self.checkpoints.folders()
-        committed = list(self.checkpoints.committed(self._kept))
-        sound = [item for item in committed if item[0] not in self.unsound]
-        self._kept |= {name: manifest for name, manifest in sound if manifest.kept}
-        spared: set[str | None] = set(map(str, self._kept))
+        committed = dict(self.checkpoints.committed(self._permanent))
+        usable = [(name, manifest) for name, manifest in committed.items() if name not in self._passed_over]
+        self._permanent |= {name: manifest for name, manifest in usable if manifest.kept}
+        keep: set[str | None] = set(map(str, self._permanent))
         # A resume may fall back to any of the newest, and will then need the best that it names.
-        for name, manifest in sound[: self.settings.keep]:
-            spared |= {str(name), manifest.best, manifest.scheduled_best, *manifest.earlier_bests}
-        own_files = {name: usual_files | set(manifest.files) for name, manifest in committed}
+        for name, manifest in usable[: self.settings.keep]:
+            keep |= {str(name), manifest.best, manifest.scheduled_best, *manifest.earlier_bests}
         for name in folders:
-            if str(name) not in spared and name.attempt <= self.attempt:
+            if str(name) not in keep and name.attempt <= self.attempt:
                 self.require_owner()
-                _delete(self.checkpoints.location(name), own_files.get(name, usual_files))
+                own_files = usual_files.union(committed[name].files) if name in committed else usual_files
+                _delete(self.checkpoints.location(name), own_files)
 
 
 def _delete(folder: Location, own_files: set[str]) -> None:
-    """What a user has put in a checkpoint's folder stays, and so does a checkpoint that they have linked to."""
+    """Deletes a checkpoint, its manifest first. A user's own files stay, and so does a folder that is a link."""
     if folder.is_link:
         return
     (folder / MANIFEST).remove()

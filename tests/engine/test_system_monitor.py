@@ -1,19 +1,21 @@
+"""Finding a worker that holds the others up."""
+
 from pathlib import Path
 
 import pytest
 
-from raytrain.engine.monitoring import system as census
+from raytrain.engine.monitoring import system
 from raytrain.engine.monitoring.system import Reading, slow_workers
 from tests.support.ranks import finish_on
 from tests.support.runs import warnings
 
 
-def readings(*paces):
-    return [Reading(f"node-{rank}", {}, seconds, slices) for rank, (seconds, slices) in enumerate(paces)]
+def readings(*timings):
+    return [Reading(f"node-{rank}", {}, seconds, slices) for rank, (seconds, slices) in enumerate(timings)]
 
 
 @pytest.mark.parametrize(
-    ("paces", "expected"),
+    ("timings", "expected"),
     [
         ([(2, 10), (2, 10), (6, 10)], {2: 3}),
         ([(4, 20), (2, 10)], {}),  # It has twice the slices.
@@ -22,17 +24,17 @@ def readings(*paces):
         ([(5, 10)], {}),
     ],
 )
-def test_a_worker_is_slow_by_its_time_for_a_slice(paces, expected):
-    assert slow_workers(readings(*paces), elapsed=10) == pytest.approx(expected)
+def test_a_worker_is_slow_by_its_time_for_a_slice(timings, expected):
+    assert slow_workers(readings(*timings), elapsed=10) == pytest.approx(expected)
 
 
-def take_census_often(rank):
-    census.SECONDS_BETWEEN = 0.3
+def measure_often(rank):
+    system._INTERVAL_SECONDS = 0.15
 
 
 def test_a_persistently_slow_worker_is_named_once(corpus):
-    Path("gate").write_text("0.15")
+    Path("gate").write_text("0.08")
     task = {"kind": "tests.support.toys:Slowed", "args": {"gate": "gate", "rank": 1}}
-    finish_on(2, {"task": task}, "train.steps=20", setup=take_census_often)
+    finish_on(2, {"task": task}, "train.steps=20", setup=measure_often)
     assert warnings().count("Worker 1 on") == 1
     assert "Worker 0" not in warnings()

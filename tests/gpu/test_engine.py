@@ -1,3 +1,5 @@
+"""Exact resume and the GPU options of the engine, on CUDA."""
+
 import pytest
 import torch
 
@@ -13,8 +15,6 @@ pytestmark = [
     pytest.mark.usefixtures("corpus", "images"),
 ]
 ON_GPU = {"cluster.gpus_per_worker": 1, "train.exact": True, "checkpoint.every_steps": 7}
-
-
 RESNET = {"model.kind": "resnet", "model.layers": 8, "optimizer.kind": "momentum", "train.steps": 30}
 CASES = [
     (LSTM, {}),

@@ -29,7 +29,8 @@ def test_auto_takes_the_gpus_and_a_resize_onto_shares_of_one_keeps_the_bits():
     first = cli("train", "job.yaml", "train.steps=12")
     assert first.returncode == 0, first.stderr
     assert raytrain.status("run").workers == min(3, torch.cuda.device_count())
-    assert any("gpu_0_utilization_percentage" in name for entry in entries() for name in entry.usage or ())
+    usage = [name for entry in entries() if entry.usage for name in entry.usage]
+    assert any("gpu_0_utilization_percentage" in name for name in usage)
     second = cli("train", "job.yaml", "cluster.gpus_per_worker=0.3")
     assert second.returncode == 0, second.stderr
     resumed = raytrain.status("run")

@@ -1,3 +1,5 @@
+"""The optimizer's updates against the formulas, and its state through a save and a load."""
+
 import pytest
 import torch
 
@@ -29,10 +31,14 @@ def test_updates_follow_the_textbook(kind):
         plain(torch.randn(4, 3)).square().sum().backward()
         norm = sum(parameter.grad.square().sum() for parameter in plain.parameters()).sqrt()
         for name, parameter in plain.named_parameters():
-            decay = 0.2 * parameter.data * (name == "weight")
-            gradient = parameter.grad * min(1, 0.5 / norm) + decay * (kind != "adamw")
+            decay = 0.2 * parameter.data if name == "weight" else 0
+            gradient = parameter.grad * min(1, 0.5 / norm)
+            if kind != "adamw":
+                gradient += decay
             first, second = moments[name]
-            first, second = moments[name] = 0.9 * first + gradient, 0.999 * second + 0.001 * gradient**2
+            first = 0.9 * first + gradient
+            second = 0.999 * second + 0.001 * gradient**2
+            moments[name] = first, second
             adam = 0.1 * first / (1 - 0.9**step) / ((second / (1 - 0.999**step)).sqrt() + 1e-8)
             plain_steps = {"sgd": gradient, "momentum": first, "nesterov": gradient + 0.9 * first}
             parameter.data -= 0.1 * {**plain_steps, "adam": adam, "adamw": adam + decay}[kind]
@@ -40,20 +46,22 @@ def test_updates_follow_the_textbook(kind):
 
 
 def test_loaded_state_equals_saved_state():
-    saved = stepped(5, kind="adamw", decay="matrices", weight_decay=0.1)[1].state()[1]
+    _, trained = stepped(5, kind="adamw", decay="matrices", weight_decay=0.1)
+    saved = trained.state_dict()
     _, fresh = stepped(0, kind="adamw")
-    fresh.load(None, saved)
-    torch.testing.assert_close(fresh.state()[1], saved, rtol=0, atol=0)
-    assert set(saved) == {f"{name}/{key}" for name in ("weight", "bias") for key in ("step", "exp_avg", "exp_avg_sq")}
+    fresh.load_state_dict(saved)
+    torch.testing.assert_close(fresh.state_dict(), saved, rtol=0, atol=0)
+    expected = {f"{name}/{key}" for name in ("weight", "bias") for key in ("step", "exp_avg", "exp_avg_sq")}
+    assert set(saved["tensors"]) == expected
 
 
 def test_a_missing_or_unused_key_is_an_error():
     _, optimizer = stepped(1, kind="adamw")
-    saved = optimizer.state()[1]
+    saved = optimizer.state_dict()["tensors"]
     with pytest.raises(InputError, match="lacks bias/exp_avg,"):
-        optimizer.load(None, {key: value for key, value in saved.items() if key != "bias/exp_avg"})
+        optimizer.load_state_dict({"tensors": {key: value for key, value in saved.items() if key != "bias/exp_avg"}})
     with pytest.raises(InputError, match="has an unused gone/step"):
-        optimizer.load(None, {**saved, "gone/step": torch.zeros(())})
+        optimizer.load_state_dict({"tensors": {**saved, "gone/step": torch.zeros(())}})
 
 
 @pytest.mark.parametrize("kind", ["momentum", "adam"])
@@ -68,6 +76,7 @@ def test_the_state_of_a_channels_last_kernel_comes_back_in_its_place(kind):
             layer(torch.randn(2, 3, 4, 4)).square().sum().backward()
             optimizer.step(1.0, torch.tensor(1.0))
             if reloads:
-                optimizer.load(None, {key: value.contiguous() for key, value in optimizer.state()[1].items()})
+                tensors = optimizer.state_dict()["tensors"]
+                optimizer.load_state_dict({"tensors": {key: value.contiguous() for key, value in tensors.items()}})
         results.append(layer.weight)
     assert torch.equal(*results)

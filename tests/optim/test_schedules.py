@@ -1,3 +1,5 @@
+"""The built-in schedules against torch's, and against values worked out by hand."""
+
 import numpy as np
 import pytest
 import torch
@@ -15,11 +17,15 @@ def schedule(run_steps=20, **values):
 
 def torch_rates(make, count, observed=None):
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
-    scheduler, rates = make(optimizer), []
+    scheduler = make(optimizer)
+    rates = []
     for index in range(count):
         rates.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
-        scheduler.step(*observed[index : index + 1] if observed else ())
+        if observed:
+            scheduler.step(observed[index])
+        else:
+            scheduler.step()
     return rates
 
 
@@ -65,7 +71,8 @@ def test_zarembas_rate_halves_from_the_fifth_epoch():
 @pytest.mark.parametrize("patience", [0, 2])
 def test_plateau_matches_torchs(patience):
     scores = [5, 4, 4.5, 4.2, 4.1, 3, 3.5, 3.5, 3.5, 3.5, 2]
-    ours, rates = schedule(kind="plateau", factor=0.5, patience=patience), []
+    ours = schedule(kind="plateau", factor=0.5, patience=patience)
+    rates = []
     for index, score in enumerate(scores):
         rates.append(ours.factor(index, 0))
         ours.observe(score < min(scores[:index], default=99))

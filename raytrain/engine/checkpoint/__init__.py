@@ -1,1 +1,1 @@
-"""The training state to files, and back."""
+"""Converts the training state to a checkpoint's files, and back."""

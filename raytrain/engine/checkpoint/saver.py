@@ -1,59 +1,77 @@
-"""When the training state is saved."""
+"""Decides when the training state is saved, and starts each save."""
 
 import time
 
 from raytrain.engine.checkpoint.state import TrainingState
-from raytrain.engine.step.nonfinite import Skips
-from raytrain.runs.recorder import Recorder
+from raytrain.engine.step.nonfinite import SkipCounter
+from raytrain.runs.saving import CheckpointWriter
 from raytrain.storage.retries import RETRY_POLICY
 
 _QUICK_SAVE_SECONDS = 0.5
 
 
 class Saver:
-    def __init__(self, state: TrainingState, recorder: Recorder | None, skips: Skips) -> None:
-        self._state, self._recorder, self._skips = state, recorder, skips
-        self._settings, self._progress = state.config.checkpoint, state.progress
-        self.unsaved = self._scheduled = False
+    """Follows the `checkpoint` settings. Every rank has one, and only rank 0's has a writer."""
+
+    def __init__(self, state: TrainingState, writer: CheckpointWriter | None, skips: SkipCounter) -> None:
+        self.unsaved = False
+        """Whether the state has changed since the last save."""
+        self._state = state
+        self._writer = writer
+        self._recorder = writer
+        self._skips = skips
+        self._settings = state.config.checkpoint
+        self._progress = state.progress
+        self._scheduled = False
+        """Whether a save has come due by step or by epoch, and has not been made yet."""
         self._saved_at = time.monotonic()
 
     def after_step(self, epoch_before: int) -> None:
-        settings, progress = self._settings, self._progress
-        epochs = settings.every_epochs
+        progress = self._progress
+        epochs = self._settings.every_epochs
         by_epoch = epochs is not None and progress.epoch // epochs > epoch_before // epochs
-        by_step = progress.at_multiple(settings.every_steps) or progress.at_multiple(settings.keep_every_steps)
-        self.unsaved, self._scheduled = True, self._scheduled or by_epoch or by_step
+        by_step = progress.at_multiple(self._settings.every_steps) or self._is_permanent()
+        self._scheduled |= by_epoch or by_step
+        self.unsaved = True
 
     def is_overdue(self) -> bool:
+        """Returns whether `checkpoint.every_seconds` have passed since the last save."""
         seconds = self._settings.every_seconds
-        if self._recorder is None or seconds is None:
+        if self._writer is None or seconds is None:
             return False
         age = time.monotonic() - self._saved_at
         # The step would otherwise wait for the last save, on a store that is slow or has fallen silent.
-        return age > seconds and not (self._recorder.is_saving and age > _QUICK_SAVE_SECONDS)
+        return age > seconds and not (self._writer.is_saving and age > _QUICK_SAVE_SECONDS)
 
     def is_blocked(self) -> bool:
-        """While storage is down a routine save is put off, so that training goes on."""
-        return self._recorder is not None and self._recorder.is_saving and RETRY_POLICY.is_waiting
+        """Returns whether the last save is waiting out an outage. A routine save is then put off."""
+        return self._writer is not None and self._writer.is_saving and RETRY_POLICY.is_waiting
 
     def is_due(self, overdue: bool, blocked: bool) -> bool:
-        """The arguments are rank 0's answers to the two questions above."""
-        is_kept = self._scheduled and self._progress.at_multiple(self._settings.keep_every_steps)
-        return is_kept or ((overdue or self._scheduled) and not blocked)
+        """Gives the same answer on all ranks, from rank 0's answers to the two questions above."""
+        if blocked:
+            return self._scheduled and self._is_permanent()
+        return self._scheduled or overdue
 
     def save(self) -> None:
-        """All ranks must call this."""
+        """Saves the state, unless it is saved already. All ranks must call it."""
         if not self.unsaved:
             return
-        self._skips.count()
+        self._skips.flush()
         self._state.group.tracker.begin("saving")
         self._store()
-        self.unsaved, self._scheduled, self._saved_at = False, False, time.monotonic()
+        self.unsaved = False
+        self._scheduled = False
+        self._saved_at = time.monotonic()
 
     def _store(self) -> None:
-        if self._recorder:
+        """Takes a snapshot, and leaves the rest to the writer's thread."""
+        if self._writer:
             with self._state.group.tracker.doing("storing"):
-                self._recorder.wait()  # The last save must be out of the memory that this one fills.
+                self._writer.wait()  # The last save must be out of the memory that this one fills.
         serialize = self._state.snapshot()
-        if self._recorder:
-            self._recorder.save(serialize)
+        if self._writer:
+            self._writer.save(serialize)
+
+    def _is_permanent(self) -> bool:
+        return self._progress.at_multiple(self._settings.keep_every_steps)

@@ -1,9 +1,10 @@
-"""All that training depends on, to a checkpoint's files and back."""
+"""The training state: a mapping of names to parts, and the place of each part in a checkpoint's files."""
 
 import json
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import safetensors.torch
 from torch import nn
@@ -11,32 +12,37 @@ from torch import nn
 from raytrain.config.section import Custom
 from raytrain.config.settings import Config
 from raytrain.data.prepared.schema import SCHEMA_FILE, Schema
-from raytrain.engine.checkpoint.weights import (
-    AVERAGE_FILE,
-    MODEL_FILE,
-    TensorFile,
-    Tensors,
-    aliases,
-    load_weights,
-    stored_weights,
-    weights_sha256,
-)
+from raytrain.engine.checkpoint.weights import MODEL_FILE, ModelState, TensorFile, Tensors, weights_sha256
 from raytrain.engine.distributed.group import Group
-from raytrain.engine.progress import ARCHITECTURE_FILE, CONFIG_FILE, STATE_FILE, Progress
+from raytrain.engine.progress import ARCHITECTURE_FILE, CONFIG_FILE, PART_FIELDS, STATE_FILE, Progress
 from raytrain.engine.step.update import Updater
 from raytrain.runs.checkpoints import Contents, Manifest
 from raytrain.runs.code import CODE_FILE, CodeRecord
 from raytrain.user_code.code import Code
 
-_OPTIMIZER_FILE = "optimizer.safetensors"
 CARRY_FILE = "carry.safetensors"
-_WINDOW_FILE = "metrics.safetensors"
 
-Note = Callable[[str], None]
+
+class Stateful(Protocol):
+    """Is one part of the training state.
+
+    Its state dict has "tensors", a dict of tensors by name, or "values", which is anything that JSON can hold, or both.
+    All ranks call both methods, so they may use collectives. What rank 0 returns is saved, and every rank loads that.
+    """
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 @dataclass
 class TrainingState:
+    """Holds all that training depends on, and converts it to a checkpoint's files and back.
+
+    To add state, write a `Stateful` and put it in `parts`, as KIND or, if each phase has its own, as KIND/PHASE. Its
+    tensors then go to KIND.safetensors, and its values to state.json.
+    """
+
     config: Config
     schema: Schema
     code: Code
@@ -44,111 +50,120 @@ class TrainingState:
     updaters: list[Updater]
     progress: Progress
     group: Group
-    _files: dict[str, TensorFile] = field(default_factory=lambda: defaultdict(TensorFile))
 
-    def averages(self) -> Tensors:
-        return {name: tensor for each in self.updaters if each.average for name, tensor in each.average.tensors.items()}
+    def __post_init__(self) -> None:
+        self.parts: dict[str, Stateful] = {"model": ModelState(self.model), "progress": self.progress}
+        for updater in self.updaters:
+            of_phase: dict[str, Stateful | None] = {
+                "optimizer": updater.shards or updater.optimizer,
+                "schedule": updater.optimizer.schedule,
+                "average": updater.average,
+                "loss_scale": updater.loss_scale,
+                "carry": updater.carry,
+                "metrics": updater.metrics,
+            }
+            self.parts |= {f"{kind}/{updater.phase.name}": part for kind, part in of_phase.items() if part}
+        self._files: dict[str, TensorFile] = defaultdict(TensorFile)
+
+    def averaged_weights(self) -> Tensors:
+        weights: Tensors = {}
+        for updater in self.updaters:
+            if updater.average:
+                weights |= updater.average.weights
+        return weights
 
     def snapshot(self) -> Callable[[], tuple[Manifest, Contents]]:
-        """Copies the state to host memory, over the last snapshot, and returns the slow rest of the work.
+        """Copies the state into rank 0's host memory, over the last snapshot. All ranks must call it.
 
-        All ranks call it, and rank 0 saves.
+        The function that it returns does the slow rest of the work, and may run in another thread as training goes on.
         """
-        phases = {updater.phase.name: updater for updater in self.updaters}
-        optimizers = {name: _optimizer_state(each) for name, each in phases.items()}
-        tensors = {
-            CARRY_FILE: _by_phase({name: each.carry.gather() for name, each in phases.items()}),
-            _WINDOW_FILE: _by_phase({name: each.window.gather() for name, each in phases.items()}),
-            _OPTIMIZER_FILE: _by_phase({name: state for name, (_, state) in optimizers.items()}),
-            MODEL_FILE: self.model.state_dict(),
-        }
-        if averages := self.averages():
-            names = aliases(self.model)
-            tensors[AVERAGE_FILE] = {alias: each for name, each in averages.items() for alias in names[name]}
-        for name, content in tensors.items() if self.group.rank == 0 else ():
-            self._files[name].fill(content)
-        progress = self.progress.model_copy(deep=True)
-        progress.schedules = {name: each.optimizer.schedule.state for name, each in phases.items()}
-        progress.averages = {name: each.average.state for name, each in phases.items() if each.average}
-        progress.loss_scales = {name: each.scale.state() for name, each in phases.items() if each.scale}
-        progress.optimizer_layouts = {name: layout for name, (layout, _) in optimizers.items() if layout}
-        progress.carry_layouts = {name: each.carry.layout for name, each in phases.items() if each.carry.layout}
+        states = {name: part.state_dict() for name, part in self.parts.items()}
+        fields = states.pop("progress")["values"]
+        files: dict[str, Tensors] = defaultdict(dict)
+        for name, state in states.items():
+            _Location(name).write(state, files, fields)
+        if self.group.rank == 0:
+            for file, tensors in files.items():
+                self._files[file].fill(tensors)
+        progress = Progress.model_validate(fields).model_copy(deep=True)
         return lambda: self._serialize(progress)
 
-    def restore(self, files: dict[str, bytes], note: Note) -> None:
-        load_weights(self.model, stored_weights(files, averaged=False))
-        batches = self.progress.batches_per_epoch
-        self.progress = Progress.model_validate_json(files[STATE_FILE])
-        self.progress.fit_epoch(batches)
-        before = Config.model_validate_json(files[CONFIG_FILE])
-        optimizers, carries, windows, averages = (
-            safetensors.torch.load(files[name]) if name in files else {}
-            for name in (_OPTIMIZER_FILE, CARRY_FILE, _WINDOW_FILE, AVERAGE_FILE)
-        )
-        for updater in self.updaters:
-            name = updater.phase.name
-            self._restore_optimizer(updater, _of_phase(optimizers, name), before, note)
-            updater.carry.scatter(self.progress.carry_layouts.get(name), _of_phase(carries, name))
-            updater.window.load(_of_phase(windows, name))
-            if updater.scale and name in self.progress.loss_scales:
-                updater.scale.load(self.progress.loss_scales[name])
-            if (average := updater.average) and name in self.progress.averages:
-                average.state = self.progress.averages[name]
-                if all(each in averages for each in average.names):
-                    average.tensors = {each: averages[each].to(self.group.device, copy=True) for each in average.names}
+    def restore(self, files: dict[str, bytes], warn: Callable[[str], None]) -> None:
+        """Loads each part from a checkpoint's files. A part that the checkpoint lacks stays as it was built."""
+        fields = Progress.model_validate_json(files[STATE_FILE]).model_dump()
+        saved_config = Config.model_validate_json(files[CONFIG_FILE])
+        optimizers = {f"optimizer/{updater.phase.name}": updater for updater in self.updaters}
+        for name, part in self.parts.items():
+            state = {"values": fields} if name == "progress" else _Location(name).read(files, fields)
+            if name in optimizers:
+                state = self._usable_optimizer_state(optimizers[name], state, saved_config, warn)
+            if state:
+                part.load_state_dict(state)
+
+    def _usable_optimizer_state(
+        self, updater: Updater, state: dict[str, Any], saved_config: Config, warn: Callable[[str], None]
+    ) -> dict[str, Any]:
+        """Returns an empty state if the phase has had no update, or if its optimizer has changed too much."""
+        phase = updater.phase.name
+        if not self.progress.updates.get(phase):
+            return {}
+        saved_by = saved_config.optimizer.for_phase(phase)
+        if saved_by == updater.optimizer.settings:
+            return state
+        if updater.optimizer.can_load(saved_by, set(state["tensors"])):
+            return state | {"settings_changed": True}
+        warn(f"The new optimizer keeps other state than the old one, so phase {phase} starts with none.")
+        self.progress.updates[phase] = 0
+        return {}
 
     def _serialize(self, progress: Progress) -> tuple[Manifest, Contents]:
-        best = progress.closing_best or progress.best
         manifest = Manifest(
             step=progress.step,
             epoch=progress.epoch,
             batch=progress.batch,
             weights_sha256=weights_sha256(self._files[MODEL_FILE].tensors),
-            best=best.folder if best else None,
+            best=progress.overall_best.folder if progress.overall_best else None,
             scheduled_best=progress.best.folder if progress.best else None,
             earlier_bests=progress.earlier_bests,
         )
-        files: dict[str, bytes | bytearray] = {
-            **{name: file.content for name, file in self._files.items()},
-            STATE_FILE: progress.to_bytes(),
-            CONFIG_FILE: json.dumps(self.config.stored_values(), indent=1).encode(),
-            SCHEMA_FILE: self.schema.to_bytes(),
-        }
+        files: dict[str, bytes | bytearray] = {name: file.content for name, file in self._files.items()}
+        files[STATE_FILE] = progress.to_bytes()
+        files[CONFIG_FILE] = json.dumps(self.config.stored_values(), indent=1).encode()
+        files[SCHEMA_FILE] = self.schema.to_bytes()
         if self.code.sources:
             files[CODE_FILE] = CodeRecord.of(self.code).to_bytes()
         if not isinstance(self.config.model, Custom) and (architecture := getattr(self.model, "architecture", None)):
             files[ARCHITECTURE_FILE] = json.dumps(architecture, indent=1).encode()
         return manifest, files
 
-    def _restore_optimizer(self, updater: Updater, tensors: Tensors, before: Config, note: Note) -> None:
-        name, optimizer = updater.phase.name, updater.optimizer
-        optimizer.schedule.state = self.progress.schedules.get(name, {})
-        if not self.progress.updates.get(name):
+
+class _Location:
+    """Knows where the part with a given name lies among a checkpoint's tensor files and the fields of state.json."""
+
+    def __init__(self, name: str) -> None:
+        kind, _, self.phase = name.partition("/")
+        self.file = f"{kind}.safetensors"
+        self.field = PART_FIELDS.get(kind, kind)
+        # Averages keep the model's own names, so that they load as weights.
+        self.prefix = f"{self.phase}/" if self.phase and kind != "average" else ""
+
+    def write(self, state: dict[str, Any], files: dict[str, Tensors], fields: dict[str, Any]) -> None:
+        if "tensors" in state:
+            files[self.file] |= {self.prefix + key: tensor for key, tensor in state["tensors"].items()}
+        if (values := state.get("values")) is None:
             return
-        old, new = before.optimizer.for_phase(name), optimizer.settings
-        if isinstance(old, Custom) or isinstance(new, Custom):
-            fits = old.kind == new.kind
+        if self.phase:
+            fields.setdefault(self.field, {})[self.phase] = values
         else:
-            fits = old == new or (set(tensors) <= (keys := optimizer.state_keys()) and _kinds(tensors) == _kinds(keys))
-        if not fits:
-            note(f"The new optimizer keeps other state than the old one, so phase {name} starts with none.")
-            self.progress.updates[name] = 0
-            return
-        optimizer.load(self.progress.optimizer_layouts.get(name), tensors, changed=old != new)
+            fields[self.field] = values
 
-
-def _optimizer_state(updater: Updater) -> tuple[str | None, Tensors]:
-    layout, tensors = updater.optimizer.state()
-    return layout, updater.shards.whole(tensors) if updater.shards else tensors
-
-
-def _kinds(keys: Tensors | set[str]) -> set[str]:
-    return {key.rpartition("/")[2] for key in keys}
-
-
-def _by_phase(phases: dict[str, Tensors]) -> Tensors:
-    return {f"{phase}/{key}": value for phase, tensors in phases.items() for key, value in tensors.items()}
-
-
-def _of_phase(tensors: Tensors, phase: str) -> Tensors:
-    return {key.removeprefix(f"{phase}/"): value for key, value in tensors.items() if key.startswith(f"{phase}/")}
+    def read(self, files: dict[str, bytes], fields: dict[str, Any]) -> dict[str, Any]:
+        state: dict[str, Any] = {}
+        if self.file in files:
+            tensors = safetensors.torch.load(files[self.file])
+            keys = [key for key in tensors if key.startswith(self.prefix)]
+            state["tensors"] = {key.removeprefix(self.prefix): tensors[key] for key in keys}
+        values = fields.get(self.field, {}).get(self.phase) if self.phase else fields.get(self.field)
+        if values is not None:
+            state["values"] = values
+        return state

@@ -1,4 +1,4 @@
-"""A checkpoint's model, rebuilt from the run folder alone."""
+"""Rebuilds a trained model and its task from a checkpoint, with nothing but the run folder."""
 
 import contextlib
 import json
@@ -33,8 +33,11 @@ ON_CPU = {"cluster.gpus_per_worker": 0}
 
 @dataclass(frozen=True)
 class Trained:
+    """Holds a checkpoint's task, with its weights loaded and its model in evaluation mode."""
+
     progress: Progress
     stored: Config
+    """The settings that it was trained with."""
     config: Config
     """The stored settings with the caller's overrides."""
     schema: Schema
@@ -52,6 +55,7 @@ def open_trained(
     warn: Callable[[str], None],
     with_data: bool = False,
 ) -> contextlib.AbstractContextManager[Trained]:
+    """Opens one of a run's checkpoints: "best", "latest", or that of a step."""
     files = run.checkpoints.choose(which, warn, MODEL_FILES.__contains__).files
     return rebuilt(run.location, files, overrides, trust, with_data)
 
@@ -60,42 +64,40 @@ def open_trained(
 def rebuilt(
     home: Location, files: dict[str, bytes], overrides: Iterable[Override], trust: bool, with_data: bool = False
 ) -> Iterator[Trained]:
-    """The code that is kept in `home` can be imported during the block. `with_data` says that its Dataset will be."""
+    """Builds the task from a checkpoint's files. The user's code that `home` keeps can be imported during the block.
+
+    `with_data` says that the caller will also read the run's data, which may run more of that code.
+    """
     values = json.loads(files[CONFIG_FILE])
     stored = check_stored(values, home)
     # The run may have trained on other hardware than is here.
     config = load_config(reopened(values), [{"run.dir": "run", "cluster.gpus_per_worker": None}, *overrides])
     config = config.model_copy(update={"run": config.run.model_copy(update={"dir": home.url})})
-    fixed, given = flatten(stored.model.values()), flatten(config.model.values())
-    for key in (key for key in given if not is_same_setting(f"model.{key}", fixed.get(key), given[key])):
-        raise config.mistake(f"model.{key}", f"cannot change: the checkpoint has {show(fixed.get(key))}. Remove it.")
-    needed = [
-        name for section in (config.model, config.task, *[config.data] * with_data) for name in section.references()
-    ]
-    if needed and not trust:
-        raise InputError(
-            f"{home} names the code {' and '.join(needed)}, and opening it would run that code. "
-            "If you trust the run, pass --trust (in Python, trust=True)."
-        )
-    if with_data and not trust and (names := variables_in(stored.data.given())):
-        raise InputError(
-            f"{home} puts the variable {names[0]} into the address of its data, which would send its value there. "
-            "If you trust the run, pass --trust (in Python, trust=True)."
-        )
-    code = CodeRecord.model_validate_json(files[CODE_FILE]).load(home) if needed and CODE_FILE in files else Code()
-    folders = [os.getcwd(), *([(home / "code" / code.digest).url] if home.is_local and code.sources else [])]
-    schema, runtime = parse_schema(files[SCHEMA_FILE]), Runtime.of(config, local_device(config), training=False)
-    with importable(code, folders if needed else []):
+    _require_same_model(stored, config)
+    references = [*config.model.references(), *config.task.references()]
+    if with_data:
+        references += config.data.references()
+    if not trust:
+        if references:
+            raise _untrusted(f"{home} names the code {' and '.join(references)}, and opening it would run that code.")
+        if with_data and (names := variables_in(stored.data.given())):
+            raise _untrusted(
+                f"{home} puts the variable {names[0]} into the address of its data, which would send its value there."
+            )
+    schema = parse_schema(files[SCHEMA_FILE])
+    code, folders = _stored_code(home, files) if references else (Code(), [])
+    runtime = Runtime.of(config, local_device(config), training=False)
+    with importable(code, folders):
         with generators_restored():
             task = build_task(config, schema, runtime.device, json.loads(files.get(ARCHITECTURE_FILE, "null")))
         load_weights(task.model, stored_weights(files, config.eval.weights == "averaged"))
         task.model.eval()
-        yield Trained(
-            Progress.model_validate_json(files[STATE_FILE]), stored, config, schema, task, runtime, files, code
-        )
+        progress = Progress.model_validate_json(files[STATE_FILE])
+        yield Trained(progress, stored, config, schema, task, runtime, files, code)
 
 
 def weights_override(weights: str | None) -> list[Override]:
+    """Turns the `--weights` option into overrides."""
     if weights not in (None, "raw", "averaged"):
         raise InputError(f"--weights cannot be {weights!r}. Choose raw or averaged.")
     return [{"eval.weights": weights}] if weights else []
@@ -104,3 +106,25 @@ def weights_override(weights: str | None) -> list[Override]:
 def require_average(files: dict[str, bytes], weights: str | None) -> None:
     if weights == "averaged" and AVERAGE_FILE not in files:
         raise InputError("This checkpoint has no averaged weights. Train with optimizer.average, or take the raw ones.")
+
+
+def _require_same_model(stored: Config, config: Config) -> None:
+    fixed = flatten(stored.model.values())
+    for key, value in flatten(config.model.values()).items():
+        if not is_same_setting(f"model.{key}", fixed.get(key), value):
+            raise config.mistake(
+                f"model.{key}", f"cannot change: the checkpoint has {show(fixed.get(key))}. Remove it."
+            )
+
+
+def _stored_code(home: Location, files: dict[str, bytes]) -> tuple[Code, list[str]]:
+    """Returns the user's code that the checkpoint names, and the folders to import from."""
+    code = CodeRecord.model_validate_json(files[CODE_FILE]).load(home) if CODE_FILE in files else Code()
+    folders = [os.getcwd()]
+    if home.is_local and code.sources:
+        folders.append((home / "code" / code.digest).url)
+    return code, folders
+
+
+def _untrusted(danger: str) -> InputError:
+    return InputError(f"{danger} If you trust the run, pass --trust (in Python, trust=True).")

@@ -1,10 +1,13 @@
-"""A model's tensors: loading them, laying averages over them, and naming them by a digest."""
+"""A model's weights in a checkpoint: laying them out as safetensors, hashing them, and loading them."""
 
 import contextlib
 import functools
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -17,38 +20,93 @@ AVERAGE_FILE = "average.safetensors"
 
 Tensors = dict[str, Tensor]
 
+_ALIGNMENT = 8
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """Presents the model as a part of the training state."""
+
+    model: nn.Module
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"tensors": self.model.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        load_weights(self.model, state["tensors"])
+
+
+class TensorFile:
+    """Holds a safetensors file in host memory, and copies tensors straight into it.
+
+    The library would copy them twice more, while it holds the GIL. The memory is kept for the next save, since fresh
+    pages take several times as long to fill.
+    """
+
+    def __init__(self) -> None:
+        self.content = bytearray()
+        self.tensors: Tensors = {}
+        """Views of the content."""
+        self._header = b""
+
+    def fill(self, tensors: Tensors) -> None:
+        # The widest types come first, so that every tensor is aligned.
+        ordered = sorted(tensors.items(), key=lambda item: (-item[1].element_size(), item[0]))
+        entries: dict[str, Any] = {}
+        size = 0
+        for name, tensor in ordered:
+            offsets = size, size + tensor.nbytes
+            entries[name] = {"dtype": _dtype_name(tensor.dtype), "shape": tensor.shape, "data_offsets": offsets}
+            size += tensor.nbytes
+        text = json.dumps(entries, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % _ALIGNMENT)
+        header = len(text).to_bytes(8, "little") + text
+        if header != self._header:
+            self._header = header
+            self.content = bytearray(len(header) + size)
+            self.content[: len(header)] = header
+            body = torch.frombuffer(self.content, dtype=torch.uint8)[len(header) :]
+            self.tensors = {
+                name: body[slice(*entries[name]["data_offsets"])].view(tensor.dtype).view(tensor.shape)
+                for name, tensor in ordered
+            }
+        for name, tensor in ordered:
+            self.tensors[name].copy_(tensor.detach())
+
+
+def weights_sha256(weights: Tensors) -> str:
+    """Hashes the sorted names, types, shapes and bytes of tensors in host memory."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(weights.items()):
+        digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
 
 def stored_weights(files: Mapping[str, bytes], averaged: bool) -> Tensors:
-    """From a checkpoint's files. Tensors that have no average are taken as they are."""
+    """Reads the weights from a checkpoint's files. With `averaged`, a tensor that has an average is replaced by it."""
     weights = safetensors.torch.load(files[MODEL_FILE])
-    return weights | safetensors.torch.load(files[AVERAGE_FILE]) if averaged and AVERAGE_FILE in files else weights
+    if averaged and AVERAGE_FILE in files:
+        weights |= safetensors.torch.load(files[AVERAGE_FILE])
+    return weights
 
 
 def load_weights(model: nn.Module, weights: Tensors) -> None:
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
+        details = " ".join(str(error).split())
         raise InputError(
-            f"The checkpoint does not fit the model: {' '.join(str(error).split())} "
-            "Use the code that it was trained with, or a new run.dir."
+            f"The checkpoint does not fit the model: {details} Use the code that it was trained with, or a new run.dir."
         ) from None
 
 
-def aliases(model: nn.Module) -> dict[str, list[str]]:
-    """For each stored name, all the names of that tensor. A tied one has several."""
-    names: dict[int, list[str]] = {}
-    tensors = model.state_dict(keep_vars=True)
-    for name, tensor in tensors.items():
-        names.setdefault(id(tensor), []).append(name)
-    return {name: names[id(tensor)] for name, tensor in tensors.items()}
-
-
 @contextlib.contextmanager
-def replaced(model: nn.Module, tensors: Tensors) -> Iterator[None]:
-    """The model has these values during the block, and afterwards those that it had."""
-    own = model.state_dict() if tensors else {}
-    before = {name: own[name].clone() for name in tensors}
-    for name, tensor in tensors.items():
+def swap_weights(model: nn.Module, weights: Tensors) -> Iterator[None]:
+    """Gives some of the model's tensors these values for the block, and then the values that they had."""
+    own = model.state_dict() if weights else {}
+    before = {name: own[name].clone() for name in weights}
+    for name, tensor in weights.items():
         own[name].copy_(tensor)
     try:
         yield
@@ -57,49 +115,18 @@ def replaced(model: nn.Module, tensors: Tensors) -> Iterator[None]:
             own[name].copy_(tensor)
 
 
-def weights_sha256(weights: Tensors) -> str:
-    """A digest of the sorted names, types, shapes and bytes."""
-    digest = hashlib.sha256()
-    for name, tensor in sorted(weights.items()):
-        digest.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
-        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-_ALIGNMENT = 8
-
-
-class TensorFile:
-    """The memory is kept for the next save: fresh pages take several times as long to fill."""
-
-    def __init__(self) -> None:
-        self.content, self._header = bytearray(), b""
-        self.tensors: Tensors = {}
-        """Views of the content."""
-
-    def fill(self, tensors: Tensors) -> None:
-        # The widest types come first, so that every tensor is aligned.
-        names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
-        entries, places, end = {}, {}, 0
-        for name in names:
-            start, end = places[name] = end, end + tensors[name].nbytes
-            dtype, shape = _type_name(tensors[name].dtype), list(tensors[name].shape)
-            entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
-        header = json.dumps(entries, separators=(",", ":")).encode()
-        header += b" " * (-len(header) % _ALIGNMENT)
-        if (header := len(header).to_bytes(8, "little") + header) != self._header:
-            self.content, self._header = bytearray(len(header) + end), header
-            self.content[: len(header)] = header
-            body = torch.frombuffer(self.content, dtype=torch.uint8)[len(header) :]
-            self.tensors = {
-                name: body[slice(*places[name])].view(tensors[name].dtype).view(tensors[name].shape) for name in names
-            }
-        for name in names:
-            self.tensors[name].copy_(tensors[name].detach())
+def aliases(model: nn.Module) -> dict[str, list[str]]:
+    """Maps each name in the model's state dict to all the names of that tensor. A tied one has several."""
+    tensors = model.state_dict(keep_vars=True)
+    names = defaultdict(list)
+    for name, tensor in tensors.items():
+        names[id(tensor)].append(name)
+    return {name: names[id(tensor)] for name, tensor in tensors.items()}
 
 
 @functools.cache
-def _type_name(dtype: torch.dtype) -> str:
+def _dtype_name(dtype: torch.dtype) -> str:
+    """Asks safetensors for its name of a dtype, such as BF16."""
     sample = safetensors.torch.save({"one": torch.zeros(1, dtype=dtype)})
-    ((_, described),) = safetensors.deserialize(sample)  # type: ignore[no-untyped-call]
-    return str(described["dtype"])
+    ((_, entry),) = safetensors.deserialize(sample)  # type: ignore[no-untyped-call]
+    return str(entry["dtype"])

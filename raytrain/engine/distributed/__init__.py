@@ -1,1 +1,1 @@
-"""What passes between ranks."""
+"""Communication between ranks: collectives, the gradient sync and optimizer sharding."""

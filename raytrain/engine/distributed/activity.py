@@ -1,4 +1,4 @@
-"""What a worker is doing, for whoever watches it: whether it is alive, and how fast it is."""
+"""Tracks what a worker is doing, so that a hung or slow one can be found."""
 
 import contextlib
 import time
@@ -11,59 +11,65 @@ Activity = Literal["working", "storing", "waiting"]
 
 
 class ActivityTracker:
-    """The training thread writes it, and any thread may read it."""
+    """Holds this worker's step, activity and speed. The training thread writes it, and any thread may read it."""
 
     def __init__(self, device: torch.device) -> None:
         self.step: int | None = None
         """None until the loop has begun."""
         self.beats = 0
+        """Counts finished activities. It stands still while the worker hangs."""
         self.activity: Activity = "waiting"
         self.begin: Callable[[str], None] = lambda _: None
-        """Called as each part of a step begins. A profile listens here."""
+        """Called with the name of each section of a step as it begins. The profiler replaces it."""
         self._on_gpu = device.type == "cuda"
-        self._seconds, self._slices = 0.0, 0
+        self._seconds = 0.0
+        self._slices = 0
         self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
     @contextlib.contextmanager
     def doing(self, activity: Activity) -> Iterator[None]:
-        """Marks what needs no other worker. When all stand still, the one that is working holds up the rest."""
+        """Marks a block that needs no other worker. When all stand still, the one in such a block holds up the rest."""
         self.activity = activity
         try:
             yield
         finally:
-            self.activity, self.beats = "waiting", self.beats + 1
+            self.activity = "waiting"
+            self.beats += 1
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
+    def timed_work(self) -> Iterator[None]:
+        """Marks a block as work, and times it on the host's clock."""
         start = time.perf_counter()
         with self.doing("working"):
             yield
         self._seconds += time.perf_counter() - start
 
     @contextlib.contextmanager
-    def computing(self, timed: bool) -> Iterator[None]:
-        """A slice's forward pass. The backward pass is not timed, since it includes the wait for the others."""
-        self._slices += timed
-        if timed and not self._on_gpu:
-            with self.reading():
+    def timed_forward(self) -> Iterator[None]:
+        """Times a slice's forward pass. The backward pass is left out, since it includes the wait for other ranks."""
+        self._slices += 1
+        if self._on_gpu:
+            start = _record_event()
+            with self.doing("working"):
                 yield
-            return
-        first = _mark() if timed else None
-        with self.doing("working"):
-            yield
-        if first:
-            self._events.append((first, _mark()))
+            self._events.append((start, _record_event()))
+        else:
+            with self.timed_work():
+                yield
 
-    def take_pace(self) -> tuple[float, int]:
-        """The seconds of this worker's own work, and the slices in them, since the last call."""
+    def pop_timing(self) -> tuple[float, int]:
+        """Returns the seconds of timed work, and the number of slices in them, since the last call."""
         if self._events:
             self._events[-1][1].synchronize()
-        pace = self._seconds + sum(first.elapsed_time(last) for first, last in self._events) / 1000, self._slices
-        self._seconds, self._slices, self._events = 0.0, 0, []
-        return pace
+        gpu_seconds = sum(start.elapsed_time(end) for start, end in self._events) / 1000
+        timing = self._seconds + gpu_seconds, self._slices
+        self._seconds = 0.0
+        self._slices = 0
+        self._events = []
+        return timing
 
 
-def _mark() -> torch.cuda.Event:
+def _record_event() -> torch.cuda.Event:
     event = torch.cuda.Event(enable_timing=True)
     event.record()
     return event

@@ -1,4 +1,8 @@
-"""Adds up the gradients of a batch's slices, across the workers."""
+"""Adds up the gradients of a batch's slices across the ranks.
+
+An update runs in rounds, and in each round every rank computes at most one slice. Floating-point sums depend on their
+order, so under `train.exact` the slices are added in the order of their indices, whatever the number of ranks.
+"""
 
 import contextlib
 import ctypes
@@ -16,169 +20,184 @@ from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from raytrain.engine.distributed.group import Group, wait_for
+from raytrain.engine.distributed.group import Group
 
-Compute = Callable[[], Tensor]
+ComputeLoss = Callable[[], Tensor]
+
+# Shared memory gains nothing for smaller gradients. And since each rank reads every other's, more ranks are slower.
+_MIN_SHARED_BYTES = 1 << 19
+_MAX_SHARING_RANKS = 4
+_MFD_CLOEXEC = 1
 
 
 class LocalSum:
-    """On one worker autograd itself adds the slices in order."""
+    """Sums gradients on a single rank, where autograd itself adds the slices in order. The other sums extend it."""
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         self.parameters = parameters
 
-    def clear(self) -> None:
+    def zero_grad(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+
+    def add(self, compute_loss: ComputeLoss | None, last: bool) -> None:
+        """Runs one round: the forward and backward pass of this rank's slice, if it has one."""
+        if compute_loss:
+            loss = compute_loss()
+            if loss.requires_grad and self.parameters:
+                loss.backward(inputs=self.parameters)
+
+    def total(self) -> list[Tensor]:
+        """Returns the sum for each parameter. One that no slice used gets zeros, as it does under DDP."""
+        return [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in self.parameters]
 
     def close(self) -> None:
         """Lets another sum take over the parameters."""
 
-    def add(self, compute: Compute | None, last: bool) -> None:
-        """One round: the gradient of this worker's slice, if it has one."""
-        if compute and (loss := compute()).requires_grad and self.parameters:
-            loss.backward(inputs=self.parameters)
-
-    def total(self) -> list[Tensor]:
-        """The sum for each parameter. One that no slice used gets zeros, as it does under DDP."""
-        return [torch.zeros_like(each) if each.grad is None else each.grad for each in self.parameters]
-
 
 class AllReduceSum(LocalSum):
-    """DDP's usual exchange. The order of its additions depends on the number of workers."""
+    """Accumulates on each rank and all-reduces in the last round, as DDP does. The order depends on the world size."""
 
     def __init__(self, parameters: list[nn.Parameter], group: Group) -> None:
         super().__init__(parameters)
         self._group = group
         self._reductions: list[Any] = []
-        self._ddp = DistributedDataParallel(_WholeLoss(parameters), init_sync=False, gradient_as_bucket_view=True)
-        self._ddp.register_comm_hook(None, self._bucket_ready)
+        self._ddp = DistributedDataParallel(_LossModule(parameters), init_sync=False, gradient_as_bucket_view=True)
+        self._ddp.register_comm_hook(None, self._comm_hook)
+
+    def add(self, compute_loss: ComputeLoss | None, last: bool) -> None:
+        with contextlib.nullcontext() if last else self._ddp.no_sync():
+            self._backward(compute_loss)
+        # Had DDP waited, a lost peer would look like a fault in the model's backward pass.
+        while self._reductions:
+            _wait(self._reductions.pop(0))
 
     def close(self) -> None:
         self._ddp._remove_autograd_hooks()
 
-    def add(self, compute: Compute | None, last: bool) -> None:
-        with contextlib.nullcontext() if last else self._ddp.no_sync():
-            self._ddp(compute).backward(inputs=self.parameters)
-        # Had DDP waited, a lost peer would look like a fault in the model's backward pass.
-        while self._reductions:
-            wait_for(self._reductions.pop(0))
+    def _backward(self, compute_loss: ComputeLoss | None) -> None:
+        self._ddp(compute_loss).backward(inputs=self.parameters)
 
-    def _bucket_ready(self, _: None, bucket: GradBucket) -> Future[Tensor]:
+    def _comm_hook(self, _: None, bucket: GradBucket) -> Future[Tensor]:
+        """Starts to send a bucket, and tells DDP that it is done, so that `add` is the one to wait."""
         if bucket.is_last():  # The buckets before it travel during the backward pass.
             self._group.tracker.begin("exchange")
-        return self._exchange(bucket)
+        gradients = bucket.buffer()  # Each .grad is a view of it.
+        self._send(gradients)
+        done: Future[Tensor] = Future(devices=[gradients.device] if gradients.is_cuda else None)
+        done.set_result(gradients)
+        return done
 
-    def _exchange(self, bucket: GradBucket) -> Future[Tensor]:
-        # The default hook divides by the number of workers first, which rounds unless that is a power of two.
-        flat = bucket.buffer()  # Each .grad is a view of it.
-        self._reductions.append(dist.all_reduce(flat, async_op=True))
-        return _unchanged(flat)
+    def _send(self, bucket: Tensor) -> None:
+        # DDP's default hook divides by the world size first, which rounds unless that is a power of two.
+        self._reductions.append(dist.all_reduce(bucket, async_op=True))
 
 
 class OrderedSum(AllReduceSum):
-    """Each rank adds up its share of every bucket, in slice order. One all-gather ends the update."""
+    """Has each rank add up one shard of every bucket, in slice order.
+
+    Each round is an all-to-all, and one all-gather of the shards ends the update.
+    """
 
     def __init__(self, parameters: list[nn.Parameter], group: Group) -> None:
-        self._workers = group.world_size
-        self._arriving: list[tuple[Any, Tensor, Tensor]] = []
-        self._shares: list[tuple[Tensor, Tensor]] = []
         super().__init__(parameters, group)
-        # DDP lays its buckets out anew after the first round, which must not happen in the middle of a sum.
+        self._transfers: list[tuple[Any, Tensor, Tensor]] = []
+        self._shards: list[tuple[Tensor, Tensor]] = []
+        """Each bucket, with the sum so far of this rank's shard of it."""
+        # DDP rebuilds its buckets after the first round, which must not happen in the middle of a sum.
         self.add(None, last=True)
 
-    def clear(self) -> None:
-        self._shares = []
+    def zero_grad(self) -> None:
+        self._shards = []
 
-    def add(self, compute: Compute | None, last: bool) -> None:
-        super().clear()
-        self._ddp(compute).backward(inputs=self.parameters)
-        for index, (transfer, bucket, received) in enumerate(self._arriving):
-            wait_for(transfer)
-            parts = received.view(self._workers, -1)  # (slices of this round, share)
-            if index == len(self._shares):
-                self._shares.append((bucket, torch.zeros_like(parts[0])))
-            for part in parts:
-                self._shares[index][1].add_(part)
-        self._arriving = []
+    def add(self, compute_loss: ComputeLoss | None, last: bool) -> None:
+        super().zero_grad()
+        self._backward(compute_loss)
+        for index, (transfer, bucket, received) in enumerate(self._transfers):
+            _wait(transfer)
+            terms = received.view(self._group.world_size, -1)  # (slices of this round, shard)
+            if index == len(self._shards):
+                self._shards.append((bucket, torch.zeros_like(terms[0])))
+            for term in terms:
+                self._shards[index][1].add_(term)
+        self._transfers = []
 
     def total(self) -> list[Tensor]:
-        for bucket, share in self._shares:
-            whole = share.new_empty(self._workers, len(share))
-            dist.all_gather(list(whole), share)
-            bucket.copy_(whole.flatten()[: len(bucket)])  # Each .grad is a view of its bucket.
+        for bucket, shard in self._shards:
+            whole = shard.new_empty(self._group.world_size, len(shard))
+            dist.all_gather(list(whole), shard)
+            bucket.copy_(whole.flatten()[: len(bucket)])
         return super().total()
 
-    def _exchange(self, bucket: GradBucket) -> Future[Tensor]:
-        flat = bucket.buffer()
-        sent = nn.functional.pad(flat, (0, -len(flat) % self._workers))
-        received = torch.empty_like(sent)
-        self._arriving.append((dist.all_to_all_single(received, sent, async_op=True), flat, received))
-        return _unchanged(flat)
+    def _send(self, bucket: Tensor) -> None:
+        padded = nn.functional.pad(bucket, (0, -len(bucket) % self._group.world_size))
+        received = torch.empty_like(padded)
+        self._transfers.append((dist.all_to_all_single(received, padded, async_op=True), bucket, received))
 
 
 class SharedSum(AllReduceSum):
-    """On one machine, each rank puts its slice's gradient where the others can read it, and adds up all in order."""
+    """Passes gradients through shared memory, on one machine. Every rank then adds up all slices, in order."""
 
     def __init__(self, parameters: list[nn.Parameter], group: Group, blocks: list[Tensor]) -> None:
-        # A round takes one half of each block. A rank may then write the next while another still reads the last.
-        self._halves = itertools.cycle(zip(*(block.view(torch.float32).chunk(2) for block in blocks), strict=True))
-        self._round, self._buckets = next(self._halves), list[Tensor]()
-        self._earlier: list[Tensor] | None = None
         super().__init__(parameters, group)
+        # Rounds take turns with the two halves of each block, so a rank may write the next while another still reads.
+        halves = [block.view(torch.float32).chunk(2) for block in blocks]
+        self._turns = itertools.cycle(zip(*halves, strict=True))
+        self._earlier_rounds: list[Tensor] | None = None
         self.add(None, last=True)  # As in OrderedSum.
 
-    def add(self, compute: Compute | None, last: bool) -> None:
-        self.clear()
-        self._round, self._buckets = next(self._halves), []
-        self._ddp(compute).backward(inputs=self.parameters)
+    def add(self, compute_loss: ComputeLoss | None, last: bool) -> None:
+        self.zero_grad()
+        self._gradients = next(self._turns)  # One flat gradient for each rank.
+        self._buckets: list[Tensor] = []
+        self._backward(compute_loss)
         self._group.barrier()
         sizes = [len(bucket) for bucket in self._buckets]
-        terms = [*filter(None, [self._earlier]), *(gradient.split(sizes) for gradient in self._round)]
-        sums = self._buckets if last else self._earlier or [torch.empty_like(each) for each in self._buckets]
-        for total, (first, second, *rest) in zip(sums, zip(*terms, strict=True), strict=True):
+        terms: list[Any] = [gradient.split(sizes) for gradient in self._gradients]  # By slice, and then by bucket.
+        if self._earlier_rounds:
+            terms.insert(0, self._earlier_rounds)
+        sums = self._buckets  # The last round's sum is the gradient. The next round would overwrite any other's there.
+        if not last:
+            sums = self._earlier_rounds or [torch.empty_like(bucket) for bucket in sums]
+        for total, first, second, *rest in zip(sums, *terms, strict=True):
             torch.add(first, second, out=total)
-            for part in rest:
-                total.add_(part)
-        self._earlier = None if last else sums
+            for term in rest:
+                total.add_(term)
+        self._earlier_rounds = None if last else sums
 
-    def _exchange(self, bucket: GradBucket) -> Future[Tensor]:
-        flat, start = bucket.buffer(), sum(map(len, self._buckets))
-        self._round[self._group.rank][start : start + len(flat)] = flat
-        self._buckets.append(flat)
-        return _unchanged(flat)
-
-
-def _unchanged(bucket: Tensor) -> Future[Tensor]:
-    done: Future[Tensor] = Future(devices=[bucket.device] if bucket.is_cuda else None)
-    done.set_result(bucket)
-    return done
+    def _send(self, bucket: Tensor) -> None:
+        start = sum(map(len, self._buckets))
+        self._gradients[self._group.rank][start : start + len(bucket)] = bucket
+        self._buckets.append(bucket)
 
 
 def gradient_sum(parameters: list[nn.Parameter], group: Group, slices: int, exact: bool) -> LocalSum:
+    """Chooses the cheapest way to add up a batch of `slices` slices. All ranks must call it."""
     if group.world_size == 1 or not parameters:
         return LocalSum(parameters)
-    can_share = exact and all(each.dtype == torch.float32 for each in parameters)
-    if can_share and (blocks := shared_bytes(2 * sum(each.nbytes for each in parameters), group)):
-        return SharedSum(parameters, group, blocks)
-    # Two numbers and some zeros have the same sum in any order.
-    return (OrderedSum if exact and slices > 2 else AllReduceSum)(parameters, group)
+    if exact and all(parameter.dtype == torch.float32 for parameter in parameters):
+        size = 2 * sum(parameter.nbytes for parameter in parameters)
+        if blocks := _shared_blocks(size, group):
+            return SharedSum(parameters, group, blocks)
+    if exact and slices > 2:  # Two numbers and some zeros have the same sum in any order.
+        return OrderedSum(parameters, group)
+    return AllReduceSum(parameters, group)
 
 
-class _WholeLoss(nn.Module):
-    """Shows DDP only a phase's parameters, and keeps the phase's whole loss inside one forward."""
+class _LossModule(nn.Module):
+    """Shows DDP only a phase's parameters, and runs the phase's whole loss inside one forward call."""
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         super().__init__()
         self.weights = nn.ParameterList(parameters)
-        self._all = parameters
+        self._plain_list = parameters  # It is much faster to iterate.
 
-    def forward(self, compute: Compute | None) -> Tensor:
-        loss = compute() if compute else self._all[0].new_zeros(())
-        return cast(Tensor, _Reaching.apply(loss, *self._all))  # type: ignore[no-untyped-call]
+    def forward(self, compute_loss: ComputeLoss | None) -> Tensor:
+        loss = compute_loss() if compute_loss else self._plain_list[0].new_zeros(())
+        return cast(Tensor, _UseAllParameters.apply(loss, *self._plain_list))  # type: ignore[no-untyped-call]
 
 
-class _Reaching(torch.autograd.Function):
+class _UseAllParameters(torch.autograd.Function):
     """Makes the backward pass visit every parameter, so that DDP never waits for one that a slice did not use."""
 
     @staticmethod
@@ -191,33 +210,48 @@ class _Reaching(torch.autograd.Function):
         return gradients[0], *[None] * ctx.count
 
 
-# Less gains nothing. And each worker reads every other's gradient, which more workers would make dearer than gloo.
-_LEAST_BYTES, _MOST_WORKERS = 1 << 19, 4
-_CLOSE_ON_EXEC = 1
+def _wait(collective: dist.Work) -> None:
+    """Waits for an asynchronous collective, and gives gloo's plain RuntimeError a type.
+
+    No frame of torch's is in this traceback, so nothing else would show that a peer was lost.
+    """
+    try:
+        collective.wait()
+    except dist.DistError:
+        raise
+    except RuntimeError as error:
+        raise dist.DistNetworkError(str(error)) from error
 
 
-def shared_bytes(size: int, group: Group) -> list[Tensor] | None:
-    """A block for each rank, or None on all. They have no name on any disk, so a kill leaves nothing behind."""
-    if group.device.type != "cpu" or size < _LEAST_BYTES or group.world_size > _MOST_WORKERS:
+def _shared_blocks(size: int, group: Group) -> list[Tensor] | None:
+    """Maps `size` bytes of shared memory for each rank. Returns None on all ranks if any of them cannot.
+
+    The blocks have no name on any disk, so a kill leaves nothing behind.
+    """
+    if group.device.type != "cpu" or size < _MIN_SHARED_BYTES or group.world_size > _MAX_SHARING_RANKS:
         return None
-    name, own, blocks = f"raytrain-{uuid.uuid4().hex}", None, []
+    name = f"raytrain-{uuid.uuid4().hex}"
+    own = None
+    blocks = []
     with contextlib.ExitStack() as cleanup:
         with contextlib.suppress(AttributeError, OSError):
             if os.environ.get("RAYTRAIN_SHARED_MEMORY") != "0":
-                cleanup.callback(os.close, descriptor := _anonymous_file(name))
+                descriptor = _memfd_create(name)
+                cleanup.callback(os.close, descriptor)
                 os.ftruncate(descriptor, size)
                 own = f"/proc/{os.getpid()}/fd/{descriptor}", name
-        for path, expected in filter(None, group.all_gather_object(own)):
+        for path, expected_name in filter(None, group.all_gather_object(own)):
             with contextlib.suppress(OSError):
-                if expected in os.readlink(path):  # On another machine, that path is another file or none.
+                if expected_name in os.readlink(path):  # On another machine, that path is another file or none.
                     with open(path, "r+b") as file:
                         blocks.append(torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8))
-        return None if group.any(len(blocks) < group.world_size)[0] else blocks
+        (any_failed,) = group.any(len(blocks) < group.world_size)
+    return None if any_failed else blocks
 
 
-def _anonymous_file(name: str) -> int:
-    """Through libc, as conda's builds of Python lack `os.memfd_create`."""
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+def _memfd_create(name: str) -> int:
+    """Calls libc directly, as conda's builds of Python lack `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), "memfd_create failed")
     return descriptor

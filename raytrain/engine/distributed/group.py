@@ -1,11 +1,10 @@
-"""The workers of a run. Decisions and bytes travel over gloo, so that no GPU waits for them."""
+"""The process group of a run's workers, and the collectives that the engine uses."""
 
-import json
+from collections import defaultdict
 from collections.abc import Iterable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -13,47 +12,38 @@ from torch import Tensor
 
 from raytrain.engine.distributed.activity import ActivityTracker
 
+T = TypeVar("T")
 Flat = dict[torch.dtype, Tensor]
-
-
-def flattened(tensors: Iterable[Tensor]) -> Flat:
-    """Copies."""
-    return {dtype: torch.cat([each.reshape(-1) for each in members]) for dtype, members in _by_type(tensors).items()}
-
-
-def overwrite(tensors: Iterable[Tensor], flat: Flat) -> None:
-    for dtype, members in _by_type(tensors).items():
-        parts = flat[dtype].split([each.numel() for each in members])
-        torch._foreach_copy_(members, [part.view(each.shape) for part, each in zip(parts, members, strict=True)])
-
-
-def _by_type(tensors: Iterable[Tensor]) -> dict[torch.dtype, list[Tensor]]:
-    by_type: dict[torch.dtype, list[Tensor]] = {}
-    for tensor in tensors:
-        by_type.setdefault(tensor.dtype, []).append(tensor.detach())
-    return by_type
+"""Many tensors, joined into one vector for each dtype."""
 
 
 class Group:
-    """This worker's place among the ranks, and the collectives between them."""
+    """Holds this worker's rank, and runs collectives among all ranks. With one rank, they need no process group.
+
+    Flags and objects travel over gloo, even where tensors use NCCL, so that no GPU waits for them.
+    """
 
     def __init__(self, device: torch.device, alone: bool = False, timeout: timedelta | None = None) -> None:
-        self.device, self.tracker = device, ActivityTracker(device)
+        """`alone` ignores a process group that the caller has initialised."""
+        self.device = device
+        self.tracker = ActivityTracker(device)
         joined = dist.is_initialized() and not alone
-        self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
-        self._host = None
+        self.rank = dist.get_rank() if joined else 0
+        self.world_size = dist.get_world_size() if joined else 1
+        self._gloo = None  # None stands for the default group.
         if self.world_size > 1 and dist.get_backend() != "gloo":
-            self._host = dist.new_group(backend="gloo", timeout=timeout)
+            self._gloo = dist.new_group(backend="gloo", timeout=timeout)
 
     def owns(self, index: int) -> bool:
+        """Returns whether the slice or lane with this index runs on this rank."""
         return index % self.world_size == self.rank
 
     def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any rank has set it."""
+        """Returns for each flag whether any rank has set it."""
         if self.world_size == 1:
             return list(flags)
         votes = torch.tensor(flags, dtype=torch.int32)
-        dist.all_reduce(votes, group=self._host)
+        dist.all_reduce(votes, group=self._gloo)
         return [bool(vote) for vote in votes.tolist()]
 
     def barrier(self) -> None:
@@ -64,90 +54,97 @@ class Group:
             dist.all_reduce(tensor)
         return tensor
 
-    def broadcast_tensors(self, source: int, tensors: Iterable[Tensor]) -> None:
-        """Overwrites the tensors with that rank's."""
+    def broadcast_tensors(self, tensors: Iterable[Tensor], src: int = 0) -> None:
+        """Overwrites the tensors with those of rank `src`, in one broadcast for each dtype."""
         if self.world_size > 1:
             tensors = list(tensors)
-            overwrite(tensors, self.broadcast_flat(source, flattened(tensors)))
+            flat = flatten(tensors)
+            self.broadcast_flat(flat, src)
+            unflatten_into(tensors, flat)
 
-    def broadcast_flat(self, source: int, flat: Flat) -> Flat:
-        for tensor in flat.values() if self.world_size > 1 else ():
-            dist.broadcast(tensor.view(torch.uint8), source)
-        return flat
+    def broadcast_flat(self, flat: Flat, src: int = 0) -> None:
+        if self.world_size > 1:
+            for vector in flat.values():
+                dist.broadcast(vector.view(torch.uint8), src)
 
-    def broadcast_bytes(self, content: bytes = b"", source: int = 0) -> bytes:
-        """The source's bytes, on every rank."""
-        if self.world_size == 1:
-            return content
-        length = torch.tensor(len(content))
-        dist.broadcast(length, source, group=self._host)
-        buffer = bytearray(content if self.rank == source else int(length))
-        if buffer:
-            dist.broadcast(torch.from_numpy(np.frombuffer(buffer, np.uint8)), source, group=self._host)
-        return content if self.rank == source else bytes(buffer)
+    def broadcast_object(self, value: T) -> T:
+        """Returns rank 0's value on every rank."""
+        values = [value]
+        if self.world_size > 1:
+            dist.broadcast_object_list(values, 0, self._gloo)
+        return values[0]
 
-    def broadcast_object(self, value: Any = None) -> Any:
-        return json.loads(self.broadcast_bytes(json.dumps(value).encode()))
+    def broadcast_bytes(self, content: bytes = b"") -> bytes:
+        return self.broadcast_object(content)
 
     def broadcast_files(self, files: dict[str, bytes]) -> dict[str, bytes]:
+        """Returns rank 0's files on every rank. They go one at a time, since pickling copies what it sends."""
         return {name: self.broadcast_bytes(files.get(name, b"")) for name in self.broadcast_object(list(files))}
 
-    def all_gather(self, content: bytes) -> list[bytes]:
-        """Every rank's bytes, on every rank."""
-        if self.world_size == 1:
-            return [content]
-        lengths = [torch.tensor(0) for _ in range(self.world_size)]
-        dist.all_gather(lengths, torch.tensor(len(content)), group=self._host)
-        longest = max(map(int, lengths))
-        parts = [torch.empty(longest, dtype=torch.uint8) for _ in lengths]
-        own = torch.frombuffer(bytearray(content.ljust(longest)), dtype=torch.uint8)
-        dist.all_gather(parts, own, group=self._host)
-        return [part[: int(length)].numpy().tobytes() for part, length in zip(parts, lengths, strict=True)]
-
-    def gather(self, content: bytes) -> list[bytes]:
-        """The other ranks' bytes, on rank 0 alone."""
-        if self.rank:
-            dist.send(torch.tensor(len(content)), 0, group=self._host)
-            dist.send(torch.frombuffer(bytearray(content), dtype=torch.uint8), 0, group=self._host)
-            return []
-        parts = []
-        for source in range(1, self.world_size):
-            dist.recv(length := torch.tensor(0), source, group=self._host)
-            dist.recv(part := torch.empty(int(length), dtype=torch.uint8), source, group=self._host)
-            parts.append(part.numpy().tobytes())
-        return parts
-
-    def all_gather_object(self, value: Any) -> list[Any]:
-        return [json.loads(part) for part in self.all_gather(json.dumps(value).encode())]
+    def all_gather_object(self, value: T) -> list[T]:
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value, self._gloo)
+        return values
 
     def all_gather_tensors(self, tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
-        """Every rank's tensors, in host memory on every rank."""
+        """Returns every rank's tensors on every rank, in host memory."""
         if self.world_size == 1:
             return [host_copy(tensors)]
-        return [safetensors.torch.load(part) for part in self.all_gather(safetensors.torch.save(host_copy(tensors)))]
+        return [safetensors.torch.load(content) for content in self.all_gather_object(_to_bytes(tensors))]
 
     def all_gather_rows(self, parts: dict[str, Tensor]) -> dict[str, Tensor]:
-        """From every rank's `PLACE/NAME`, each name's rows in the order of their places."""
-        everyone = {key: rows for each in self.all_gather_tensors(parts) for key, rows in each.items()}
-        by_name: dict[str, list[Tensor]] = {}
-        for key in sorted(everyone):
-            by_name.setdefault(key.partition("/")[2], []).append(torch.atleast_1d(everyone[key]))
+        """Takes tensors named ORDER/NAME from every rank, and concatenates those of each NAME, sorted by ORDER."""
+        merged: dict[str, Tensor] = {}
+        for tensors in self.all_gather_tensors(parts):
+            merged |= tensors
+        by_name = defaultdict(list)
+        for key in sorted(merged):
+            by_name[key.partition("/")[2]].append(torch.atleast_1d(merged[key]))
         return {name: torch.cat(rows) for name, rows in by_name.items()}
 
+    def gather_tensors(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns on rank 0 its own tensors together with those of the other ranks, and elsewhere only a rank's own."""
+        merged = dict(tensors)
+        if self.rank > 0:
+            dist.gather_object(_to_bytes(tensors), None, 0, self._gloo)
+        elif self.world_size > 1:
+            contents: list[Any] = [None] * self.world_size
+            dist.gather_object(None, contents, 0, self._gloo)
+            for content in contents[1:]:
+                merged |= safetensors.torch.load(content)
+        return merged
 
-def wait_for(collective: dist.Work) -> None:
-    """gloo's errors have no type of their own, and no frame of torch's would show where this one came from."""
-    try:
-        collective.wait()
-    except dist.DistError:
-        raise
-    except RuntimeError as error:
-        raise dist.DistNetworkError(str(error)) from error
+
+def flatten(tensors: Iterable[Tensor]) -> Flat:
+    """Copies the tensors into one vector for each dtype."""
+    return {
+        dtype: torch.cat([tensor.reshape(-1) for tensor in members]) for dtype, members in _by_dtype(tensors).items()
+    }
+
+
+def unflatten_into(tensors: Iterable[Tensor], flat: Flat) -> None:
+    """Copies what `flatten` returned back into the tensors."""
+    for dtype, members in _by_dtype(tensors).items():
+        parts = flat[dtype].split([tensor.numel() for tensor in members])
+        torch._foreach_copy_(members, [part.view_as(tensor) for part, tensor in zip(parts, members, strict=True)])
 
 
 def host_copy(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Copies that training cannot change, and that share no memory, as safetensors requires."""
+    """Makes contiguous copies on the CPU, which share no memory, as safetensors requires."""
     return {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
+
+
+def _by_dtype(tensors: Iterable[Tensor]) -> dict[torch.dtype, list[Tensor]]:
+    by_dtype = defaultdict(list)
+    for tensor in tensors:
+        by_dtype[tensor.dtype].append(tensor.detach())
+    return by_dtype
+
+
+def _to_bytes(tensors: dict[str, Tensor]) -> bytes:
+    """Serializes tensors for an object collective. A pickle would call torch.save for each of them."""
+    return safetensors.torch.save(host_copy(tensors))

@@ -1,28 +1,40 @@
-"""Shares an optimizer's state among the workers, by whole parameters. Flat shards would change the rounding."""
+"""Shards an optimizer's state across the ranks, for `train.shard_optimizer`."""
 
-import safetensors.torch
+from typing import Any
 
-from raytrain.engine.checkpoint.weights import Tensors
-from raytrain.engine.distributed.group import Group, host_copy
-from raytrain.optim.optimizer import Parameters
+from raytrain.engine.distributed.group import Group
+from raytrain.optim.optimizer import Optimizer
 
 
-class Shards:
-    def __init__(self, parameters: Parameters, group: Group) -> None:
+class OptimizerShards:
+    """Gives each parameter to one rank, which updates it and keeps its state, as ZeroRedundancyOptimizer does.
+
+    Parameters stay whole, since flat shards would change the rounding.
+    """
+
+    def __init__(self, optimizer: Optimizer, group: Group) -> None:
+        self._optimizer = optimizer
         self._group = group
-        self._held: list[Parameters] = [{} for _ in range(group.world_size)]
-        loads = [0] * group.world_size
-        for name in sorted(parameters, key=lambda name: -parameters[name].numel()):
-            rank = loads.index(min(loads))
-            self._held[rank][name], loads[rank] = parameters[name], loads[rank] + parameters[name].numel()
-        self.own = set(self._held[group.rank])
+        self._names: list[list[str]] = [[] for _ in range(group.world_size)]
+        sizes = [0] * group.world_size
+        # The largest parameter that is left goes to the rank that has the least so far.
+        for name, parameter in sorted(optimizer.parameters.items(), key=lambda item: -item[1].numel()):
+            rank = sizes.index(min(sizes))
+            self._names[rank].append(name)
+            sizes[rank] += parameter.numel()
+        optimizer.owned = set(self._names[group.rank])
 
     def broadcast_parameters(self) -> None:
-        """After an update, each worker hands the others its parameters."""
-        for rank, held in enumerate(self._held):
-            self._group.broadcast_tensors(rank, (each for each in held.values() if each.requires_grad))
+        """Sends each rank's updated parameters to the others."""
+        parameters = self._optimizer.parameters
+        for rank, names in enumerate(self._names):
+            self._group.broadcast_tensors((parameters[name] for name in names if parameters[name].requires_grad), rank)
 
-    def whole(self, state: Tensors) -> Tensors:
-        """All workers' state, on rank 0, so that a checkpoint resumes on any number. All ranks must call this."""
-        parts = self._group.gather(safetensors.torch.save(host_copy(state)) if self._group.rank else b"")
-        return state | {key: tensor for part in parts for key, tensor in safetensors.torch.load(part).items()}
+    def state_dict(self) -> dict[str, Any]:
+        """Gathers the whole state on rank 0, so that a checkpoint resumes on any number of ranks. All must call it."""
+        state = self._optimizer.state_dict()
+        return state | {"tensors": self._group.gather_tensors(state["tensors"])}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes the whole state, of which the optimizer keeps this rank's shard."""
+        self._optimizer.load_state_dict(state)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from raytrain.runs.journal import Histogram
 from raytrain.tasks.task import Slice, Task
@@ -15,44 +16,51 @@ _BUCKETS = 30
 
 
 def histograms(model: nn.Module) -> dict[str, Histogram]:
-    """The gradients are the last update's, after clipping."""
-    tensors: dict[str, Tensor] = {f"weights/{name}": each for name, each in model.named_parameters()}
-    tensors |= {f"gradients/{name}": each.grad for name, each in model.named_parameters() if each.grad is not None}
-    values = {name: tensor.detach().float().flatten().cpu() for name, tensor in tensors.items()}
-    return {name: _histogram(each) for name, each in values.items() if each.numel() and each.isfinite().all()}
+    """Describes each finite weight and gradient. The gradients are the last update's, after clipping."""
+    weights = dict(model.named_parameters())
+    tensors: dict[str, Tensor] = {f"weights/{name}": weight for name, weight in weights.items()}
+    tensors |= {f"gradients/{name}": weight.grad for name, weight in weights.items() if weight.grad is not None}
+    result = {}
+    for name, tensor in tensors.items():
+        values = tensor.detach().float().flatten().cpu()
+        if values.numel() and values.isfinite().all():
+            result[name] = _histogram(values)
+    return result
 
 
 def graph(task: Task, example: Slice) -> bytes:
-    """The GraphDef of the first module that the task calls: the model, or else one of its parts."""
-    from torch.utils.tensorboard._pytorch_graph import graph as traced_graph
+    """Traces the first module that the task calls, which is the model or one of its children, into a GraphDef."""
+    from torch.utils.tensorboard._pytorch_graph import graph as trace
 
-    calls: list[tuple[nn.Module, tuple[Any, ...], dict[str, Any]]] = []
+    calls: list[tuple[Any, ...]] = []
     with contextlib.ExitStack() as hooks:
         for module in (task.model, *task.model.children()):
             hooks.enter_context(module.register_forward_pre_hook(lambda *call: calls.append(call), with_kwargs=True))
         task.evaluate(example)
-    module, arguments, options = calls[0]
-    tensors = tuple(each for each in arguments if isinstance(each, Tensor))
+    module, args, kwargs = calls[0]
+    tensors = tuple(arg for arg in args if isinstance(arg, Tensor))
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-        return bytes(traced_graph(_Traceable(module, arguments, options), tensors)[0].SerializeToString())
+        graph_def, _ = trace(_Traceable(module, args, kwargs), tensors)
+    return bytes(graph_def.SerializeToString())
 
 
 class _Traceable(nn.Module):
-    """A trace takes and gives only tensors."""
+    """Repeats a recorded call of a module, but takes only its tensors and returns only one, as a trace requires."""
 
-    def __init__(self, model: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__()
-        self.model, self._arguments, self._options = model, arguments, options
+        self.model = model
+        self._args = args
+        self._kwargs = kwargs
 
     def forward(self, *tensors: Tensor) -> Any:
         given = iter(tensors)
-        outputs = self.model(
-            *(next(given) if isinstance(each, Tensor) else each for each in self._arguments), **self._options
-        )
-        return next(each for each in torch.utils._pytree.tree_leaves(outputs) if isinstance(each, Tensor))
+        args = [next(given) if isinstance(arg, Tensor) else arg for arg in self._args]
+        outputs = self.model(*args, **self._kwargs)
+        return next(leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))
 
 
 def _histogram(values: Tensor) -> Histogram:
-    low, high = float(values.min()), float(values.max())
+    low, high = map(float, values.aminmax())
     counts = torch.histc(values.double(), _BUCKETS, low, high).long().tolist() if low < high else [len(values)]
     return Histogram(low=low, high=high, sum=float(values.sum()), squares=float(values.square().sum()), counts=counts)

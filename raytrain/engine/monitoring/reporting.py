@@ -1,140 +1,26 @@
-"""Turns what training measures into journal entries. All ranks call these methods, and rank 0 writes."""
+"""Turns what training measures into journal entries."""
 
 import contextlib
 import io
 import re
 import time
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
-from raytrain.engine.assembly import Training
+from raytrain.engine.checkpoint.state import TrainingState
 from raytrain.engine.monitoring.inspection import graph, histograms
+from raytrain.engine.step.feed import Prefetcher
 from raytrain.engine.step.sums import means_of
 from raytrain.engine.step.update import Updater
 from raytrain.runs.journal import Entry
 from raytrain.runs.recorder import Recorder
+from raytrain.storage.location import Location
 from raytrain.tasks.pictures import as_picture
-from raytrain.tasks.task import Sample, Slice
+from raytrain.tasks.task import Sample, Slice, Task
 
-
-class Reporter:
-    def __init__(self, training: Training, recorder: Recorder | None, last_step: int) -> None:
-        self._task, self._state, self._feed = training.task, training.state, training.feed
-        self._recorder, self._last_step = recorder, last_step
-        self._clock, self._counted, self._waited = time.perf_counter(), 0.0, 0.0
-        self._wants_graph = self._state.config.tracking.tensorboard
-        group, share = self._state.group, self._state.config.cluster.gpus_per_worker or 1
-        peak = peak_flops(group.device)
-        self._peak_speed = peak * group.world_size * share / flops if peak and (flops := self._task.flops()) else None
-
-    def training(self, factors: Mapping[str, float], close_window: bool) -> None:
-        """The means since the last record. A record off the schedule leaves the window open, as if it were not made."""
-        updaters = self._state.updaters
-        by_phase = {
-            each.phase.name: {**self._means(each), "lr": each.optimizer.settings.lr * factors[each.phase.name]}
-            for each in updaters
-        }
-        metrics = next(iter(by_phase.values()))
-        if len(updaters) > 1:
-            metrics = {key: metrics[key] for key in ("lr", "grad_norm") if key in metrics}
-            metrics.update({f"{phase}/{key}": value for phase, own in by_phase.items() for key, value in own.items()})
-            if all("loss" in own for own in by_phase.values()):
-                metrics["loss"] = sum(own["loss"] for own in by_phase.values())
-        with torch.no_grad():
-            metrics |= {name: float(value) for name, value in self._task.scalars().items()}
-        if scale := updaters[0].scale:
-            metrics["loss_scale"] = float(scale.value)
-        if self._state.progress.skipped:
-            metrics["skipped_updates"] = self._state.progress.skipped
-        if close_window:
-            for updater in updaters:
-                updater.window.clear()
-        self._record({**{f"train/{key}": value for key, value in metrics.items()}, **self._speed()})
-
-    def scores(self, split: str, metrics: Mapping[str, float]) -> None:
-        self._record({f"{split}/{key}": value for key, value in metrics.items()})
-
-    def samples(self, samples: Mapping[str, Sample]) -> None:
-        if self._recorder is None:
-            return
-        for given, sample in samples.items():
-            name = re.sub(r"[^\w.-]+", "-", given)
-            if isinstance(sample, str):
-                self._recorder.log_sample(self._state.progress.step, f"{name}.txt", sample.encode(), sample)
-            else:
-                as_picture(sample).save(picture := io.BytesIO(), "PNG")
-                self._recorder.log_sample(self._state.progress.step, f"{name}.png", picture.getvalue(), None)
-
-    def file(self, name: str, content: bytes) -> str:
-        """Returns where it will be."""
-        return str(self._recorder.log_sample(self._state.progress.step, name, content, None)) if self._recorder else ""
-
-    def histograms(self) -> None:
-        if self._recorder:
-            self._log(
-                Entry(kind="histograms", step=self._state.progress.step, histograms=histograms(self._state.model))
-            )
-
-    def graph(self, example: Slice | None) -> None:
-        """Once for each attempt, if TensorBoard is on."""
-        if self._recorder and self._wants_graph and example:
-            self._wants_graph = False
-            try:
-                self._recorder.log_sample(self._state.progress.step, "graph.pb", graph(self._task, example), None)
-            except Exception as error:  # Tracing fails in many ways, and training does not need it.
-                reason = str(error).strip()[:200].rstrip(".")
-                self.say(
-                    "warning", f"TensorBoard gets no graph, as the model cannot be traced: {reason}. It gets the rest."
-                )
-
-    def census(self, usage: dict[str, float], warnings: list[str]) -> None:
-        self._log(Entry(kind="system", step=self._state.progress.step, usage=usage))
-        for warning in warnings:
-            self.say("warning", warning)
-
-    def say(self, kind: Literal["restart", "started", "note", "warning"], text: str) -> None:
-        workers = self._state.group.world_size if kind == "started" else None
-        self._log(Entry(kind=kind, step=self._state.progress.step, text=text, workers=workers))
-
-    @contextlib.contextmanager
-    def off_the_clock(self) -> Iterator[None]:
-        """Time that the training speed leaves out."""
-        start = time.perf_counter()
-        yield
-        self._clock += time.perf_counter() - start
-
-    def _means(self, updater: Updater) -> dict[str, float]:
-        if not (totals := updater.window.totals()) or not totals["updates"]:
-            return {}
-        norm = float(totals.pop("grad_norm") / totals.pop("updates"))
-        return {**self._task.summarize(means_of(totals), totals), "grad_norm": norm}
-
-    def _speed(self) -> dict[str, float]:
-        counted, now = float(self._state.updaters[0].counted), time.perf_counter()
-        seconds, waited = now - self._clock, self._feed.waited
-        rate = (counted - self._counted) / seconds
-        speed = {f"speed/{self._task.unit}_per_second": rate, "speed/data_wait": (waited - self._waited) / seconds}
-        if self._peak_speed:
-            speed["speed/flop_utilisation"] = rate / self._peak_speed
-        self._clock, self._counted, self._waited = now, counted, waited
-        return speed
-
-    def _record(self, metrics: dict[str, float]) -> None:
-        progress = self._state.progress
-        progress.metrics = {**progress.metrics, **metrics}
-        self._log(Entry(kind="metrics", step=progress.step, metrics=metrics))
-
-    def _log(self, entry: Entry) -> None:
-        if self._recorder:
-            progress = self._state.progress
-            entry.epoch, entry.last_step = progress.epochs_done, self._last_step
-            self._recorder.log(entry)
-            self._recorder.progress(progress.step, progress.epoch, progress.metrics)
-
-
-# The first whose words are all in the device's name.
+# Each GPU's dense peak in half precision. A device gets the first entry whose words are all in its name.
 _TERAFLOPS = {
     "B200": 2250,
     "H200 NVL": 835,
@@ -151,11 +37,166 @@ _TERAFLOPS = {
 }
 
 
+class Reporter:
+    """Computes a run's metrics, and logs them with its samples and messages.
+
+    Every rank has one, since the metrics need collectives. Only rank 0's has a recorder, and the others write nothing.
+    """
+
+    def __init__(
+        self, task: Task, state: TrainingState, prefetcher: Prefetcher, recorder: Recorder | None, last_step: int
+    ) -> None:
+        self._task = task
+        self._state = state
+        self._progress = state.progress
+        self._prefetcher = prefetcher
+        self._recorder = recorder
+        self._last_step = last_step
+        self._wants_graph = state.config.tracking.tensorboard
+        self._peak_speed = None
+        if (peak := peak_flops(state.group.device)) and (flops := task.flops()):
+            self._peak_speed = peak * state.group.world_size * (state.config.cluster.gpus_per_worker or 1) / flops
+        # The readings when the speed was last logged.
+        self._clock = time.perf_counter()
+        self._units_seen = 0.0
+        self._seconds_waited = 0.0
+
+    def log_training(self, lr_factors: Mapping[str, float], reset: bool) -> None:
+        """Logs the speed, and the means of the loss's terms since they were last reset. All ranks must call it."""
+        updaters = self._state.updaters
+        by_phase = {updater.phase.name: self._phase_metrics(updater, lr_factors) for updater in updaters}
+        metrics = _merge_phases(by_phase)
+        with torch.no_grad():
+            metrics |= {name: float(value) for name, value in self._task.scalars().items()}
+        if loss_scale := updaters[0].loss_scale:
+            metrics["loss_scale"] = float(loss_scale.value)
+        if self._progress.skipped:
+            metrics["skipped_updates"] = self._progress.skipped
+        if reset:
+            for updater in updaters:
+                updater.metrics.clear()
+        self._log_metrics(_prefixed("train", metrics) | _prefixed("speed", self._speed()))
+
+    def log_scores(self, prefix: str, metrics: Mapping[str, float]) -> None:
+        self._log_metrics(_prefixed(prefix, metrics))
+
+    def log_samples(self, prefix: str, samples: Mapping[str, Sample]) -> None:
+        if self._recorder is None:
+            return
+        for key, sample in samples.items():
+            name = re.sub(r"[^\w.-]+", "-", f"{prefix}-{key}")
+            if isinstance(sample, str):
+                self.log_file(f"{name}.txt", sample.encode(), sample)
+            else:
+                png = io.BytesIO()
+                as_picture(sample).save(png, "PNG")
+                self.log_file(f"{name}.png", png.getvalue())
+
+    def log_file(self, name: str, content: bytes, text: str | None = None) -> Location | None:
+        """Keeps a file among the run's samples, and returns where it will be."""
+        return self._recorder.log_sample(self._progress.step, name, content, text) if self._recorder else None
+
+    def log_histograms(self) -> None:
+        if self._recorder:
+            self._log(kind="histograms", histograms=histograms(self._state.model))
+
+    def log_graph(self, example: Slice | None) -> None:
+        """Logs the model's graph, once in each attempt, if TensorBoard is on."""
+        if self._recorder and self._wants_graph and example:
+            self._wants_graph = False
+            try:
+                self.log_file("graph.pb", graph(self._task, example))
+            except Exception as error:  # Tracing fails in many ways, and training does not need it.
+                reason = str(error).strip()[:200].rstrip(".")
+                self.warn(f"TensorBoard gets no graph, as the model cannot be traced: {reason}. It gets the rest.")
+
+    def log_system(self, usage: dict[str, float], warnings: list[str]) -> None:
+        self._log(kind="system", usage=usage)
+        for warning in warnings:
+            self.warn(warning)
+
+    def log_text(self, kind: Literal["restart", "started"], text: str) -> None:
+        self._log(kind=kind, text=text, workers=self._state.group.world_size if kind == "started" else None)
+
+    def note(self, text: str) -> None:
+        self._log(kind="note", text=text)
+
+    def warn(self, text: str) -> None:
+        self._log(kind="warning", text=text)
+
+    def publish_progress(self) -> None:
+        """Hands the progress to the heartbeat. It raises if one of the recorder's writes has failed."""
+        if self._recorder:
+            self._recorder.set_progress(self._progress.step, self._progress.epoch, self._progress.metrics)
+
+    @contextlib.contextmanager
+    def clock_paused(self) -> Iterator[None]:
+        """Leaves the block's time out of the training speed."""
+        start = time.perf_counter()
+        yield
+        self._clock += time.perf_counter() - start
+
+    def _phase_metrics(self, updater: Updater, lr_factors: Mapping[str, float]) -> dict[str, float]:
+        lr = updater.optimizer.settings.lr * lr_factors[updater.phase.name]
+        totals = updater.metrics.totals()
+        if not totals.get("updates"):  # All of them were skipped.
+            return {"lr": lr}
+        norm = float(totals.pop("grad_norm") / totals.pop("updates"))
+        return {**self._task.summarize(means_of(totals), totals), "grad_norm": norm, "lr": lr}
+
+    def _speed(self) -> dict[str, float]:
+        """Measures the speed since the last call."""
+        units_seen = float(self._state.updaters[0].units_seen)  # This waits for the device, so it precedes the clock.
+        now = time.perf_counter()
+        seconds = now - self._clock
+        rate = (units_seen - self._units_seen) / seconds
+        waited = self._prefetcher.seconds_waited
+        speed = {f"{self._task.unit}_per_second": rate, "data_wait": (waited - self._seconds_waited) / seconds}
+        if self._peak_speed:
+            speed["flop_utilisation"] = rate / self._peak_speed
+        self._clock = now
+        self._units_seen = units_seen
+        self._seconds_waited = waited
+        return speed
+
+    def _log_metrics(self, metrics: dict[str, float]) -> None:
+        # A new dict, since the heartbeat's thread may be reading the old one.
+        self._progress.metrics = self._progress.metrics | metrics
+        self._log(kind="metrics", metrics=metrics)
+
+    def _log(self, **fields: Any) -> None:
+        if self._recorder:
+            progress = self._progress
+            self._recorder.log(
+                Entry(step=progress.step, epoch=progress.epochs_done, last_step=self._last_step, **fields)
+            )
+            self.publish_progress()
+
+
 def peak_flops(device: torch.device) -> float | None:
     return peak_of(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
 
 
-def peak_of(name: str) -> float | None:
-    words = set(re.split(r"[ -]", name))
-    known = (1e12 * peak for model, peak in _TERAFLOPS.items() if words.issuperset(model.split()))
-    return None if "MIG" in words else next(known, None)
+def peak_of(gpu_name: str) -> float | None:
+    """Returns the peak FLOP/s of the GPU with this name, or None for an unknown one or a MIG slice."""
+    words = set(re.split(r"[ -]", gpu_name))
+    if "MIG" in words:
+        return None
+    return next((1e12 * peak for model, peak in _TERAFLOPS.items() if words.issuperset(model.split())), None)
+
+
+def _merge_phases(by_phase: dict[str, dict[str, float]]) -> dict[str, float]:
+    """Names the metrics of several phases PHASE/NAME, beside their summed loss and the first one's rate and norm."""
+    first, *others = by_phase.values()
+    if not others:
+        return first
+    merged: dict[str, float] = {name: first[name] for name in ("lr", "grad_norm") if name in first}
+    for phase, metrics in by_phase.items():
+        merged |= _prefixed(phase, metrics)
+    if all("loss" in metrics for metrics in by_phase.values()):
+        merged["loss"] = sum(metrics["loss"] for metrics in by_phase.values())
+    return merged
+
+
+def _prefixed(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}

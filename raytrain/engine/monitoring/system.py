@@ -1,25 +1,25 @@
-"""Every so often the workers pool how busy their nodes are and how fast they work."""
+"""Measures how busy each worker's node is, and finds workers that hold the others up."""
 
 import contextlib
 import statistics
 import time
-from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import psutil
 import torch
 
 from raytrain.engine.distributed.group import Group
 
-SECONDS_BETWEEN = 10.0
-_SLOWER_BY = 1.5
-_TIMES_IN_A_ROW = 3
-# A worker that is slow at a negligible part of the step holds nobody up.
-_SHARE_LOST = 0.1
+_INTERVAL_SECONDS = 10.0
+_SLOW_RATIO = 1.5
+_SLOW_STREAK = 3
+_MIN_SHARE_LOST = 0.1  # A worker that is slow at a negligible part of the step holds nobody up.
 
 
 @dataclass(frozen=True)
 class Reading:
+    """Holds one worker's measurements: the use of its node, and the time that its own work took on some slices."""
+
     node: str
     usage: dict[str, float]
     seconds: float
@@ -27,30 +27,37 @@ class Reading:
 
 
 class SystemMonitor:
+    """Gathers a reading from every rank now and then, and warns once of each straggler."""
+
     def __init__(self, group: Group, node: str) -> None:
-        self._group, self._node = group, node
-        self._taken_at, self._ever_taken = time.monotonic(), False
-        self._slow_for: Counter[int] = Counter()
-        self._named: set[int] = set()
+        self._group = group
+        self._node = node
+        self._measured_at = time.monotonic()
+        self._has_measured = False
+        self._slow_streaks: dict[int, int] = {}
+        self._reported: set[int] = set()
         psutil.cpu_percent()  # It measures from one call to the next.
 
     def is_due(self) -> bool:
-        return not self._ever_taken or time.monotonic() - self._taken_at > SECONDS_BETWEEN
+        return not self._has_measured or time.monotonic() - self._measured_at > _INTERVAL_SECONDS
 
-    def take(self) -> tuple[dict[str, float], list[str]]:
-        """Metrics under MLflow's names for a node's use, and warnings. All ranks call it together."""
-        own = Reading(self._node, _usage(self._group.device), *self._group.tracker.take_pace())
-        readings = [Reading(**each) for each in self._group.all_gather_object(asdict(own))]
-        elapsed = time.monotonic() - self._taken_at
-        self._taken_at, self._ever_taken = self._taken_at + elapsed, True
-        metrics = {f"system/{each.node}/{name}": value for each in readings for name, value in each.usage.items()}
-        return metrics, self._warnings(readings, elapsed)
+    def measure(self) -> tuple[dict[str, float], list[str]]:
+        """Returns the nodes' use under MLflow's names for system metrics, and any warnings. All ranks must call it."""
+        own = Reading(self._node, _usage(self._group.device), *self._group.tracker.pop_timing())
+        readings = self._group.all_gather_object(own)
+        elapsed = time.monotonic() - self._measured_at
+        self._measured_at += elapsed
+        self._has_measured = True
+        metrics = {
+            f"system/{reading.node}/{name}": value for reading in readings for name, value in reading.usage.items()
+        }
+        return metrics, self._straggler_warnings(readings, elapsed)
 
-    def _warnings(self, readings: list[Reading], elapsed: float) -> list[str]:
+    def _straggler_warnings(self, readings: list[Reading], elapsed: float) -> list[str]:
         slow = slow_workers(readings, elapsed)
-        self._slow_for = Counter({rank: self._slow_for[rank] + 1 for rank in slow})
-        new = [rank for rank in slow if self._slow_for[rank] >= _TIMES_IN_A_ROW and rank not in self._named]
-        self._named.update(new)
+        self._slow_streaks = {rank: self._slow_streaks.get(rank, 0) + 1 for rank in slow}
+        new = [rank for rank in slow if self._slow_streaks[rank] >= _SLOW_STREAK and rank not in self._reported]
+        self._reported.update(new)
         return [
             f"Worker {rank} on {readings[rank].node} keeps taking {slow[rank]:.1f} times as long as the others, "
             "and they wait for it. See what else runs on that node, or replace it."
@@ -59,13 +66,20 @@ class SystemMonitor:
 
 
 def slow_workers(readings: list[Reading], elapsed: float) -> dict[int, float]:
-    """How many times longer than the median of the others each slow worker takes for a slice."""
-    paces = {rank: each.seconds / each.slices for rank, each in enumerate(readings) if each.slices and each.seconds}
+    """Returns for each slow rank how many times as long as the median of the others it takes for a slice."""
+    per_slice = {
+        rank: reading.seconds / reading.slices
+        for rank, reading in enumerate(readings)
+        if reading.slices and reading.seconds
+    }
+    if len(per_slice) < 2:
+        return {}
     slow = {}
-    for rank, pace in paces.items() if len(paces) > 1 else ():
-        usual = statistics.median(other for peer, other in paces.items() if peer != rank)
-        if pace > _SLOWER_BY * usual and (pace - usual) * readings[rank].slices > _SHARE_LOST * elapsed:
-            slow[rank] = pace / usual
+    for rank, seconds in per_slice.items():
+        usual = statistics.median(per_slice[peer] for peer in per_slice if peer != rank)
+        lost = (seconds - usual) * readings[rank].slices
+        if seconds > _SLOW_RATIO * usual and lost > _MIN_SHARE_LOST * elapsed:
+            slow[rank] = seconds / usual
     return slow
 
 

@@ -6,54 +6,59 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 
 def recompute_blocks(model: nn.Module) -> int:
-    """Returns how many blocks it found. The names of the model's tensors stay as they are."""
+    """Turns on activation checkpointing for the model's blocks, and returns how many it found.
+
+    Their `forward` is replaced in place, so the names in the state dict stay as they are.
+    """
     blocks = list(_blocks(model))
     for block in blocks:
-        block.forward = partial(_forward, block, block.forward)
+        block.forward = partial(_checkpointed_forward, block, block.forward)
     return len(blocks)
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists. A single layer would only keep what it keeps anyway."""
+    """Yields the members of the outermost lists of modules. A single layer of a Sequential would save nothing."""
     for child in module.children():
         is_member = isinstance(module, nn.ModuleList | nn.Sequential) and not isinstance(child, nn.ModuleList)
-        is_compound = any(True for _ in child.children()) or isinstance(module, nn.ModuleList)
-        if is_member and is_compound and any(True for _ in child.parameters()):
+        is_compound = isinstance(module, nn.ModuleList) or len(list(child.children())) > 0
+        if is_member and is_compound and list(child.parameters()):
             yield child
         else:
             yield from _blocks(child)
 
 
-def _forward(block: nn.Module, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+def _checkpointed_forward(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not block.training or not torch.is_grad_enabled():
-        return forward(*inputs, **options)
+        return forward(*args, **kwargs)
     if torch.compiler.is_compiling():  # The compiler itself changes each buffer only once.
-        return checkpoint(forward, *inputs, use_reentrant=False, **options)
-    contexts = contextlib.nullcontext(), _EarlierBuffers(block)
-    return checkpoint(forward, *inputs, use_reentrant=False, context_fn=lambda: contexts, **options)
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+    contexts = contextlib.nullcontext(), _RecomputeContext(block)
+    return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
 
 
-class _EarlierBuffers:
-    """Lends the second run copies of the buffers that the first began with, so that statistics move only once."""
+class _RecomputeContext:
+    """Runs the recomputation on copies of the buffers that the forward pass began with, so statistics move only once.
+
+    It is a class because a second backward pass enters it again.
+    """
 
     def __init__(self, block: nn.Module) -> None:
-        self._earlier = [
+        self._saved = [
             (module, name, buffer.clone())
             for module in block.modules()
             for name, buffer in module.named_buffers(recurse=False)
         ]
-        self._own: list[Tensor] = []
 
     def __enter__(self) -> None:
-        self._own = [getattr(module, name) for module, name, _ in self._earlier]
-        for module, name, buffer in self._earlier:
+        self._live = [(module, name, getattr(module, name)) for module, name, _ in self._saved]
+        for module, name, buffer in self._saved:
             setattr(module, name, buffer.clone())
 
     def __exit__(self, *_: object) -> None:
-        for (module, name, _earlier), buffer in zip(self._earlier, self._own, strict=True):
+        for module, name, buffer in self._live:
             setattr(module, name, buffer)

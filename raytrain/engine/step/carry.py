@@ -1,4 +1,4 @@
-"""State that a task carries from step to step. It belongs to rows of the global batch, whoever holds them."""
+"""The carry: tensors that a task passes from one step to the next, such as an LSTM's hidden state."""
 
 from typing import Any
 
@@ -8,56 +8,66 @@ from raytrain.engine.distributed.group import Group
 from raytrain.errors import TrainingError
 from raytrain.nested import pack, unpack
 
-Tensors = dict[str, Tensor]
-
 
 class Carry:
+    """Holds the carry of this rank's slices.
+
+    It belongs to rows of the global batch, not to a rank, so it is saved by row and survives a resize.
+    """
+
     def __init__(self, group: Group, slice_size: int) -> None:
-        self._group, self._slice_size = group, slice_size
-        self.layout: str | None = None
-        """None for tensors in one flat dict."""
-        self._slices: dict[int, Tensors] = {}
+        self._group = group
+        self._slice_size = slice_size
+        self._layout: str | None = None
+        """How the task nests the tensors. None stands for one flat dict."""
+        self._slices: dict[int, dict[str, Tensor]] = {}
+        """For each slice's index, its tensors (rows, ...) by name."""
+
+    def get(self, index: int, rows: int) -> Any:
+        """Returns the carry of a slice's first `rows` rows, since an epoch's last batch may be short."""
+        if index not in self._slices:
+            return None
+        tensors = {name: tensor[:rows] for name, tensor in self._slices[index].items()}
+        return unpack(self._layout, tensors) if self._layout else tensors
+
+    def put(self, index: int, rows: int, carry: Any) -> None:
+        self._layout, tensors = pack_carry(carry, rows)
+        self._slices[index] = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
 
     def clear(self) -> None:
         self._slices = {}
 
     def zero_unless(self, keep: Tensor) -> None:
         for tensors in self._slices.values():
-            tensors.update({name: tensor.where(keep, tensor.new_zeros(())) for name, tensor in tensors.items()})
+            for name, tensor in tensors.items():
+                tensors[name] = tensor.where(keep, tensor.new_zeros(()))
 
-    def get(self, index: int, rows: int) -> Any:
-        """An epoch's last batch may be short."""
-        if (tensors := self._slices.get(index)) is None:
-            return None
-        tensors = {name: tensor[:rows] for name, tensor in tensors.items()}
-        return unpack(self.layout, tensors) if self.layout else tensors
-
-    def put(self, index: int, rows: int, state: Any) -> None:
-        self.layout, tensors = packed_rows(state, rows)
-        self._slices[index] = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
-
-    def gather(self) -> Tensors:
-        """All ranks must call this."""
+    def state_dict(self) -> dict[str, Any]:
+        """Joins the rows of the whole batch. All ranks must call it."""
         own = {f"{index:09d}/{name}": rows for index, tensors in self._slices.items() for name, rows in tensors.items()}
-        return self._group.all_gather_rows(own)
+        return {"tensors": self._group.all_gather_rows(own), "values": self._layout}
 
-    def scatter(self, layout: str | None, gathered: Tensors) -> None:
-        self.layout = layout
-        for name, whole in gathered.items():
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Cuts the rows of the whole batch into slices, and keeps this rank's."""
+        self._layout = state.get("values")
+        self.clear()
+        for name, whole in state["tensors"].items():
             for index, rows in enumerate(whole.split(self._slice_size)):
                 if self._group.owns(index):
                     self._slices.setdefault(index, {})[name] = rows.to(self._group.device, copy=True)
 
 
-def packed_rows(state: Any, rows: int) -> tuple[str, Tensors]:
+def pack_carry(carry: Any, rows: int) -> tuple[str, dict[str, Tensor]]:
+    """Returns the layout and the tensors of a slice's carry, after checking that each has the rows first."""
     try:
-        layout, tensors = pack(state, "The carry", numbers=False)
+        layout, tensors = pack(carry, "The carry", numbers=False)
     except TypeError as error:
         raise TrainingError(str(error)) from None
     for name, tensor in tensors.items():
         if tensor.shape[:1] != (rows,):
+            subject = f"The carry at {name}" if name else "The carry"
             raise TrainingError(
-                f"The carry{f' at {name}' * bool(name)} has the shape {tuple(tensor.shape)}, and its slice has {rows} "
-                "rows. Put the rows first, as transpose(0, 1) does for an LSTM's state."
+                f"{subject} has the shape {tuple(tensor.shape)}, and its slice has {rows} rows. "
+                "Put the rows first, as transpose(0, 1) does for an LSTM's state."
             )
     return layout, tensors

@@ -11,17 +11,22 @@ from raytrain.tasks.task import Loss, Slice
 
 LossFunction = Callable[[Slice], Loss]
 
+_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 
-def compiled(loss: LossFunction, mode: bool | str, exact: bool, module: nn.Module) -> LossFunction:
-    chosen = mode if isinstance(mode, str) else None
-    whole: LossFunction = torch.compile(loss, mode=chosen, dynamic=False if exact else None)
+
+def compile_loss(loss: LossFunction, setting: bool | str, exact: bool, module: nn.Module) -> LossFunction:
+    """Compiles the loss as `train.compile` asks. If that setting is false, the loss is returned as it is."""
+    if not setting:
+        return loss
+    mode = setting if isinstance(setting, str) else None
+    loss = torch.compile(loss, mode=mode, dynamic=False if exact else None)
     if exact:  # Splitting the graph at DDP's buckets would give one worker other kernels than two.
-        whole = torch._dynamo.config.patch(optimize_ddp=False)(whole)
-    return _replayed(whole, module) if chosen in ("reduce-overhead", "max-autotune") else whole
+        loss = torch._dynamo.config.patch(optimize_ddp=False)(loss)
+    return _with_own_outputs(loss, module) if mode in _CUDA_GRAPH_MODES else loss
 
 
-def _replayed(loss: LossFunction, module: nn.Module) -> LossFunction:
-    """A CUDA graph writes each replay over the last, so all that outlives a slice needs memory of its own."""
+def _with_own_outputs(loss: LossFunction, module: nn.Module) -> LossFunction:
+    """Gives all that outlives a slice memory of its own, since each replay of a CUDA graph overwrites the last."""
 
     def run(rows: Slice) -> Loss:
         torch.compiler.cudagraph_mark_step_begin()
@@ -29,7 +34,7 @@ def _replayed(loss: LossFunction, module: nn.Module) -> LossFunction:
             if parameter.requires_grad and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         result = loss(rows)
-        kept = {name: getattr(result, name) for name in ("total", "count", "terms", "carry")}
-        return replace(result, **tree_map_only(Tensor, torch.clone, kept))
+        outputs = {name: getattr(result, name) for name in ("total", "count", "terms", "carry")}
+        return replace(result, **tree_map_only(Tensor, torch.clone, outputs))
 
     return run

@@ -1,5 +1,6 @@
-"""Reads this worker's slices of each step, ahead of need."""
+"""Reads this rank's slices of each batch ahead of the step, and copies them to the device."""
 
+import contextlib
 import functools
 import itertools
 import time
@@ -17,88 +18,110 @@ from raytrain.data.batches.base import Batches, Position
 from raytrain.engine.distributed.group import Group
 from raytrain.user_dataset.loading import Loader, Request
 
-# Far enough ahead to hide the fetch of a shard, where batches are small.
-_AHEAD_BATCHES, _AHEAD_BYTES = (2, 64), 1 << 24
+# Where batches are small, this reads far enough ahead to hide the fetch of a shard.
+_PREFETCH_BYTES = 1 << 24
+_MIN_PREFETCH = 2
+_MAX_PREFETCH = 64
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Describes one global batch, and holds the slices of it that this rank trains on."""
+
     position: Position
     epoch: float
+    """Epochs done, with the fraction."""
     rows: int
-    slices: int
-    rate_factor: float
-    own: dict[int, Any]
-    """This worker's slices, by their index in the batch."""
+    slice_count: int
+    lr_factor: float
+    slices: dict[int, Any]
+    """This rank's slices in host memory, by their index in the batch."""
 
 
+@dataclass
 class Prefetcher:
-    def __init__(self, batches: Batches, loader: Loader, slice_size: int, per_step: int, group: Group) -> None:
-        self.batches, self.per_step = batches, per_step
-        self.waited = 0.0
-        """Seconds that steps have waited for their data."""
-        self._loader, self._slice_size, self._group = loader, slice_size, group
+    """Reads batches in a background thread, from the first position that it is asked for.
+
+    Prepared rows are used as they are. A `loader` is given only for a user's Dataset, whose rows are its indices.
+    """
+
+    batches: Batches
+    loader: Loader | None
+    slice_size: int
+    per_step: int
+    group: Group
+
+    def __post_init__(self) -> None:
+        self.seconds_waited = 0.0
+        """How long the steps after the first have waited for their data."""
+        self._reader = ThreadPoolExecutor(1, "raytrain-read")
         self._stream: Generator[Batch, None, None] | None = None
 
     def take(self, position: Position) -> list[Batch]:
-        """The batches of the step that starts at `position`: one for each repeat. Steps must come in order."""
-        is_first, start = self._stream is None, time.perf_counter()
-        self._stream = self._stream or self._loaded(position)
-        with self._group.tracker.reading():
+        """Returns the batches of the step that starts at `position`, one for each repeat. Steps must come in order."""
+        is_first = self._stream is None
+        start = time.perf_counter()
+        self._stream = self._stream or self._open(position)
+        with self.group.tracker.timed_work():
             batches = list(itertools.islice(self._stream, self.per_step))
-        self.waited += 0 if is_first else time.perf_counter() - start
+        if not is_first:
+            self.seconds_waited += time.perf_counter() - start
         return batches
 
     def close(self) -> None:
         if self._stream:
             self._stream.close()
+        self._reader.shutdown(cancel_futures=True)
 
-    def _loaded(self, start: Position) -> Generator[Batch, None, None]:
-        reader = ThreadPoolExecutor(1, "raytrain-read")
-        # A loader with processes of its own runs through its copy of the batches ahead of this one.
-        batches, requested = itertools.tee(self._read_ahead(start, reader))
-        loaded = self._loader.load(
-            Request(rows, batch.position, index * self._slice_size)
-            for batch in requested
-            for index, rows in batch.own.items()
-        )
-        has_work = self._group.rank * self._slice_size < self.batches.size(Position(0, 0))
-        try:
-            for batch in batches if has_work else self._read_ahead(start, reader):
-                yield replace(batch, own={index: next(loaded) for index in batch.own})
-        finally:
-            loaded.close()
-            reader.shutdown(cancel_futures=True)
+    def _open(self, start: Position) -> Generator[Batch, None, None]:
+        batches = self._read_ahead(start)
+        has_slices = self.group.rank * self.slice_size < self.batches.size(Position(0, 0))
+        return self._load_samples(batches, self.loader) if self.loader and has_slices else batches
 
-    def _read_ahead(self, start: Position, reader: ThreadPoolExecutor) -> Iterator[Batch]:
-        reads = (reader.submit(self._read, self.batches.after(start, count)) for count in itertools.count())
-        ahead = deque([next(reads)])
+    def _read_ahead(self, start: Position) -> Generator[Batch, None, None]:
+        reads = (self._reader.submit(self._read, self.batches.after(start, count)) for count in itertools.count())
+        pending = deque([next(reads)])
         while True:
-            batch = ahead.popleft().result()
-            size = sum(column.nbytes for rows in batch.own.values() for column in rows.values())
-            depth = self.per_step + min(max(_AHEAD_BYTES // max(1, size), _AHEAD_BATCHES[0]), _AHEAD_BATCHES[1])
-            ahead.extend(itertools.islice(reads, max(0, depth - len(ahead))))
+            batch = pending.popleft().result()
+            size = sum(column.nbytes for rows in batch.slices.values() for column in rows.values())
+            depth = min(max(_PREFETCH_BYTES // max(1, size), _MIN_PREFETCH), _MAX_PREFETCH)
+            while len(pending) < self.per_step + depth:
+                pending.append(next(reads))
             yield batch
 
     def _read(self, position: Position) -> Batch:
         rows = self.batches.size(position)
-        starts = range(0, rows, self._slice_size)
-        own = {
-            index: self.batches.read(position, start, min(start + self._slice_size, rows))
+        starts = range(0, rows, self.slice_size)
+        slices = {
+            index: self.batches.read(position, start, min(start + self.slice_size, rows))
             for index, start in enumerate(starts)
-            if self._group.owns(index)
+            if self.group.owns(index)
         }
         epoch = position.epoch + position.batch / self.batches.per_epoch
-        return Batch(position, epoch, rows, len(starts), self.batches.rate_factor(position), own)
+        return Batch(position, epoch, rows, len(starts), self.batches.rate_factor(position), slices)
+
+    def _load_samples(self, batches: Iterator[Batch], loader: Loader) -> Generator[Batch, None, None]:
+        """Replaces each slice's indices with the Dataset's samples."""
+        # A loader with processes of its own runs through its copy of the batches ahead of this one.
+        batches, ahead = itertools.tee(batches)
+        requests = (
+            Request(rows, batch.position, index * self.slice_size)
+            for batch in ahead
+            for index, rows in batch.slices.items()
+        )
+        with contextlib.closing(loader.load(requests)) as samples:
+            for batch in batches:
+                yield replace(batch, slices={index: next(samples) for index in batch.slices})
 
 
 def on_device(rows: Any, device: torch.device) -> Any:
-    """Copies, so that a task may change them in place."""
+    """Copies the arrays and tensors in a nested slice to the device. A task may change the copies in place."""
     if isinstance(rows, np.ndarray) and rows.dtype.kind in "biuf":
-        return _sent(torch.tensor(rows), device) if device.type == "cuda" else torch.tensor(rows)
+        tensor = torch.tensor(rows)
+        return _copy_to_gpu(tensor, device) if device.type == "cuda" else tensor
     if isinstance(rows, Tensor):
         can_pin = device.type == "cuda" and rows.is_cpu and rows.layout == torch.strided
-        return _sent(rows, device) if can_pin else rows.to(device, copy=True)
+        return _copy_to_gpu(rows, device) if can_pin else rows.to(device, copy=True)
     if callable(getattr(rows, "to", None)):  # Such as a tokenizer's batch, or a graph's.
         return rows.to(device)
     if isinstance(rows, Mapping):
@@ -109,14 +132,15 @@ def on_device(rows: Any, device: torch.device) -> Any:
     return rows
 
 
-def _sent(rows: Tensor, device: torch.device) -> Tensor:
-    """The host runs ahead of the GPU, so on a stream of its own this copy overlaps the slice before."""
-    computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
-    with torch.cuda.stream(copying):
-        sent = rows.contiguous().pin_memory().to(device, non_blocking=True)
-    computing.wait_stream(copying)
-    sent.record_stream(computing)
-    return sent
+def _copy_to_gpu(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies on a stream of its own. The host runs ahead of the GPU, so the copy overlaps the slice before."""
+    compute_stream = torch.cuda.current_stream(device)
+    copy_stream = _copy_stream(device)
+    with torch.cuda.stream(copy_stream):
+        copy = tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    compute_stream.wait_stream(copy_stream)
+    copy.record_stream(compute_stream)
+    return copy
 
 
 @functools.cache
