@@ -18,11 +18,18 @@ from tests.support.runs import LSTM, TRANSFORMER, curve, stored, train
 from tests.support.toys import toy
 
 pytestmark = pytest.mark.usefixtures("corpus")
-PLAIN = {"model.dropout": 0, "optimizer.kind": "sgd", "optimizer.lr": 2, "optimizer.clip": 0.2, "data.valid": None}
-PLAIN |= {"data.valid_fraction": 0}
+PLAIN = {
+    "model.dropout": 0,
+    "optimizer.kind": "sgd",
+    "optimizer.lr": 2,
+    "optimizer.clip": 0.2,
+    "data.valid": None,
+    "data.valid_fraction": 0,
+}
 
 
 def ids_of(name):
+    """Returns a split's token ids, and the id that ends a line."""
     words = {split: Path(f"{split}.txt").read_text().replace("\n", " <eos> ").split() for split in ("train", name)}
     vocabulary = sorted(set(words["train"]), key=lambda word: (-words["train"].count(word), word))
     return torch.tensor([vocabulary.index(word) for word in words[name]]), vocabulary.index("<eos>")
@@ -34,6 +41,7 @@ def first_weights(*overrides):
 
 
 def descend(weights, loss):
+    """Takes a clipped step of SGD, and returns the gradient's norm."""
     gradients = torch.autograd.grad(loss, list(weights.values()))
     norm = math.sqrt(sum(gradient.square().sum() for gradient in gradients))
     for weight, gradient in zip(weights.values(), gradients, strict=True):
@@ -74,9 +82,11 @@ def test_recurrent_steps_match_with_state_carried_and_zeroed_each_epoch(kind, wo
     weights = first_weights(settings)
     finish_on(workers, settings, "train.steps=3")
     ids, _ = ids_of("train")
-    rows, state = ids[: len(ids) // 8 * 8].view(8, -1), None
+    rows = ids[: len(ids) // 8 * 8].view(8, -1)
     for step, start in enumerate((0, 60, 0), 1):
-        logits, state = recurrent_logits(kind, weights, rows[:, start : start + 60], state if start else None)
+        if start == 0:
+            state = None
+        logits, state = recurrent_logits(kind, weights, rows[:, start : start + 60], state)
         targets = rows[:, start + 1 : start + 61]
         loss = F.cross_entropy(logits.transpose(1, 2), targets)
         assert curve("train/loss")[step] == pytest.approx(loss.item(), rel=1e-5)
@@ -92,9 +102,8 @@ def test_a_tied_transformers_step_matches(workers):
     del weights["output.weight"]
     finish_on(workers, PLAIN, TRANSFORMER, "train.steps=1")
     split = Dataset.open(Location.of(raytrain.prepare(LSTM, PLAIN)["dir"])).splits["train"]
-    batch = {
-        name: torch.tensor(rows) for name, rows in ShuffledWindows(split, 8, 6, 0).read(Position(0, 0), 0, 8).items()
-    }
+    columns = ShuffledWindows(split, 8, 6, 0).read(Position(0, 0), 0, 8)
+    batch = {name: torch.tensor(rows) for name, rows in columns.items()}
     loss = F.cross_entropy(transformer_logits(weights, batch["inputs"]).transpose(1, 2), batch["targets"])
     assert curve("train/loss")[1] == pytest.approx(loss.item(), rel=1e-5)
     assert curve("train/grad_norm")[1] == pytest.approx(descend(weights, loss), rel=1e-4)
@@ -104,9 +113,11 @@ def test_a_tied_transformers_step_matches(workers):
 def test_a_recurrent_evaluation_matches_reading_each_stream_whole():
     train()
     ids, end = ids_of("valid")
-    inputs, length = torch.cat([torch.tensor([end]), ids[:-1]]), len(ids) // 8
-    stretches = [slice(row * length, (row + 1) * length if row < 7 else None) for row in range(8)]
-    logits = torch.cat([recurrent_logits("lstm", stored(), inputs[None, part], None)[0][0] for part in stretches])
+    inputs = torch.cat([torch.tensor([end]), ids[:-1]])
+    length = len(ids) // 8
+    streams = inputs.tensor_split([row * length for row in range(1, 8)])  # The last takes what is left over.
+    weights = stored()
+    logits = torch.cat([recurrent_logits("lstm", weights, stream[None], None)[0][0] for stream in streams])
     scores = raytrain.eval("run", split="valid", checkpoint="latest")
     assert (scores["count"], scores["loss"]) == (155, pytest.approx(F.cross_entropy(logits, ids).item(), rel=1e-5))
     assert scores["loss"] == curve("valid/loss")[30]
@@ -116,7 +127,8 @@ def test_a_transformers_evaluation_matches_reading_each_window():
     train(TRANSFORMER)
     ids, end = ids_of("test")
     windows = torch.cat([torch.tensor([end]), ids[:-1]]).split(6)
-    logits = torch.cat([transformer_logits(stored(), window[None])[0] for window in windows])
+    weights = stored()
+    logits = torch.cat([transformer_logits(weights, window[None])[0] for window in windows])
     scores = raytrain.eval("run", checkpoint="latest")
     assert (scores["count"], scores["loss"]) == (115, pytest.approx(F.cross_entropy(logits, ids).item(), rel=1e-5))
 

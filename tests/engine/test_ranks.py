@@ -1,13 +1,15 @@
 """The same bits on any number of workers."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import raytrain
+from raytrain.engine.distributed.group import Group
 from raytrain.engine.step import update
-from tests.support.ranks import KillAfter, finish_on, train_on
+from tests.support.ranks import KillAfter, die, finish_on, train_on
 from tests.support.runs import TRANSFORMER, curve, entries, stored, train, warnings
 from tests.support.toys import toy, witnessed
 
@@ -53,16 +55,17 @@ def test_phases_buffers_and_unused_parameters_give_the_same_bits_and_count_steps
     assert all_curves("run") == all_curves("unbroken")
 
 
-@pytest.mark.parametrize("workers", [1, 3, 5])
-def test_each_step_sees_the_same_global_batch_after_a_resize(workers):
-    config, settings = toy("Witness"), {"train.batch_size": 12, "train.micro_batch_size": 2}
-    train(settings, "run.dir=unbroken", config=config)
+def test_each_step_sees_the_same_global_batch_after_a_resize():
+    """An epoch has four batches, so each number of workers meets the short last one and a new shuffle."""
+    config = toy("Witness")
+    settings = {"train.batch_size": 12, "train.micro_batch_size": 2}
+    train(settings, "run.dir=unbroken", "train.steps=17", config=config)
     expected = witnessed()
-    finish_on(2, settings, "train.steps=5", config=config)
-    finish_on(workers, settings, config=config)
+    for workers, steps in ((2, 5), (1, 9), (3, 13), (5, 17)):
+        finish_on(workers, settings, f"train.steps={steps}", config=config)
     assert witnessed() == expected
     draws = [draw for batch in expected for _, draw in batch]
-    assert len(set(draws)) == len(draws) == 52
+    assert len(set(draws)) == len(draws) == 86
 
 
 def test_an_unset_slice_size_is_fixed_at_the_first_launch():
@@ -96,9 +99,22 @@ def test_an_error_on_one_rank_ends_them_all(rank):
     assert raytrain.status("run").state == "failed"
 
 
+def die_before(collective, rank):
+    if rank == 1:
+        setattr(Group, collective, lambda *_: die())
+
+
+@pytest.mark.parametrize("collective", ["broadcast_files", "all_gather_object", "gather_tensors"])
+def test_a_peer_that_dies_before_an_object_collective_is_lost_contact(collective):
+    error, killed = train_on(2, "train.steps=1", "train.shard_optimizer=true", setup=partial(die_before, collective))
+    assert killed is None
+    assert str(error).startswith("Worker 0 lost contact with another worker:\n")
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_non_finite_gradient_changes_nothing_and_zeroes_the_carried_state(workers):
-    config, settings = toy("Poisoned", epochs=[0.2]), {"train.micro_batch_size": 2}
+    config = toy("Poisoned", epochs=[0.2])
+    settings = {"train.micro_batch_size": 2}
     before = finish_on(workers, settings, "train.steps=2", config=config)
     assert finish_on(workers, settings, "train.steps=3", config=config).weights_sha256 == before.weights_sha256
     assert finish_on(workers, settings, "train.steps=5", config=config).metrics["train/skipped_updates"] == 1
@@ -111,34 +127,35 @@ def test_too_many_non_finite_gradients_in_a_row_end_the_run():
     assert "up to step 6" in raytrain.status("run").error
 
 
-def note_the_exchange(rank):
+def record_the_gradient_sum(rank):
     choose = update.gradient_sum
 
-    def noted(*arguments):
-        Path(type(chosen := choose(*arguments)).__name__).touch()
+    def recorded(*arguments):
+        chosen = choose(*arguments)
+        Path(type(chosen).__name__).touch()
         return chosen
 
-    update.gradient_sum = noted
+    update.gradient_sum = recorded
 
 
 def with_rank_one_elsewhere(rank):
-    note_the_exchange(rank)
-    if rank:
+    record_the_gradient_sum(rank)
+    if rank == 1:
         os.environ["RAYTRAIN_SHARED_MEMORY"] = "0"
 
 
 @pytest.mark.parametrize(
-    ("workers", "slice_size", "setup", "exchange"),
+    ("workers", "slice_size", "setup", "gradient_sum"),
     [
-        (2, 4, note_the_exchange, "SharedSum"),
-        (2, 3, note_the_exchange, "SharedSum"),
-        (3, 1, note_the_exchange, "SharedSum"),
+        (2, 4, record_the_gradient_sum, "SharedSum"),
+        (2, 3, record_the_gradient_sum, "SharedSum"),
+        (3, 1, record_the_gradient_sum, "SharedSum"),
         (2, 3, with_rank_one_elsewhere, "OrderedSum"),
     ],
 )
-def test_shared_memory_and_gloo_give_one_workers_bits(workers, slice_size, setup, exchange):
+def test_shared_memory_and_gloo_give_one_workers_bits(workers, slice_size, setup, gradient_sum):
     """The model has two of DDP's buckets."""
     settings = {"model.hidden": 160, "train.micro_batch_size": slice_size, "train.steps": 5}
     alone = train(settings, "run.dir=alone")
     assert finish_on(workers, settings, setup=setup).weights_sha256 == alone.weights_sha256
-    assert [path.name for path in Path().glob("*Sum")] == [exchange]
+    assert [path.name for path in Path().glob("*Sum")] == [gradient_sum]

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,14 +19,16 @@ pytestmark = pytest.mark.usefixtures("corpus")
 
 
 def test_a_resume_in_a_later_epoch_uses_that_epochs_shuffle():
-    config, settings = toy("Witness"), {"train.epochs": 3, "checkpoint.every_steps": 4}
+    config = toy("Witness")
+    settings = {"train.epochs": 3, "checkpoint.every_steps": 4}
     train(settings, "run.dir=unbroken", config=config)
     expected = witnessed()
     for step in (13, 17):
         train_on(1, settings, config=config, setup=KillAfter(step))
     train(settings, config=config)
     assert witnessed() == expected
-    epochs = [[row for batch in expected[start : start + 10] for row in batch[0][0]] for start in (0, 10, 20)]
+    seen = [row for ((rows, _),) in expected for row in rows]  # Each batch is one slice.
+    epochs = [seen[:40], seen[40:80], seen[80:]]
     assert [sorted(rows) for rows in epochs] == [list(range(40))] * 3
     assert epochs[0] != epochs[1] != epochs[2]
 
@@ -83,8 +86,9 @@ def test_keeping_the_best_does_not_delete_the_latest():
     train("eval.every_steps=10", "checkpoint.every_steps=10", "checkpoint.keep=1", "train.steps=30", config=config)
     assert saved_steps() == [10, 30]
     pointers = [json.loads(Path(f"run/{name}.json").read_text()) for name in ("best", "latest")]
-    assert [(each["step"], each["epoch"], each["batch"]) for each in pointers] == [(10, 1, 0), (30, 3, 0)]
-    assert all(Path("run", each["folder"], "manifest.json").exists() for each in pointers)
+    positions = [(pointer["step"], pointer["epoch"], pointer["batch"]) for pointer in pointers]
+    assert positions == [(10, 1, 0), (30, 3, 0)]
+    assert all(Path("run", pointer["folder"], "manifest.json").exists() for pointer in pointers)
 
 
 def test_the_final_test_scores_the_best_checkpoint():
@@ -105,7 +109,8 @@ def test_the_validation_that_closes_a_run_does_not_steer_it_if_it_goes_on():
 
 
 def interrupt_the_second_validation(rank):
-    original, calls = Evaluator._score_slices, []
+    original = Evaluator._score_slices
+    calls = []
 
     def score_slices(*arguments):
         calls.append(None)
@@ -145,13 +150,21 @@ def test_tied_weights_reload_tied(model):
     torch.testing.assert_close(loaded.state_dict(), stored(), rtol=0, atol=0)
 
 
+def compile_without_inductor(rank):
+    """Dynamo is what would rename things, and generating kernels takes most of the time."""
+    torch.compile = partial(torch.compile, backend="eager")
+
+
 def test_compile_and_ddp_leave_no_trace_in_the_saved_names():
-    config, settings = toy("Shrinking"), {"train.batch_size": 5, "train.micro_batch_size": 2}
+    config = toy("Shrinking")
+    settings = {"train.batch_size": 5, "train.micro_batch_size": 2}
     plain = train(settings, "run.dir=plain", "train.steps=6", config=config)
-    finish_on(2, settings, "train.compile=true", "train.steps=2", config=config)
+    finish_on(2, settings, "train.compile=true", "train.steps=2", config=config, setup=compile_without_inductor)
     assert set(stored()) == {"rows.weight", "passes"}
     train(settings, "train.steps=4", config=config)
-    compiled = finish_on(2, settings, "train.compile=true", "train.steps=6", config=config)
+    compiled = finish_on(
+        2, settings, "train.compile=true", "train.steps=6", config=config, setup=compile_without_inductor
+    )
     assert set(stored("optimizer.safetensors")) == set(stored("optimizer.safetensors", "plain"))
     assert compiled.metrics["valid/loss"] == pytest.approx(plain.metrics["valid/loss"], rel=1e-5)
 
@@ -161,13 +174,20 @@ def test_a_time_limit_saves_and_stops():
     assert (stopped.state, stopped.checkpoint_step or 0) == ("stopped", stopped.step)
 
 
+def global_torch_state():
+    return {
+        "generator": torch.get_rng_state().tolist(),
+        "threads": torch.get_num_threads(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "fills memory": torch.utils.deterministic.fill_uninitialized_memory,
+        "benchmarks": torch.backends.cudnn.benchmark,
+    }
+
+
 def test_training_leaves_the_callers_torch_as_it_was():
     torch.manual_seed(1)
-    before = (torch.get_rng_state().tolist(), torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
+    before = global_torch_state()
     train()
+    train("run.dir=inexact", "train.exact=false", "train.steps=1")
     raytrain.generate("run", tokens=3)
-    assert (
-        torch.get_rng_state().tolist(),
-        torch.get_num_threads(),
-        torch.are_deterministic_algorithms_enabled(),
-    ) == before
+    assert global_torch_state() == before

@@ -1,3 +1,5 @@
+"""The precision that a GPU gets, checked without one."""
+
 import pytest
 import torch
 
