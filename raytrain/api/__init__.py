@@ -1,1 +1,1 @@
-"""The verbs that the command line and Python share. Import them from `raytrain`."""
+"""The functions that the command line and Python share. Import them from `raytrain`."""

@@ -1,4 +1,4 @@
-"""Scoring a checkpoint."""
+"""Evaluates a checkpoint on a whole split, or on other files."""
 
 import os
 from typing import Any
@@ -7,7 +7,7 @@ from raytrain.config.data import SPLITS
 from raytrain.config.origins import Origins
 from raytrain.config.parsing import Override, parse_overrides
 from raytrain.data.batches.base import LaneSizes
-from raytrain.engine.checkpoint.trained import Trained, open_trained
+from raytrain.engine.checkpoint.trained import open_trained
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.evaluation import EvalSplit, Evaluator
 from raytrain.launch.failures import WorkerFailure
@@ -28,37 +28,36 @@ def evaluate(
 
     An override such as "data.test=other.txt" scores those files as they are now, read as the run's own were.
     """
-    folder, terminal = RunFolder.open(run), Terminal()
-    with open_trained(
-        folder, checkpoint, [{"eval.max_batches": None}, *overrides], trust, terminal.warn, with_data=True
-    ) as trained:
-        config, progress, newest = trained.config, trained.progress, folder.attempts.newest()
-        named = _named_splits(overrides)
-        split = split or _default_split(trained, named)
+    folder = RunFolder.open(run)
+    terminal = Terminal()
+    whole_split = {"eval.max_batches": None}
+    with open_trained(folder, checkpoint, [whole_split, *overrides], trust, terminal.warn, with_data=True) as trained:
+        config = trained.config
+        progress = trained.progress
+        overridden = _overridden_splits(overrides)
+        if not split and overridden:
+            split = overridden[0]
+        elif not split:
+            split = "test" if "test" in config.data.given() else "valid"
+        newest = folder.attempts.newest()
         slice_size = config.train.micro_batch_size or (newest[1].slice_size if newest else config.train.batch_size)
         sizes = LaneSizes(config.train.batch_size, slice_size, config.eval.max_batches)
-        with scored_data(folder, trained, split, split in named, terminal.note) as dataset, trained.runtime.applied():
-            trial = EvalSplit(
-                split, trained.task.lanes(dataset.splits[split], sizes), loaders_for(config, dataset, [split])[split]
-            )
-            evaluator = Evaluator(
-                trained.task, trained.runtime, Group(trained.runtime.device, alone=True), config.run.seed
-            )
+        runtime = trained.runtime
+        with scored_data(folder, trained, split, split in overridden, terminal.note) as dataset, runtime.applied():
+            lanes = trained.task.lanes(dataset.splits[split], sizes)
+            eval_split = EvalSplit(split, lanes, loaders_for(config, dataset, [split])[split])
+            evaluator = Evaluator(trained.task, runtime, Group(runtime.device, alone=True), config.run.seed)
             try:
-                return {
-                    "split": split,
-                    "step": progress.step,
-                    **evaluator.score(trial, progress.step, progress.epochs_done).metrics,
-                    **({"attack": config.eval.attack.resolved()} if config.eval.attack else {}),
-                }
+                metrics = evaluator.score(eval_split, progress.step, progress.epochs_done).metrics
             except Exception as error:
                 raise WorkerFailure.of(error, "The evaluation").as_error() from error
+    report = {"split": split, "step": progress.step, **metrics}
+    if config.eval.attack:
+        report["attack"] = config.eval.attack.resolved()
+    return report
 
 
-def _named_splits(overrides: tuple[Override, ...]) -> list[str]:
+def _overridden_splits(overrides: tuple[Override, ...]) -> list[str]:
+    """Lists the splits for which the overrides name files, with `test` first."""
     data = parse_overrides(overrides, Origins()).get("data")
     return [split for split in reversed(SPLITS) if isinstance(data, dict) and data.get(split) is not None]
-
-
-def _default_split(trained: Trained, named: list[str]) -> str:
-    return next(iter(named), "test" if "test" in trained.config.data.given() else "valid")

@@ -1,4 +1,4 @@
-"""Shipping a model."""
+"""Exports a checkpoint for other programs."""
 
 import json
 import os
@@ -23,8 +23,8 @@ from raytrain.tracking import mlflow_model
 from raytrain.tracking.delivery import deliver_all
 from raytrain.tracking.terminal import Terminal
 
-_FILES = {"safetensors": write_safetensors, "npz": write_npz}
-_FOLDERS = {"huggingface": write_huggingface, "mlflow": mlflow_model.write_mlflow_model}
+_FILE_WRITERS = {"safetensors": write_safetensors, "npz": write_npz}
+_FOLDER_WRITERS = {"huggingface": write_huggingface, "mlflow": mlflow_model.write_mlflow_model}
 
 
 def export(
@@ -42,11 +42,13 @@ def export(
 
     `register` adds an MLflow model to the registry under that name. Overrides such as "tracking.uri=..." say where.
     """
-    folder, target, chosen = RunFolder.open(run), Location.of(out), weights_override(weights)
-    format = _format(format, target, register)
-    if format in _FILES and (target.info() or {}).get("type") == "directory":
+    folder = RunFolder.open(run)
+    target = Location.of(out)
+    settings = [ON_CPU, *weights_override(weights)]
+    format = _choose_format(format, target, register)
+    if format in _FILE_WRITERS and (target.info() or {}).get("type") == "directory":
         target /= f"model.{format}"
-    destination = Destination(target, overwrite, is_folder=format in _FOLDERS)
+    destination = Destination(target, overwrite, is_folder=format in _FOLDER_WRITERS)
     if overrides and not register:
         raise InputError("export takes settings only to say where --register goes, as in tracking.uri=... Remove them.")
     tracking = tracking_settings(folder, overrides) if register else None
@@ -55,41 +57,45 @@ def export(
     stored = json.loads(saved.files[CONFIG_FILE])
     if stored["model"]["kind"] == "huggingface":
         _require_other_than_base(target, Location.of(stored["model"]["name"]))
-    averaged = AVERAGE_FILE in saved.files and (weights or stored["eval"].get("weights", "averaged")) == "averaged"
-    report = {
-        "path": str(target),
-        "format": format,
-        "step": saved.name.step,
-        "weights": "averaged" if averaged else "raw",
-    }
+    weights = weights or stored["eval"].get("weights", "averaged")
+    if AVERAGE_FILE not in saved.files:
+        weights = "raw"
+    report = {"path": str(target), "format": format, "step": saved.name.step, "weights": weights}
     with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
         draft = Path(scratch, "export")
-        if format in _FILES:
+        if format in _FILE_WRITERS:
             with explained("write", str(draft)):
-                _FILES[format](stored_weights(saved.files, averaged), draft)
+                _FILE_WRITERS[format](stored_weights(saved.files, weights == "averaged"), draft)
         else:
-            with rebuilt(folder.location, saved.files, [ON_CPU, *chosen], trust) as trained:
-                _FOLDERS[format](trained, draft)
+            with rebuilt(folder.location, saved.files, settings, trust) as trained:
+                _FOLDER_WRITERS[format](trained, draft)
         destination.publish(draft)
         if register and tracking:
-            run_id = deliver_all(tracking[0], folder, tracking[1])["mlflow_run_id"]
-            report["registered"] = mlflow_model.register(tracking[0], run_id, draft, register, saved.name.step)
+            address, tracking_section = tracking
+            run_id = deliver_all(address, folder, tracking_section)["mlflow_run_id"]
+            report["registered"] = mlflow_model.register(address, run_id, draft, register, saved.name.step)
     return report
 
 
 def _require_other_than_base(target: Location, base: Location) -> None:
-    """It may be an earlier export, and is still what the run's settings name."""
+    """Refuses to replace the base model. It may be an earlier export, but the run's settings still name it."""
     if os.path.realpath(target.url) == os.path.realpath(base.url):
         raise InputError(f"{target} is the model that this run started from. Name another folder in --out.")
 
 
-def _format(given: str | None, target: Location, register: str | None) -> str:
+def _choose_format(given: str | None, target: Location, register: str | None) -> str:
+    """Chooses the format from --format, --register and the target's suffix, and refuses them if they disagree."""
     suffix = target.name.rpartition(".")[2].lower() if "." in target.name else None
-    named = suffix if suffix in _FILES else None
-    format = {"hf": "huggingface"}.get(given or "", given) or ("mlflow" if register else named or "safetensors")
-    if format not in (*_FILES, *_FOLDERS):
-        raise InputError(f"--format cannot be {given!r}. {suggestion(format, [*_FILES, *_FOLDERS])}")
-    if named not in (None, format) or suffix in ("pt", "pth", "pkl", "onnx"):
+    implied = suffix if suffix in _FILE_WRITERS else None
+    if given:
+        format = "huggingface" if given == "hf" else given
+    elif register:
+        format = "mlflow"
+    else:
+        format = implied or "safetensors"
+    if format not in (*_FILE_WRITERS, *_FOLDER_WRITERS):
+        raise InputError(f"--format cannot be {given!r}. {suggestion(format, [*_FILE_WRITERS, *_FOLDER_WRITERS])}")
+    if implied not in (None, format) or suffix in ("pt", "pth", "pkl", "onnx"):
         raise InputError(
             f"--out ends in .{suffix}, and the format is {format}. Change one of them; no pickle is written."
         )

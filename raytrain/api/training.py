@@ -1,4 +1,4 @@
-"""Training, and preparing its data."""
+"""Trains a run, and prepares its data."""
 
 import functools
 from typing import Any

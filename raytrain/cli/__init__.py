@@ -1,4 +1,7 @@
-"""The `raytrain` command. Each verb has a file that parses, calls and prints."""
+"""The `raytrain` command. Each subcommand has a file that parses its arguments, calls the API and prints.
+
+Those files import the API only when they run, so that `--help` does not wait for torch.
+"""
 
 import io
 import sys
@@ -27,7 +30,8 @@ from raytrain.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for module in (train, check, prepare, submit, k8s, status, stop, verify, sync, eval, generate, score, predict, export):
-    app.command()(reporting_errors(getattr(module, module.__name__.rpartition(".")[2])))
+    command = getattr(module, module.__name__.rpartition(".")[2])  # It has the name of its file.
+    app.command()(reporting_errors(command))
 
 
 def _print_version(asked: bool) -> None:

@@ -1,3 +1,5 @@
+"""The `raytrain check` command."""
+
 import math
 from typing import Annotated, Any
 
@@ -20,37 +22,43 @@ def check(
     """
     from raytrain.api import checking
 
-    found = checking.check(config, *overrides or (), steps=steps)
+    report = checking.check(config, *overrides or (), steps=steps)
     if as_json:
-        print_json(found)
+        print_json(report)
     else:
-        print_rows(_rows(found))
-        print(f"\nlearning rate\n{plot_text(found['rates'])}")
-    if not found["sound"]:
+        print_rows(_rows(report))
+        print(f"\nlearning rate\n{plot_text(report['rates'])}")
+    if not report["sound"]:
         raise typer.Exit(1)
 
 
-def _rows(found: dict[str, Any]) -> dict[str, str]:
-    frozen, losses = found["parameters"] - found["trained_parameters"], found["losses"]
-    diverges = "" if all(map(math.isfinite, losses)) else ". It is not finite: lower optimizer.lr, or check the data."
-    differs = (
-        "only rounding may differ, as train.exact is off"
-        if not found["exact"]
-        else (
+def _rows(report: dict[str, Any]) -> dict[str, str]:
+    parameters = f"{report['parameters']:,}"
+    if frozen := report["parameters"] - report["trained_parameters"]:
+        parameters += f", of which {frozen:,} are frozen at first"
+    losses = report["losses"]
+    loss = f"{losses[0]:.4f} at first, {losses[-1]:.4f} after {len(losses)} steps"
+    if not all(map(math.isfinite, losses)):
+        loss += ". It is not finite: lower optimizer.lr, or check the data."
+    if report["resumes_exactly"]:
+        resume = "the same weights"
+    elif report["exact"]:
+        resume = (
             "DIFFERENT weights. Keep all state in the model's parameters and buffers, or in the carry, and draw random "
             "numbers from the global generators."
         )
-    )
-    memory, expected = "GPU" if found["device"] == "cuda" else "main", duration_text(found["expected_seconds"])
+    else:
+        resume = "only rounding may differ, as train.exact is off"
+    memory = "GPU" if report["device"] == "cuda" else "main"
     return {
-        "parameters": f"{found['parameters']:,}{f', of which {frozen:,} are frozen at first' * bool(frozen)}",
-        "steps": f"{found['steps']:,}, with {math.ceil(found['steps_per_epoch']):,} in an epoch",
-        "loss": f"{losses[0]:.4f} at first, {losses[-1]:.4f} after {len(losses)} steps{diverges}",
-        "memory": f"{_size(found['memory_bytes'])} of {memory} memory for each worker",
-        "checkpoint": _size(found["checkpoint_bytes"]),
-        "time": f"{found['step_seconds']:.3g} s a step on one worker, so about {expected} "
-        f"on {found['workers']}, plus starting, exchanging and saving",
-        "resume": "the same weights" if found["resumes_exactly"] else differs,
+        "parameters": parameters,
+        "steps": f"{report['steps']:,}, with {math.ceil(report['steps_per_epoch']):,} in an epoch",
+        "loss": loss,
+        "memory": f"{_size(report['memory_bytes'])} of {memory} memory for each worker",
+        "checkpoint": _size(report["checkpoint_bytes"]),
+        "time": f"{report['step_seconds']:.3g} s a step on one worker, so about "
+        f"{duration_text(report['expected_seconds'])} on {report['workers']}, plus starting, exchanging and saving",
+        "resume": resume,
     }
 
 

@@ -1,3 +1,5 @@
+"""The `raytrain eval` command."""
+
 from typing import Annotated
 
 import typer
@@ -27,7 +29,7 @@ def eval(
     scores = evaluate(run, *overrides or (), split=split, checkpoint=checkpoint, trust=trust)
     if as_json:
         print_json(scores)
-    else:
-        if "attack" in scores:
-            scores["attack"] = attack_text(scores["attack"])
-        print_rows({name: value_text(name, each) if isinstance(each, float) else each for name, each in scores.items()})
+        return
+    if "attack" in scores:
+        scores["attack"] = attack_text(scores["attack"])
+    print_rows({name: value_text(name, value) if isinstance(value, float) else value for name, value in scores.items()})

@@ -1,3 +1,5 @@
+"""The `raytrain export` command."""
+
 from typing import Annotated
 
 import typer
@@ -38,4 +40,7 @@ def export(
         overwrite=overwrite,
         trust=trust,
     )
-    (print_json if as_json else print_rows)(report)
+    if as_json:
+        print_json(report)
+    else:
+        print_rows(report)

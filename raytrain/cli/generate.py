@@ -1,5 +1,6 @@
-import io
-from typing import Annotated, Any
+"""The `raytrain generate` command."""
+
+from typing import Annotated
 
 import typer
 
@@ -34,30 +35,36 @@ def generate(
     from raytrain.api import inference
     from raytrain.storage.destination import Destination
     from raytrain.storage.location import Location
+    from raytrain.tasks.pictures import png_bytes
 
     destination = Destination(Location.of(out), overwrite) if out else None
-    sampling: dict[str, Any] = {
-        "tokens": tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "stop": stop,
-        "count": count,
-        "label": label,
-    }
-    result = inference.generate(run, prompt, **sampling, seed=seed, checkpoint=checkpoint, weights=weights, trust=trust)
+    result = inference.generate(
+        run,
+        prompt,
+        tokens=tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        stop=stop,
+        count=count,
+        label=label,
+        seed=seed,
+        checkpoint=checkpoint,
+        weights=weights,
+        trust=trust,
+    )
     if isinstance(result, str):
         if destination:
             destination.write(result.encode())
-        field, shown = "text", result
+        key = "text"
     else:
         destination = destination or Destination(Location.of(f"{Location.of(run).name}-samples.png"), overwrite)
         if not destination.location.name.lower().endswith(".png"):
             raise InputError(f"--out cannot be {out}: a GAN's samples are a PNG. End the name with .png.")
-        result.save(picture := io.BytesIO(), "PNG")
-        destination.write(picture.getvalue())
-        field, shown = "file", str(destination.location)
+        destination.write(png_bytes(result))
+        key = "file"
+        result = str(destination.location)
     if as_json:
-        print_json({field: shown})
+        print_json({key: result})
     else:
-        print(printable(shown))
+        print(printable(result))

@@ -1,3 +1,5 @@
+"""The `raytrain k8s` command."""
+
 from typing import Annotated
 
 import typer

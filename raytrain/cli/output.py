@@ -1,4 +1,4 @@
-"""Results on standard output, and errors on standard error."""
+"""Prints results on standard output, and errors on standard error."""
 
 import functools
 import json
@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from raytrain.runs.status import Status
 
 
-def reporting_errors(verb: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(verb)
+def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
+    """Wraps a command so that raytrain's errors and a signal end it with their exit status, and no traceback."""
+
+    @functools.wraps(command)
     def run(*arguments: Any, **options: Any) -> None:
         try:
-            verb(*arguments, **options)
+            command(*arguments, **options)
         except RaytrainError as error:
             print(printable(str(error)), file=sys.stderr)
             raise typer.Exit(error.exit_status) from None
@@ -35,6 +37,7 @@ def print_json(values: Mapping[str, Any]) -> None:
 
 
 def print_rows(rows: Mapping[str, Any]) -> None:
+    """Prints labels and values in two columns, leaving out the values that are None."""
     width = max(map(len, rows))
     for label, value in rows.items():
         if value is not None:
@@ -49,15 +52,16 @@ def print_status(status: "Status", as_json: bool) -> None:
     for name, value in status.metrics.items():
         groups.setdefault(name.partition("/")[0], {})[name] = value
     saved = "none yet" if status.checkpoint_step is None else f"step {status.checkpoint_step}"
+    if status.best_step is not None:
+        saved += f"; the best is step {status.best_step}"
+    attempts = f"{status.attempts}, the latest on {counted(status.workers, 'worker')}" if status.workers else 0
     print_rows(
         {
             "run": status.run,
             "state": f"{status.state} at step {status.step}, with {counted(status.epoch, 'epoch')} done",
             "now": status.waiting,
-            "attempts": f"{status.attempts}, the latest on {counted(status.workers, 'worker')}"
-            if status.workers
-            else 0,
-            "checkpoint": saved if status.best_step is None else f"{saved}; the best is step {status.best_step}",
+            "attempts": attempts,
+            "checkpoint": saved,
             "weights": status.weights_sha256,
             **{group: metrics_text(metrics) for group, metrics in groups.items()},
             "error": status.error,
@@ -66,7 +70,7 @@ def print_status(status: "Status", as_json: bool) -> None:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Replaces NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,3 +1,5 @@
+"""The `raytrain predict` command."""
+
 from typing import Annotated
 
 import typer
@@ -25,9 +27,8 @@ def predict(
     if as_json:
         print_json({"predictions": predictions})
         return
-    print_rows(
-        {
-            each["file"]: "  ".join(f"{name} {share:.1%}" for name, share in each["probabilities"].items())
-            for each in predictions
-        }
-    )
+    rows = {}
+    for prediction in predictions:
+        classes = [f"{name} {share:.1%}" for name, share in prediction["probabilities"].items()]
+        rows[prediction["file"]] = "  ".join(classes)
+    print_rows(rows)

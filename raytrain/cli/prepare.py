@@ -1,3 +1,5 @@
+"""The `raytrain prepare` command."""
+
 from typing import Any
 
 from raytrain.cli.arguments import AsJson, ConfigName, Overrides

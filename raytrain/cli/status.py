@@ -1,3 +1,5 @@
+"""The `raytrain status` command."""
+
 from typing import Annotated
 
 import typer

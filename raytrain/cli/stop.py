@@ -1,3 +1,5 @@
+"""The `raytrain stop` command."""
+
 from typing import Annotated
 
 import typer

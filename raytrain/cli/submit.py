@@ -1,3 +1,5 @@
+"""The `raytrain submit` command."""
+
 from typing import Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""The `raytrain sync` command."""
+
 from raytrain.cli.arguments import AsJson, Overrides, RunName
 from raytrain.cli.output import print_json, print_rows
 

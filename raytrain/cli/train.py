@@ -1,3 +1,5 @@
+"""The `raytrain train` command."""
+
 from raytrain.cli.arguments import AllowChange, AsJson, ConfigName, Fresh, Overrides
 from raytrain.cli.output import print_status
 

@@ -1,3 +1,5 @@
+"""The `raytrain verify` command."""
+
 import typer
 
 from raytrain.cli.arguments import AsJson, RunName
@@ -15,13 +17,15 @@ def verify(run: RunName, as_json: AsJson = False) -> None:
     if as_json:
         print_json(report)
     else:
-        rows = {
-            each["folder"]: ": ".join(filter(None, (each["state"], each["problem"]))) for each in report["checkpoints"]
-        }
+        rows = {}
+        for checkpoint in report["checkpoints"]:
+            rows[checkpoint["folder"]] = ": ".join(filter(None, (checkpoint["state"], checkpoint["problem"])))
         if report["resume_step"] is not None:
-            resume = f"from step {report['resume_step']}"
+            rows["resume"] = f"from step {report['resume_step']}"
+        elif report["sound"]:
+            rows["resume"] = "from the start"
         else:
-            resume = "from the start" if report["sound"] else "not possible. Restore a checkpoint, or pass --fresh."
-        print_rows({**rows, "resume": resume})
+            rows["resume"] = "not possible. Restore a checkpoint, or pass --fresh."
+        print_rows(rows)
     if not report["sound"]:
         raise typer.Exit(1)

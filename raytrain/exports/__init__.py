@@ -1,1 +1,1 @@
-"""A checkpoint in the forms that other programs read."""
+"""Writes a checkpoint in the formats that other programs read."""

@@ -1,4 +1,4 @@
-"""The built-in transformer under the names of the Hugging Face architecture that has its layout."""
+"""Converts the built-in transformer to the Hugging Face architecture that has its layout: GPT-2 or GPT-NeoX."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from raytrain.data.text.tokenizers.base import Tokenizer
 from raytrain.engine.checkpoint.weights import Tensors
 from raytrain.models.transformer import ROTARY_BASE
 
-_OURS = ("attention_norm", "attention_in", "attention_out", "mlp_norm", "mlp_in", "mlp_out")
+_BUILT_IN = ("attention_norm", "attention_in", "attention_out", "mlp_norm", "mlp_in", "mlp_out")
 _GPT2 = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
 _NEOX = (
     "input_layernorm",
@@ -21,20 +21,23 @@ _NEOX = (
 )
 
 Model = tuple[Tensors, dict[str, Any]]
-"""Its weights and its config.json."""
+"""A model's weights, and the contents of its config.json."""
 
 
-def as_known_architecture(own: Tensors, settings: TransformerSettings, tokenizer: Tokenizer) -> Model:
-    weights, config = (_gpt2 if settings.positions == "learned" else _neox)(own, settings)
+def convert_transformer(state: Tensors, settings: TransformerSettings, tokenizer: Tokenizer) -> Model:
+    convert = _gpt2 if settings.positions == "learned" else _neox
+    weights, config = convert(state, settings)
     shared = {"vocab_size": len(tokenizer.vocabulary), "tie_word_embeddings": settings.tied}
     return weights, config | shared | dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.end)
 
 
-def _gpt2(own: Tensors, settings: TransformerSettings) -> Model:
-    layers = _layers(own, settings, "transformer.h", _GPT2, "transformer.ln_f")
+def _gpt2(state: Tensors, settings: TransformerSettings) -> Model:
+    layers = _layers(state, settings, "transformer.h", _GPT2, "transformer.ln_f")
     weights = {name: tensor.t() for name, tensor in layers.items()}  # GPT-2 keeps (inputs, outputs).
-    weights |= {"transformer.wte.weight": own["embedding.weight"], "transformer.wpe.weight": own["positions.weight"]}
-    weights |= {} if settings.tied else {"lm_head.weight": own["output.weight"]}
+    weights["transformer.wte.weight"] = state["embedding.weight"]
+    weights["transformer.wpe.weight"] = state["positions.weight"]
+    if not settings.tied:
+        weights["lm_head.weight"] = state["output.weight"]
     return weights, {
         "model_type": "gpt2",
         "architectures": ["GPT2LMHeadModel"],
@@ -47,13 +50,14 @@ def _gpt2(own: Tensors, settings: TransformerSettings) -> Model:
     }
 
 
-def _neox(own: Tensors, settings: TransformerSettings) -> Model:
-    weights = _layers(own, settings, "gpt_neox.layers", _NEOX, "gpt_neox.final_layer_norm")
-    for name in (name for name in weights if "query_key_value" in name):
-        # GPT-NeoX keeps each head's query, key and value together.
-        weights[name] = weights[name].unflatten(0, (3, settings.heads, -1)).transpose(0, 1).flatten(0, 2)
-    weights["gpt_neox.embed_in.weight"] = own["embedding.weight"]
-    weights |= {} if settings.tied else {"embed_out.weight": own["output.weight"]}
+def _neox(state: Tensors, settings: TransformerSettings) -> Model:
+    weights = _layers(state, settings, "gpt_neox.layers", _NEOX, "gpt_neox.final_layer_norm")
+    for name, tensor in weights.items():
+        if "query_key_value" in name:  # GPT-NeoX keeps each head's query, key and value together.
+            weights[name] = tensor.unflatten(0, (3, settings.heads, -1)).transpose(0, 1).flatten(0, 2)
+    weights["gpt_neox.embed_in.weight"] = state["embedding.weight"]
+    if not settings.tied:
+        weights["embed_out.weight"] = state["output.weight"]
     return weights, {
         "model_type": "gpt_neox",
         "architectures": ["GPTNeoXForCausalLM"],
@@ -70,15 +74,16 @@ def _neox(own: Tensors, settings: TransformerSettings) -> Model:
     }
 
 
-def _layers(own: Tensors, settings: TransformerSettings, blocks: str, names: tuple[str, ...], norm: str) -> Tensors:
-    """The blocks and the last norm. A bias that we lack becomes zeros."""
+def _layers(state: Tensors, settings: TransformerSettings, blocks: str, names: tuple[str, ...], norm: str) -> Tensors:
+    """Renames the tensors of the blocks and of the final norm. A bias that the model lacks becomes zeros."""
     renamed = {"norm": norm} | {
         f"blocks.{index}.{ours}": f"{blocks}.{index}.{theirs}"
         for index in range(settings.layers)
-        for ours, theirs in zip(_OURS, names, strict=True)
+        for ours, theirs in zip(_BUILT_IN, names, strict=True)
     }
     weights = {}
     for ours, theirs in renamed.items():
-        weight = weights[f"{theirs}.weight"] = own[f"{ours}.weight"]
-        weights[f"{theirs}.bias"] = own.get(f"{ours}.bias", torch.zeros(len(weight)))
+        weight = state[f"{ours}.weight"]
+        weights[f"{theirs}.weight"] = weight
+        weights[f"{theirs}.bias"] = state.get(f"{ours}.bias", torch.zeros(len(weight)))
     return weights

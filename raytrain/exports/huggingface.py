@@ -1,4 +1,4 @@
-"""A folder for `from_pretrained`. The built-in transformer becomes a GPT-2, or if rotary a GPT-NeoX."""
+"""Writes a folder that Hugging Face's `from_pretrained` opens: the weights, the configs and the tokenizer."""
 
 import json
 from pathlib import Path
@@ -17,13 +17,12 @@ from raytrain.data.text.tokenizers.counted import WordTokenizer
 from raytrain.data.text.tokenizers.subword import SubwordTokenizer
 from raytrain.engine.checkpoint.trained import Trained
 from raytrain.errors import InputError
-from raytrain.exports.architectures import as_known_architecture
+from raytrain.exports.architectures import convert_transformer
 from raytrain.exports.image_processor import image_processor
 from raytrain.exports.tensors import write_safetensors
-from raytrain.models.text_conventions import end_tokens, text_conventions, tokenizer_settings
-from raytrain.models.transformers_import import quiet_transformers
+from raytrain.models.huggingface import eos_token_ids, quiet_transformers, text_configs, tokenizer_config
 from raytrain.storage.location import Location
-from raytrain.tasks.typed_text import TypedText
+from raytrain.tasks.prompts import Ending, PromptEncoder
 
 _OTHER_FORMATS = "Choose --format safetensors or mlflow."
 
@@ -41,15 +40,15 @@ def write_huggingface(trained: Trained, folder: Path) -> None:
         with quiet_transformers():
             model.network.save_pretrained(folder)
     elif isinstance(config.model, HuggingFaceSettings) and isinstance(schema, Tokenizer):
-        conventions = _conventions(trained, config.model, schema)
+        inherited = _base_configs(trained, config.model, schema)
         with quiet_transformers():
             model.save_pretrained(folder)
-        generation = conventions["generation"] or model.generation_config.to_diff_dict()
-        _write_text_files(trained, schema, conventions["tokenizer"], generation, folder)
+        generation = inherited["generation"] or model.generation_config.to_diff_dict()
+        _write_text_files(trained, schema, inherited["tokenizer"], generation, folder)
     elif isinstance(config.model, TransformerSettings) and isinstance(schema, Tokenizer):
-        weights, described = as_known_architecture(model.state_dict(), config.model, schema)
+        weights, model_config = convert_transformer(model.state_dict(), config.model, schema)
         write_safetensors(weights, folder / "model.safetensors")
-        _write_json(folder / "config.json", described)
+        _write_json(folder / "config.json", model_config)
         _write_text_files(trained, schema, {}, {"bos_token_id": schema.end}, folder)
     else:
         raise InputError(
@@ -58,41 +57,45 @@ def write_huggingface(trained: Trained, folder: Path) -> None:
         )
 
 
-def _conventions(trained: Trained, settings: HuggingFaceSettings, schema: Tokenizer) -> dict[str, Any]:
-    """From the checkpoint, or from the base model if it lacks them. Another tokenizer brings its own."""
+def _base_configs(trained: Trained, settings: HuggingFaceSettings, schema: Tokenizer) -> dict[str, Any]:
+    """Returns the base model's generation and tokenizer configs: from the checkpoint, or else from the hub.
+
+    If the run used another model's tokenizer, the tokenizer config is that model's.
+    """
     model: Any = trained.task.model
     try:
-        found = model.architecture if "tokenizer" in model.architecture else text_conventions(settings, schema)
-        other = getattr(trained.config.data, "tokenizer", settings.name)
-        if other not in (settings.name, *FITTED_TOKENIZERS):
-            home = Location.of(other).parent.url if other.lower().endswith(".json") else other
-            return {**found, "tokenizer": tokenizer_settings(home, schema) or found["tokenizer"]}
+        configs = dict(model.architecture) if "tokenizer" in model.architecture else text_configs(settings, schema)
+        source = getattr(trained.config.data, "tokenizer", settings.name)
+        if source not in (settings.name, *FITTED_TOKENIZERS):
+            if source.lower().endswith(".json"):
+                source = Location.of(source).parent.url
+            configs["tokenizer"] = tokenizer_config(source, schema) or configs["tokenizer"]
     except (InputError, SettingError) as error:
         reason = f"Their model {error.problem}" if isinstance(error, SettingError) else error
         raise InputError(
             f"The export needs a chat template and special tokens that this run does not hold. {reason} "
             "The formats safetensors and mlflow need only the run."
         ) from None
-    return dict(found)
+    return configs
 
 
 def _write_text_files(
     trained: Trained, tokenizer: Tokenizer, inherited: dict[str, Any], generation: dict[str, Any], folder: Path
 ) -> None:
-    """`inherited` and `generation` are the base model's settings. The end token is the one that the run learnt."""
+    """Writes the tokenizer and the generation config, with the end token that the run learnt.
+
+    `inherited` is the base model's tokenizer config, and `generation` is its generation config.
+    """
     data = trained.config.data
-    text = TypedText.of(tokenizer, data if isinstance(data, TokenSettings) else None)
-    if text.ending == "running line":
+    ending = PromptEncoder.of(tokenizer, data if isinstance(data, TokenSettings) else None).ending
+    eos_ids = eos_token_ids(generation)
+    if ending == "running line":
         generation = {**generation, "eos_token_id": None}
-    elif tokenizer.end not in (ends := end_tokens(generation)):
-        generation = {**generation, "eos_token_id": [*ends, tokenizer.end] if ends else tokenizer.end}
+    elif tokenizer.end not in eos_ids:
+        generation = {**generation, "eos_token_id": [*eos_ids, tokenizer.end] if eos_ids else tokenizer.end}
     _write_json(folder / "generation_config.json", generation)
-    if isinstance(tokenizer, SubwordTokenizer):
-        definition = {**tokenizer.definition, "truncation": None, "padding": None}
-    else:
-        definition = json.loads(_equivalent(text).to_str())
-    _write_json(folder / "tokenizer.json", definition)
-    described = {
+    _write_json(folder / "tokenizer.json", _tokenizer_definition(tokenizer, ending))
+    config = {
         "unk_token": tokenizer.unknown_token,
         **inherited,
         "eos_token": tokenizer.vocabulary[tokenizer.end],
@@ -101,25 +104,30 @@ def _write_text_files(
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }
-    _write_json(folder / "tokenizer_config.json", {key: value for key, value in described.items() if value is not None})
+    _write_json(folder / "tokenizer_config.json", {key: value for key, value in config.items() if value is not None})
 
 
-def _equivalent(text: TypedText) -> Any:
-    tokenizer = text.tokenizer
+def _tokenizer_definition(tokenizer: Tokenizer, ending: Ending) -> Any:
+    """Returns the contents of a tokenizer.json that gives the same ids as the run's tokenizer."""
+    if isinstance(tokenizer, SubwordTokenizer):
+        return {**tokenizer.definition, "truncation": None, "padding": None}
     ids = {token: index for index, token in enumerate(tokenizer.vocabulary)}
     if isinstance(tokenizer, WordTokenizer):
-        made = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, tokenizer.unknown_token))
-        line_end = r"\n" if tokenizer.keep_blank_lines else r"\s*\n\s*"
-        lines = normalizers.Replace(tokenizers.Regex(line_end), f" {tokenizer.vocabulary[tokenizer.end]} ")
-        made.normalizer = normalizers.Sequence([normalizers.NFC(), *([] if text.ending == "record" else [lines])])
-        made.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        return made
-    is_bytes = isinstance(tokenizer, ByteTokenizer)
-    made = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [], byte_fallback=is_bytes))
-    made.decoder = decoders.Sequence([*[decoders.ByteFallback()] * is_bytes, decoders.Fuse()])
-    if not is_bytes:
-        made.normalizer = normalizers.NFC()
-    return made
+        steps: list[Any] = [normalizers.NFC()]
+        if ending != "record":
+            line_end = r"\n" if tokenizer.keep_blank_lines else r"\s*\n\s*"
+            steps.append(normalizers.Replace(tokenizers.Regex(line_end), f" {tokenizer.vocabulary[tokenizer.end]} "))
+        fast = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, tokenizer.unknown_token))
+        fast.normalizer = normalizers.Sequence(steps)
+        fast.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    elif isinstance(tokenizer, ByteTokenizer):
+        fast = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [], byte_fallback=True))
+        fast.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    else:
+        fast = tokenizers.Tokenizer(tokenizers.models.BPE(ids, []))
+        fast.normalizer = normalizers.NFC()
+        fast.decoder = decoders.Sequence([decoders.Fuse()])
+    return json.loads(fast.to_str())
 
 
 def _write_json(path: Path, values: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The weights alone, under the model's own names."""
+"""Writes the weights alone, under the model's own names, as safetensors or npz."""
 
 from pathlib import Path
 
@@ -15,9 +15,9 @@ def write_safetensors(weights: Tensors, path: Path) -> None:
 
 
 def write_npz(weights: Tensors, path: Path) -> None:
-    """NumPy has no bf16, so such tensors become fp32."""
+    """Writes an .npz file. NumPy has no bf16, so such tensors become fp32."""
+    arrays = {
+        name: (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy() for name, tensor in weights.items()
+    }
     with path.open("wb") as file:
-        arrays = {
-            name: (each.float() if each.dtype == torch.bfloat16 else each).numpy() for name, each in weights.items()
-        }
         np.savez(file, allow_pickle=False, **arrays)

@@ -10,9 +10,12 @@ from raytrain.config.models import AwdSettings
 from raytrain.models.kernels import Linear
 
 State = dict[str, Tensor]
+"""One layer's recurrent state, each tensor (batch, width)."""
 
 
 class AwdLanguageModel(nn.Module):
+    """A recurrent language model with embedding dropout, locked dropout and DropConnect on its weights."""
+
     recurrent = True
 
     def __init__(self, settings: AwdSettings, vocabulary_size: int) -> None:
@@ -21,10 +24,10 @@ class AwdLanguageModel(nn.Module):
         widths = [settings.embedding, *[settings.hidden] * (settings.layers - 1), settings.embedding]
         self.embedding = nn.Embedding(vocabulary_size, settings.embedding)
         self.layers = nn.ModuleList(
-            Qrnn(inputs, outputs, settings.weight_drop, looks_back=not index)
+            Qrnn(input_size, hidden_size, settings.weight_drop, window=2 if index == 0 else 1)
             if settings.kind == "qrnn"
-            else WeightDroppedLstm(inputs, outputs, settings.weight_drop)
-            for index, (inputs, outputs) in enumerate(itertools.pairwise(widths))
+            else WeightDroppedLstm(input_size, hidden_size, settings.weight_drop)
+            for index, (input_size, hidden_size) in enumerate(itertools.pairwise(widths))
         )
         self.output = Linear(settings.embedding, vocabulary_size)
         if settings.tied:
@@ -34,22 +37,25 @@ class AwdLanguageModel(nn.Module):
         nn.init.zeros_(self.output.bias)
 
     def forward(self, tokens: Tensor, state: list[State] | None = None) -> tuple[Tensor, list[State]]:
-        """Logits (rows, time, vocabulary) for tokens (rows, time), and each layer's state to go on from."""
+        """Maps tokens (batch, time) to logits (batch, time, vocabulary) and each layer's next state."""
         return self.with_activations(tokens, state)[:2]
 
     def with_activations(self, tokens: Tensor, state: list[State] | None) -> tuple[Tensor, list[State], Tensor, Tensor]:
-        """Also the last layer's output (rows, time, width), before and after its dropout."""
-        settings, after = self.settings, []
-        kept_words = self._mask(self.embedding.weight, (len(self.embedding.weight), 1), settings.embedding_dropout)
-        hidden = self._locked(self.embedding(tokens) * kept_words[tokens], settings.input_dropout)
+        """Like `forward`, and also returns the last layer's output (batch, time, width) before and after dropout."""
+        settings = self.settings
+        word_mask = self._mask(self.embedding.weight, (len(self.embedding.weight), 1), settings.embedding_dropout)
+        hidden = self._locked_dropout(self.embedding(tokens) * word_mask[tokens], settings.input_dropout)
+        next_state = []
         for index, layer in enumerate(self.layers):
-            hidden = self._locked(hidden, settings.layer_dropout) if index else hidden
-            hidden, last = layer(hidden, state[index] if state else None)
-            after.append(last)
-        dropped = self._locked(hidden, settings.dropout)
-        return self.output(dropped), after, hidden, dropped
+            if index > 0:
+                hidden = self._locked_dropout(hidden, settings.layer_dropout)
+            hidden, layer_state = layer(hidden, state[index] if state else None)
+            next_state.append(layer_state)
+        dropped = self._locked_dropout(hidden, settings.dropout)
+        return self.output(dropped), next_state, hidden, dropped
 
-    def _locked(self, hidden: Tensor, rate: float) -> Tensor:
+    def _locked_dropout(self, hidden: Tensor, rate: float) -> Tensor:
+        """Applies the same dropout mask at every time step."""
         return hidden * self._mask(hidden, (len(hidden), 1, hidden.shape[2]), rate)
 
     def _mask(self, like: Tensor, shape: tuple[int, ...], rate: float) -> Tensor:
@@ -57,52 +63,65 @@ class AwdLanguageModel(nn.Module):
 
 
 class WeightDroppedLstm(nn.Module):
-    """It calls the kernel itself, because nn.LSTM owns its weights, and swapping them in fights cuDNN."""
+    """One LSTM layer with DropConnect on its hidden-to-hidden weights.
 
-    def __init__(self, inputs: int, outputs: int, weight_drop: float) -> None:
+    It calls the kernel itself, because nn.LSTM owns its weights, and replacing them at every call conflicts with cuDNN.
+    """
+
+    def __init__(self, input_size: int, hidden_size: int, weight_drop: float) -> None:
         super().__init__()
-        self.width, self.weight_drop = outputs, weight_drop
+        self.hidden_size = hidden_size
+        self.weight_drop = weight_drop
 
         def uniform(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(shape).uniform_(-(outputs**-0.5), outputs**-0.5))
+            return nn.Parameter(torch.empty(shape).uniform_(-(hidden_size**-0.5), hidden_size**-0.5))
 
-        self.input_weight, self.hidden_weight = uniform(4 * outputs, inputs), uniform(4 * outputs, outputs)
-        self.input_bias, self.hidden_bias = uniform(4 * outputs), uniform(4 * outputs)
+        self.input_weight = uniform(4 * hidden_size, input_size)
+        self.hidden_weight = uniform(4 * hidden_size, hidden_size)
+        self.input_bias = uniform(4 * hidden_size)
+        self.hidden_bias = uniform(4 * hidden_size)
 
     def forward(self, inputs: Tensor, state: State | None) -> tuple[Tensor, State]:
+        """Maps inputs (batch, time, input_size) to outputs (batch, time, hidden_size) and the next state."""
         dropped = F.dropout(self.hidden_weight, self.weight_drop, self.training)
         weights: list[Tensor] = [self.input_weight, dropped, self.input_bias, self.hidden_bias]
         if inputs.is_cuda:  # cuDNN warns at every call unless they lie in one block, in this order.
-            parts = torch.cat([each.flatten() for each in weights]).split([each.numel() for each in weights])
-            weights = [part.view_as(each) for part, each in zip(parts, weights, strict=True)]
-        zeros = dropped.new_zeros(len(inputs), self.width)
-        before = [(state[name] if state else zeros)[None].contiguous() for name in ("hidden", "cell")]
-        # Many CPUs have no bf16 LSTM, and state that is carried for a whole epoch should keep its digits.
+            flat = torch.cat([weight.flatten() for weight in weights])
+            parts = flat.split([weight.numel() for weight in weights])
+            weights = [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]
+        zeros = dropped.new_zeros(len(inputs), self.hidden_size)
+        initial = [(state[name] if state else zeros)[None].contiguous() for name in ("hidden", "cell")]
+        # Many CPUs have no bf16 LSTM, and state that is carried for a whole epoch should keep its precision.
         with torch.autocast(inputs.device.type, enabled=False):
+            # After the weights: has_biases, num_layers, dropout, train, bidirectional, batch_first.
             outputs, hidden, cell = torch.lstm(
-                inputs.to(zeros.dtype), before, weights, True, 1, 0.0, torch.is_grad_enabled(), False, True
+                inputs.to(zeros.dtype), initial, weights, True, 1, 0.0, torch.is_grad_enabled(), False, True
             )
         return outputs, {"hidden": hidden[0], "cell": cell[0]}
 
 
 class Qrnn(nn.Module):
-    """With an output gate. Its gates see this token, and the one before if it `looks_back`."""
+    """One quasi-recurrent layer: a causal convolution over a `window` of 1 or 2 tokens, and then fo-pooling."""
 
-    def __init__(self, inputs: int, outputs: int, weight_drop: float, looks_back: bool) -> None:
+    def __init__(self, input_size: int, hidden_size: int, weight_drop: float, window: int) -> None:
         super().__init__()
-        self.weight_drop, self.looks_back = weight_drop, looks_back
-        self.gates = nn.Linear(inputs * (1 + looks_back), 3 * outputs)
+        self.weight_drop = weight_drop
+        self.window = window
+        self.gates = nn.Linear(window * input_size, 3 * hidden_size)
 
     def forward(self, inputs: Tensor, state: State | None) -> tuple[Tensor, State]:
-        after = {}
-        if self.looks_back:
+        """Maps inputs (batch, time, input_size) to outputs (batch, time, hidden_size) and the next state."""
+        next_state = {}
+        if self.window == 2:
             previous = state["input"][:, None] if state else torch.zeros_like(inputs[:, :1])
-            after["input"] = inputs[:, -1]
+            next_state["input"] = inputs[:, -1]
             inputs = torch.cat([inputs, torch.cat([previous, inputs[:, :-1]], 1)], 2)
         weight = F.dropout(self.gates.weight, self.weight_drop, self.training)
         candidate, forget, output = F.linear(inputs, weight, self.gates.bias).to(weight.dtype).chunk(3, 2)
         forget = forget.sigmoid()
-        cell, cells = state["cell"] if state else torch.zeros_like(forget[:, 0]), []
-        for new, kept in zip((forget * candidate.tanh()).unbind(1), (1 - forget).unbind(1), strict=True):
-            cells.append(cell := torch.addcmul(new, kept, cell))
-        return output.sigmoid() * torch.stack(cells, 1), {**after, "cell": cell}
+        cell = state["cell"] if state else torch.zeros_like(forget[:, 0])
+        cells = []
+        for update, keep in zip((forget * candidate.tanh()).unbind(1), (1 - forget).unbind(1), strict=True):
+            cell = torch.addcmul(update, keep, cell)
+            cells.append(cell)
+        return output.sigmoid() * torch.stack(cells, 1), {**next_state, "cell": cell}

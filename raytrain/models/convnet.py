@@ -8,6 +8,8 @@ from raytrain.data.images.schema import ImageSchema
 
 
 class ConvNet(nn.Module):
+    """A classifier with two strided convolutions and one hidden layer."""
+
     def __init__(self, settings: ConvNetSettings, schema: ImageSchema) -> None:
         super().__init__()
         height, width, channels = schema.shape
@@ -19,6 +21,7 @@ class ConvNet(nn.Module):
         self.output = nn.Linear(settings.hidden, len(schema.classes))
 
     def forward(self, images: Tensor) -> Tensor:
-        """Logits (rows, classes) for images (rows, channels, height, width)."""
-        logits: Tensor = self.output(self.hidden(self.second(self.first(images).relu()).relu().flatten(1)).relu())
+        """Maps images (batch, channels, height, width) to logits (batch, classes)."""
+        features = self.second(self.first(images).relu()).relu()  # (batch, channels, height / 4, width / 4)
+        logits: Tensor = self.output(self.hidden(features.flatten(1)).relu())
         return logits

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,58 +11,69 @@ from torch.nn import functional as F
 
 from raytrain.config.models import HuggingFaceSettings
 from raytrain.config.section import SettingError, suggestion
-from raytrain.data.files.downloads import json_file, name_and_revision, unreachable
+from raytrain.data.files.downloads import json_file, model_file, name_and_revision, unreachable
 from raytrain.data.images.schema import ImageSchema
 from raytrain.data.prepared.schema import Schema
 from raytrain.data.text.tokenizers.base import Tokenizer
+from raytrain.data.text.tokenizers.subword import SubwordTokenizer
 from raytrain.errors import InputError
-from raytrain.models.text_conventions import end_tokens, text_conventions
-from raytrain.models.transformers_import import quiet_transformers
 
 Architecture = dict[str, Any]
-"""What rebuilds a model without the hub. Each checkpoint has it."""
+"""The configs that rebuild a model without the hub. Every checkpoint holds them."""
+
+_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 
 def huggingface_model(settings: HuggingFaceSettings, schema: Schema, architecture: Architecture | None) -> nn.Module:
-    """With an `architecture` the weights come from a checkpoint, and nothing is downloaded."""
+    """Builds the model. With an `architecture` the weights come from a checkpoint, and nothing is downloaded."""
     if not isinstance(schema, Tokenizer | ImageSchema):
         raise SettingError(
             "kind", "can be huggingface only for text or labelled images. Wrap it in a model of your own."
         )
+    downloads = settings.pretrained and architecture is None
     with quiet_transformers() as transformers:
-        pretrained = settings.pretrained and architecture is None
         architecture = architecture or _architecture(settings, schema, transformers)
-        network, new = _network(settings, schema, architecture, pretrained, transformers)
-    model: Any = ImageClassifier(network, architecture["preprocessor"]) if isinstance(schema, ImageSchema) else network
+        config = _config(architecture["config"], transformers)
+        auto_class = _auto_class(settings.name, config, schema, transformers)
+        new_keys: set[str] = set()
+        if downloads:
+            model, new_keys = _from_pretrained(auto_class, settings.name, config)
+        else:
+            model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    if isinstance(schema, Tokenizer):
+        model.end_tokens = eos_token_ids(architecture.get("generation") or architecture["config"])
+    else:
+        if downloads and not architecture["keeps_head"]:
+            new_keys |= _reset_head(model)  # A head for other classes is wrong even if their number is the same.
+        model = ImageClassifier(model, architecture["preprocessor"])
+        new_keys = {f"network.{key}" for key in new_keys}
     model.architecture = architecture
     model.pretrained = settings.pretrained
-    if isinstance(schema, Tokenizer):
-        model.end_tokens = end_tokens(architecture.get("generation") or architecture["config"])
-    if pretrained:
-        prefix = "network." * (model is not network)
-        model.origin = (
-            f"Loaded {settings.name}{'. Left new: ' * bool(new)}{', '.join(prefix + name for name in new[:8])}."
-        )
+    if downloads:
+        left_new = f" Left new: {', '.join(sorted(new_keys)[:8])}." if new_keys else ""
+        model.load_report = f"Loaded {settings.name}.{left_new}"
     return model.train()  # type: ignore[no-any-return]
 
 
 class ImageClassifier(nn.Module):
-    """Takes images from 0 to 1, of any size, and scales and normalises them as its network expects."""
+    """Wraps a network, and resizes and normalises images from 0 to 1, of any size, as that network expects."""
 
     mean: Tensor
     deviation: Tensor
 
     def __init__(self, network: Any, preprocessor: dict[str, Any]) -> None:
         super().__init__()
-        self.network, self.size = network, (preprocessor["size"]["height"], preprocessor["size"]["width"])
+        self.network = network
+        self.size = (preprocessor["size"]["height"], preprocessor["size"]["width"])
         self.register_buffer("mean", torch.tensor(preprocessor["image_mean"]).view(-1, 1, 1), persistent=False)
         self.register_buffer("deviation", torch.tensor(preprocessor["image_std"]).view(-1, 1, 1), persistent=False)
-        own = getattr(network.config, "image_size", None)
-        is_resized = own not in (None, self.size[0]) and network.config.model_type in ("vit", "deit", "beit", "swin")
-        self._options = {"interpolate_pos_encoding": True} if is_resized else {}
+        is_resized = getattr(network.config, "image_size", None) not in (None, self.size[0])
+        self._options = {}
+        if is_resized and network.config.model_type in ("vit", "deit", "beit", "swin"):
+            self._options["interpolate_pos_encoding"] = True
 
     def forward(self, images: Tensor) -> Tensor:
-        """Logits (rows, classes) for images (rows, channels, height, width)."""
+        """Maps images (batch, channels, height, width) to logits (batch, classes)."""
         if images.shape[2:] != self.size:
             shrinks = images.shape[2] > self.size[0] or images.shape[3] > self.size[1]
             images = F.interpolate(images, self.size, mode="bilinear", antialias=shrinks)
@@ -69,88 +81,152 @@ class ImageClassifier(nn.Module):
         return logits
 
 
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[Any]:
+    """Imports transformers, which is optional, and silences its warnings and progress bars inside the block."""
+    try:
+        import transformers
+    except ImportError:
+        raise InputError(
+            "Hugging Face's models need the transformers package. Run: pip install 'transformers>=5.24'"
+        ) from None
+    logging = transformers.logging
+    verbosity = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield transformers
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def eos_token_ids(generation: dict[str, Any]) -> list[int]:
+    """Lists a generation config's end tokens. A chat model may have several, one of which ends its turn."""
+    ids = generation.get("eos_token_id")
+    return [ids] if isinstance(ids, int) else list(ids or ())
+
+
+def text_configs(settings: HuggingFaceSettings, schema: Tokenizer) -> dict[str, Any]:
+    """Fetches the tokenizer's config and, for pretrained weights, the generation config that belongs to them."""
+    generation = json_file(settings.name, "generation_config.json") if settings.pretrained else {}
+    return {"generation": generation, "tokenizer": tokenizer_config(settings.name, schema)}
+
+
+def tokenizer_config(model: str, schema: Tokenizer) -> dict[str, Any]:
+    """Fetches a tokenizer's chat template and special tokens, or nothing if the run has another vocabulary."""
+    if not isinstance(schema, SubwordTokenizer):
+        return {}
+    if json_file(model, "tokenizer.json").get("model", {}).get("vocab") != schema.definition["model"]["vocab"]:
+        return {}
+    for file in _TOKENIZER_FILES:  # transformers would take a hub that is down for one without the file.
+        model_file(model, file)
+    name, revision = name_and_revision(model)
+    with quiet_transformers() as transformers:
+        try:
+            # Some special tokens are in no file: they are defaults of the tokenizer's class.
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        except Exception as error:  # The hub's errors and the tokenizers' share no base class.
+            raise unreachable(model, error, "its tokenizer") from None
+    known = set(schema.vocabulary)
+    config: dict[str, Any] = {
+        role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str) and token in known
+    }
+    config["additional_special_tokens"] = [
+        token for token in map(str, tokenizer.extra_special_tokens) if token in known
+    ]
+    for key in ("chat_template", "model_max_length", "padding_side", "truncation_side"):
+        config[key] = getattr(tokenizer, key)
+    return config
+
+
 def _architecture(settings: HuggingFaceSettings, schema: Tokenizer | ImageSchema, transformers: Any) -> Architecture:
+    """Fetches the model's configs, and adapts them to `model.args` and to the data's vocabulary or classes."""
     values = json_file(settings.name, "config.json")
     if values.get("model_type") not in transformers.CONFIG_MAPPING:
         problem = "is not a model that transformers has the code for" if values else "has no config.json"
         raise SettingError(
             "name", f"is {settings.name}, which {problem}. Name another, or wrap it in a model of your own."
         )
-    config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(_without_code(values))
+    config = _config(values, transformers)
     for key, value in settings.args.items():
         if not hasattr(config, key):
             raise SettingError(f"args.{key}", f"is not in this model's config. {suggestion(key, config.to_dict())}")
         setattr(config, key, value)
+    others = {}
     if isinstance(schema, Tokenizer):
         if not settings.pretrained:
-            config.vocab_size, config.bos_token_id, config.eos_token_id = len(schema.vocabulary), schema.end, schema.end
-        architecture = {"config": json.loads(config.to_json_string(use_diff=False))}
+            config.vocab_size = len(schema.vocabulary)
+            config.bos_token_id = schema.end
+            config.eos_token_id = schema.end
         # Training needs none of it. If the hub cannot give it now, an export asks again.
         with contextlib.suppress(InputError, SettingError):
-            architecture |= text_conventions(settings, schema)
-        return architecture
-    same_classes = [config.id2label[index] for index in range(config.num_labels)] == schema.classes
-    config.id2label, config.label2id = (
-        dict(enumerate(schema.classes)),
-        {name: index for index, name in enumerate(schema.classes)},
-    )
-    described = json.loads(config.to_json_string(use_diff=False))
-    return {"config": described, "preprocessor": _preprocessor(settings, schema, config), "keeps_head": same_classes}
+            others = text_configs(settings, schema)
+    else:
+        same_classes = [config.id2label[index] for index in range(config.num_labels)] == schema.classes
+        config.id2label = dict(enumerate(schema.classes))
+        config.label2id = {name: index for index, name in enumerate(schema.classes)}
+        others = {"preprocessor": _preprocessor(settings, schema, config), "keeps_head": same_classes}
+    return {"config": json.loads(config.to_json_string(use_diff=False)), **others}
 
 
 def _preprocessor(settings: HuggingFaceSettings, schema: ImageSchema, config: Any) -> dict[str, Any]:
-    own = json_file(settings.name, "preprocessor_config.json")
-    size = (
-        (own.get("crop_size") if own.get("do_center_crop") else None)
-        or own.get("size")
-        or getattr(config, "image_size", None)
-    )
-    size = settings.size or size or {"height": schema.shape.height, "width": schema.shape.width}
+    """Finds the size, mean and standard deviation of the images that the network expects."""
+    published = json_file(settings.name, "preprocessor_config.json")
+    crop_size = published.get("crop_size") if published.get("do_center_crop") else None
+    data_size = {"height": schema.shape.height, "width": schema.shape.width}
+    size = settings.size or crop_size or published.get("size") or getattr(config, "image_size", None) or data_size
     side = size if isinstance(size, int) else size.get("shortest_edge")
     channels = getattr(config, "num_channels", 3)
     if schema.shape.channels not in (1, channels):
         raise SettingError(
             "name", f"is {settings.name}, which takes {channels} channels. Set data.channels={channels}."
         )
-    normalises = own.get("do_normalize", True) and "image_mean" in own
-    mean, deviation = (own["image_mean"], own["image_std"]) if normalises else (0.0, 1.0)
+    normalises = published.get("do_normalize", True) and "image_mean" in published
+    mean = published["image_mean"] if normalises else 0.0
+    std = published["image_std"] if normalises else 1.0
     return {
         "size": {"height": side, "width": side} if side else size,
         "image_mean": mean if isinstance(mean, list) else [mean] * channels,
-        "image_std": deviation if isinstance(deviation, list) else [deviation] * channels,
+        "image_std": std if isinstance(std, list) else [std] * channels,
     }
 
 
-def _network(
-    settings: HuggingFaceSettings,
-    schema: Tokenizer | ImageSchema,
-    architecture: Architecture,
-    pretrained: bool,
-    transformers: Any,
-) -> tuple[Any, list[str]]:
-    """Also names the tensors that are not pretrained."""
-    config = transformers.CONFIG_MAPPING[architecture["config"]["model_type"]].from_dict(
-        _without_code(architecture["config"])
-    )
+def _config(values: dict[str, Any], transformers: Any) -> Any:
+    return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(_without_remote_code(values))
+
+
+def _without_remote_code(config: dict[str, Any]) -> dict[str, Any]:
+    """Drops the keys by which a config can name classes and kernels on the hub."""
+    return {
+        key: _without_remote_code(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key != "auto_map" and "implementation" not in key
+    }
+
+
+def _auto_class(name: str, config: Any, schema: Tokenizer | ImageSchema, transformers: Any) -> Any:
+    """Chooses the AutoModel class that the data needs, and refuses a model that does not suit the data."""
     is_text = isinstance(schema, Tokenizer)
-    kind = transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageClassification
+    auto_class = transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageClassification
     # BERT has a causal class too, whose pretrained weights would read the very tokens that they are to predict.
-    if type(config) not in kind._model_mapping or (
-        is_text
-        and type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        and not getattr(config, "is_decoder", False)
-    ):
-        wanted = "a causal language model" if is_text else "an image classifier"
-        problem = f"is {settings.name}, a {config.model_type} model, and this data needs {wanted}"
-        raise SettingError("name", f"{problem}. Name one.")
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if type(config) not in auto_class._model_mapping or (is_text and is_masked):
+        needed = "a causal language model" if is_text else "an image classifier"
+        raise SettingError("name", f"is {name}, a {config.model_type} model, and this data needs {needed}. Name one.")
     if isinstance(schema, Tokenizer) and len(schema.vocabulary) > config.get_text_config().vocab_size:
-        raise SettingError("name", f"is {settings.name}, which has fewer tokens than data.tokenizer. Use its own.")
-    if not pretrained:
-        return kind.from_config(config, dtype=torch.float32, trust_remote_code=False), []
-    name, revision = name_and_revision(settings.name)
+        raise SettingError("name", f"is {name}, which has fewer tokens than data.tokenizer. Use its own.")
+    return auto_class
+
+
+def _from_pretrained(auto_class: Any, name: str, config: Any) -> tuple[Any, set[str]]:
+    """Loads the pretrained network, and names the tensors for which it had no weights that fit."""
+    repository, revision = name_and_revision(name)
     try:
-        network, report = kind.from_pretrained(
-            name,
+        network, report = auto_class.from_pretrained(
+            repository,
             config=config,
             revision=revision,
             dtype=torch.float32,
@@ -159,18 +235,14 @@ def _network(
             output_loading_info=True,
         )
     except Exception as error:  # The hub's errors and safetensors' share no base class.
-        raise SettingError("name", f"cannot be loaded. {unreachable(settings.name, error)}") from None
-    new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    if not is_text and not architecture["keeps_head"]:
-        # A head for other classes is wrong even if their number is the same.
-        head, layer = [item for item in network.named_modules() if isinstance(item[1], nn.Linear)][-1]
-        for key, parameter in layer.named_parameters():
-            nn.init.normal_(parameter, std=0.01 if parameter.ndim > 1 else 0.0)
-            new.add(f"{head}.{key}")
-    return network, sorted(new)
+        raise SettingError("name", f"cannot be loaded. {unreachable(name, error)}") from None
+    return network, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
 
 
-def _without_code(config: dict[str, Any]) -> dict[str, Any]:
-    """A config can name classes and kernels on the hub."""
-    kept = {key: value for key, value in config.items() if key != "auto_map" and "implementation" not in key}
-    return {key: _without_code(value) if isinstance(value, dict) else value for key, value in kept.items()}
+def _reset_head(network: nn.Module) -> set[str]:
+    """Initialises the last linear layer again, and names its tensors."""
+    name = [name for name, layer in network.named_modules() if isinstance(layer, nn.Linear)][-1]
+    parameters = dict(network.get_submodule(name).named_parameters(prefix=name))
+    for parameter in parameters.values():
+        nn.init.normal_(parameter, std=0.01 if parameter.ndim > 1 else 0.0)
+    return set(parameters)

@@ -1,5 +1,7 @@
 """LSTM, GRU and plain RNN language models, as in Zaremba, Sutskever and Vinyals (2014)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -9,13 +11,19 @@ from raytrain.models.kernels import Linear
 
 _CELLS = {"lstm": nn.LSTM, "gru": nn.GRU, "rnn": nn.RNN}
 
+State = dict[str, Tensor]
+"""The hidden state of every layer, and an LSTM's cell, each (batch, width)."""
+
 
 class RecurrentLanguageModel(nn.Module):
+    """A language model with a stack of recurrent layers, and dropout between them but not over time."""
+
     recurrent = True
 
     def __init__(self, settings: RecurrentSettings, vocabulary_size: int) -> None:
         super().__init__()
-        width, self.dropout = settings.hidden, settings.dropout
+        width = settings.hidden
+        self.dropout = settings.dropout
         self.embedding = nn.Embedding(vocabulary_size, width)
         # Single layers, because reseeding makes cuDNN rebuild the dropout state of a stacked RNN.
         self.layers = nn.ModuleList(
@@ -31,22 +39,26 @@ class RecurrentLanguageModel(nn.Module):
             nn.init.uniform_(self.embedding.weight, -0.1, 0.1)
             nn.init.zeros_(self.output.bias)
 
-    def forward(self, tokens: Tensor, state: dict[str, Tensor] | None = None) -> tuple[Tensor, dict[str, Tensor]]:
-        """Logits (rows, time, vocabulary) for tokens (rows, time), and the state to go on from, each (rows, width)."""
+    def forward(self, tokens: Tensor, state: State | None = None) -> tuple[Tensor, State]:
+        """Maps tokens (batch, time) to logits (batch, time, vocabulary) and the next state."""
         return self.with_activations(tokens, state)[:2]
 
-    def with_activations(
-        self, tokens: Tensor, state: dict[str, Tensor] | None
-    ) -> tuple[Tensor, dict[str, Tensor], Tensor, Tensor]:
-        """Also the last layer's output, before and after its dropout."""
-        after: dict[str, Tensor] = {}
-        hidden = F.dropout(self.embedding(tokens), self.dropout, self.training)  # (rows, time, width)
+    def with_activations(self, tokens: Tensor, state: State | None) -> tuple[Tensor, State, Tensor, Tensor]:
+        """Like `forward`, and also returns the last layer's output (batch, time, width) before and after dropout."""
+        next_state: State = {}
+        x = F.dropout(self.embedding(tokens), self.dropout, self.training)  # (batch, time, width)
         for index, layer in enumerate(self.layers):
-            names = [f"{index}.hidden", f"{index}.cell"] if isinstance(layer, nn.LSTM) else [f"{index}.hidden"]
-            before = tuple(state[name][None].contiguous() for name in names) if state else None
-            # Many CPUs have no bf16 LSTM, and state that is carried for a whole epoch should keep its digits.
+            hidden_key = f"{index}.hidden"
+            cell_key = f"{index}.cell"
+            hidden: Any = state[hidden_key][None].contiguous() if state else None  # (1, batch, width)
+            # Many CPUs have no bf16 LSTM, and state that is carried for a whole epoch should keep its precision.
             with torch.autocast(tokens.device.type, enabled=False):
-                raw, last = layer(hidden, before[0] if before and len(names) == 1 else before)
-            after.update(zip(names, (part[0] for part in (last if len(names) > 1 else [last])), strict=True))
-            hidden = F.dropout(raw, self.dropout, self.training)
-        return self.output(hidden), after, raw, hidden
+                if isinstance(layer, nn.LSTM):
+                    initial = (hidden, state[cell_key][None].contiguous()) if state else None
+                    outputs, (hidden, cell) = layer(x, initial)
+                    next_state |= {hidden_key: hidden[0], cell_key: cell[0]}
+                else:
+                    outputs, hidden = layer(x, hidden)
+                    next_state[hidden_key] = hidden[0]
+            x = F.dropout(outputs, self.dropout, self.training)
+        return self.output(x), next_state, outputs, x

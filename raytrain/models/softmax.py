@@ -10,12 +10,14 @@ from raytrain.models.layers import Normalize
 
 
 class SoftmaxRegression(nn.Module):
+    """A classifier with one linear layer on the normalised pixels."""
+
     def __init__(self, settings: SoftmaxSettings, schema: ImageSchema) -> None:
         super().__init__()
         self.normalize = Normalize(schema)
         self.output = nn.Linear(math.prod(schema.shape), len(schema.classes))
 
     def forward(self, images: Tensor) -> Tensor:
-        """Logits (rows, classes) for images (rows, channels, height, width)."""
+        """Maps images (batch, channels, height, width) to logits (batch, classes)."""
         logits: Tensor = self.output(self.normalize(images).flatten(1))
         return logits

@@ -8,12 +8,14 @@ from torch import nn
 from raytrain.config.settings import EvalSettings
 from raytrain.config.tasks import AdversarialSettings
 from raytrain.data.images.schema import ImageSchema
-from raytrain.tasks.attacks import Attack, divergence
+from raytrain.tasks.attacks import Attack, kl_divergence
 from raytrain.tasks.classifier import Classification, correct
 from raytrain.tasks.task import Loss, Slice
 
 
 class AdversarialTraining(Classification):
+    """Trains a classifier on images that are attacked anew at every step."""
+
     settings: AdversarialSettings
 
     def __init__(
@@ -23,28 +25,38 @@ class AdversarialTraining(Classification):
         self.attack = Attack.of(settings.attack)
 
     def loss(self, rows: Slice) -> Loss:
-        settings, model, trades = self.settings, self.model, self.settings.loss == "trades"
         images, labels = self.augmented(rows)
-        attack = self.attack.scaled(min(1, rows.epoch / settings.ramp_epochs)) if settings.ramp_epochs else self.attack
-        attacked = attack.against_prediction(model, images) if trades else attack.against_labels(model, images, labels)
+        attack = self.attack
+        if self.settings.ramp_epochs:
+            attack = attack.scaled(min(1, rows.epoch / self.settings.ramp_epochs))
+        trades = self.settings.loss == "trades"
+        if trades:
+            attacked = attack.against_prediction(self.model, images)
+        else:
+            attacked = attack.against_labels(self.model, images, labels)
 
         terms: dict[str, Any] = {"epsilon": attack.epsilon * len(labels)}
-        if trades or settings.clean_weight:
-            clean_logits = model(images)
+        if trades or self.settings.clean_weight:
+            clean_logits = self.model(images)
             terms["clean_loss"] = self.cross_entropy(clean_logits, labels)
             terms["accuracy"] = correct(clean_logits, labels).sum()
-        logits = model(attacked)
+        logits = self.model(attacked)
         terms["robust_accuracy"] = correct(logits, labels).sum()
         if trades:
-            terms["divergence"] = divergence(clean_logits, logits)
-            return Loss(terms["clean_loss"] + settings.trades_beta * terms["divergence"], len(labels), terms)
-        total = terms["adversarial_loss"] = self.cross_entropy(logits, labels)
-        if settings.clean_weight:
-            total = torch.lerp(total, terms["clean_loss"], settings.clean_weight)
+            terms["divergence"] = kl_divergence(clean_logits, logits)
+            total = terms["clean_loss"] + self.settings.trades_beta * terms["divergence"]
+        else:
+            total = self.cross_entropy(logits, labels)
+            terms["adversarial_loss"] = total
+            if self.settings.clean_weight:
+                total = torch.lerp(total, terms["clean_loss"], self.settings.clean_weight)
         return Loss(total, len(labels), terms)
 
     def flops(self) -> float:
-        """In forward passes: training takes three, and an attack's step two, as it needs no weight's gradient."""
-        trades = self.settings.loss == "trades"
-        passes = 3 + 2 * self.attack.steps + 3 * bool(trades or self.settings.clean_weight) + trades
+        # Counted in forward passes. Training takes three, and an attack's step two, as it needs no weight's gradient.
+        passes = 3 + 2 * self.attack.steps
+        if self.settings.loss == "trades":
+            passes += 4  # Training on the clean images too, and the prediction that the attack starts from.
+        elif self.settings.clean_weight:
+            passes += 3
         return super().flops() * passes / 3

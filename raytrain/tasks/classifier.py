@@ -7,25 +7,34 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from raytrain.config.section import SettingError, suggestion
 from raytrain.config.settings import EvalSettings
 from raytrain.config.tasks import ClassifierSettings, CustomAugmentationSettings
 from raytrain.data.images.schema import ImageSchema
 from raytrain.tasks.attacks import Attack
-from raytrain.tasks.flops import counted_flops
-from raytrain.tasks.images import as_input, color_jitter, crop_and_flip, mixup, own_augmentation, resized_crop
 from raytrain.tasks.metrics import auroc
+from raytrain.tasks.modes import evaluation_mode
 from raytrain.tasks.pictures import confusion_picture, image_grid
-from raytrain.tasks.task import Loss, Mode, Review, Sample, Slice, Task
+from raytrain.tasks.task import Loss, Review, Sample, Slice, Task
+from raytrain.tasks.transforms import (
+    as_input,
+    color_jitter,
+    crop_and_flip,
+    custom_augmentation,
+    images_and_labels,
+    mixup,
+    resized_crop,
+)
 
 # With more classes than this, each one's accuracy is in the table only, and is not a curve of its own.
-_MOST_CLASS_CURVES = 100
-_PICTURED_IMAGES = 10
+_MAX_CLASS_CURVES = 100
+_ATTACK_SAMPLES = 10
 
 
 class Classification(Task):
-    """The model maps images from 0 to 1 to logits."""
+    """Trains a model that maps images (batch, channels, height, width), from 0 to 1, to logits (batch, classes)."""
 
     def __init__(
         self, model: nn.Module, settings: ClassifierSettings, schema: ImageSchema, evaluation: EvalSettings
@@ -37,44 +46,59 @@ class Classification(Task):
                 f"needs two classes or more, and the data has only {schema.classes[0]!r}. "
                 "Put each class in a folder of its own, or name a CSV of paths and labels in data.train.",
             )
-        self.settings, self.schema, self.classes = settings, schema, schema.classes
+        self.settings = settings
+        self.schema = schema
+        self.classes = schema.classes
         self.evaluation_attack = Attack.of(evaluation.attack) if evaluation.attack else None
         self.class_weights = _class_weights(settings, schema).to(next(model.parameters()).device)
-        curves = self.classes if len(self.classes) <= _MOST_CLASS_CURVES else []
-        self._class_metrics = [f"class_accuracy/{name}" for name in curves]
-        names = ["robust_accuracy"] * bool(self.evaluation_attack) + ["accuracy", "top5_accuracy", "macro_f1"]
-        names += ["auroc"] * (len(self.classes) == 2)
-        own = settings.augmentation
-        self._own_augmentation = own_augmentation(own) if isinstance(own, CustomAugmentationSettings) else None
-        best: dict[str, Mode] = dict.fromkeys([*names, *self._class_metrics], "max")
-        self.metrics = {**best, "loss": "min"}
+        self._custom_augmentation = None
+        if isinstance(settings.augmentation, CustomAugmentationSettings):
+            self._custom_augmentation = custom_augmentation(settings.augmentation)
+
+        self._class_metrics = []
+        if len(self.classes) <= _MAX_CLASS_CURVES:
+            self._class_metrics = [f"class_accuracy/{name}" for name in self.classes]
+        names = ["accuracy", "top5_accuracy", "macro_f1"]
+        if self.evaluation_attack:
+            names.insert(0, "robust_accuracy")  # The first one chooses the best checkpoint.
+        if len(self.classes) == 2:
+            names.append("auroc")
+        self.metrics = {**dict.fromkeys(names + self._class_metrics, "max"), "loss": "min"}
 
     def loss(self, rows: Slice) -> Loss:
         images, labels = self.augmented(rows)
-        if not self.settings.mixup:
+        if self.settings.mixup:
+            images, others, shares = mixup(images, labels, self.settings.mixup)
             logits = self.model(images)
-            return Loss(self.cross_entropy(logits, labels), len(labels), {"accuracy": correct(logits, labels).sum()})
-        images, others, shares = mixup(images, labels, self.settings.mixup)
-        logits = self.model(images)
-        total = self.cross_entropy(logits, labels, 1 - shares) + self.cross_entropy(logits, others, shares)
-        return Loss(total, len(labels), {"accuracy": correct(logits, others.where(shares > 0.5, labels)).sum()})
+            total = self.cross_entropy(logits, labels, 1 - shares) + self.cross_entropy(logits, others, shares)
+            labels = others.where(shares > 0.5, labels)  # Accuracy goes by the larger share.
+        else:
+            logits = self.model(images)
+            total = self.cross_entropy(logits, labels)
+        return Loss(total, len(labels), {"accuracy": correct(logits, labels).sum()})
 
     def augmented(self, rows: Slice) -> tuple[Tensor, Tensor]:
+        """Returns a slice's images (batch, channels, height, width), randomly augmented, and its labels (batch,)."""
         settings = self.settings
         images = as_input(crop_and_flip(rows["image"], settings.crop_padding, settings.flip))
         if settings.resized_crop:
             images = resized_crop(images, settings.resized_crop)
         if settings.color_jitter:
             images = color_jitter(images, settings.color_jitter)
-        return self._own_augmentation(images) if self._own_augmentation else images, rows["label"].long()
+        if self._custom_augmentation:
+            images = self._custom_augmentation(images)
+        return images, rows["label"].long()
 
     def cross_entropy(self, logits: Tensor, labels: Tensor, shares: Tensor | float = 1.0) -> Tensor:
-        each = F.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=self.settings.label_smoothing)
-        return (each * (self.class_weights[labels] * shares)).sum()
+        """Sums the smoothed cross-entropy over the batch, weighting each row by its class and by its share."""
+        smoothing = self.settings.label_smoothing
+        losses = F.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=smoothing)  # (batch,)
+        return (losses * (self.class_weights[labels] * shares)).sum()
 
     def evaluate(self, rows: Slice) -> Loss:
-        """The loss is the plain cross-entropy, so that runs with other weights or smoothing compare."""
-        images, labels, count = as_input(rows["image"]), rows["label"].long(), len(self.classes)
+        """Scores with the plain cross-entropy, so that runs with other class weights or smoothing compare."""
+        images, labels = images_and_labels(rows)
+        count = len(self.classes)
         logits = self.model(images).float()
         terms = {
             "accuracy": correct(logits, labels).sum(),
@@ -93,11 +117,14 @@ class Classification(Task):
         if "scores" in totals:
             means = {**means, "auroc": auroc(totals["scores"], totals["labels"])}
         confusion = totals["confusion"].double()  # (true, predicted)
-        hits, true, predicted = confusion.diag(), confusion.sum(1), confusion.sum(0)
+        hits = confusion.diag()
+        true = confusion.sum(1)
+        predicted = confusion.sum(0)
         # A class that is neither in the split nor predicted has no F1.
         macro_f1 = float((2 * hits / (true + predicted)).nanmean())
         by_class = zip(self._class_metrics, hits.tolist(), true.tolist(), strict=False)
-        return {**means, "macro_f1": macro_f1, **{name: right / total for name, right, total in by_class if total}}
+        accuracies = {name: right / total for name, right, total in by_class if total}
+        return {**means, "macro_f1": macro_f1, **accuracies}
 
     def samples(self, review: Review) -> dict[str, Sample]:
         if review.example is None:
@@ -106,24 +133,27 @@ class Classification(Task):
         samples: dict[str, Sample] = {"confusion": confusion_picture(confusion, self.classes)}
         samples["classes"] = self._class_table(confusion)
         if self.evaluation_attack:
-            images = as_input(review.example["image"][:_PICTURED_IMAGES])
-            labels = review.example["label"][:_PICTURED_IMAGES].long()
+            images, labels = images_and_labels(review.example, _ATTACK_SAMPLES)
             attacked = self.evaluation_attack.against_labels(self.model, images, labels)
-            change = attacked - images
-            change = 0.5 + change / (2 * change.abs().max().clamp(min=1e-12))
-            samples["attack"] = image_grid(torch.cat([images, attacked, change]), len(images))
+            delta = attacked - images
+            delta = 0.5 + delta / (2 * delta.abs().max().clamp(min=1e-12))  # Stretched around grey, to be visible.
+            samples["attack"] = image_grid(torch.cat([images, attacked, delta]), len(images))
         return samples
 
     def flops(self) -> float:
-        return 3 * counted_flops(self.model, as_input(self.class_weights.new_zeros(1, *self.schema.shape)))
+        image = as_input(self.class_weights.new_zeros(1, *self.schema.shape))
+        with evaluation_mode(self.model), torch.no_grad(), FlopCounterMode(display=False) as counter:
+            self.model(image)
+        return 3 * float(counter.get_total_flops())  # The backward pass costs two forward passes.
 
     def ranked_classes(self, pixels: Tensor) -> list[list[tuple[str, float]]]:
-        """For each of these stored images, the classes with their probabilities, the likeliest first."""
+        """Lists the classes of each image (batch, height, width, channels) with their probabilities, highest first."""
         rows = self.model(as_input(pixels)).double().softmax(1).tolist()
         return [sorted(zip(self.classes, row, strict=True), key=lambda pair: -pair[1]) for row in rows]
 
     def _class_table(self, confusion: Tensor) -> str:
-        writer = csv.writer(table := io.StringIO(), delimiter="\t", lineterminator="\n")
+        table = io.StringIO()
+        writer = csv.writer(table, delimiter="\t", lineterminator="\n")
         writer.writerow(["class", "examples", "accuracy"])
         for name, hits, count in zip(self.classes, confusion.diag().tolist(), confusion.sum(1).tolist(), strict=True):
             writer.writerow([name, count, f"{hits / count:.4f}" if count else ""])
@@ -135,15 +165,17 @@ def correct(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def _class_weights(settings: ClassifierSettings, schema: ImageSchema) -> Tensor:
-    """Scaled so that a training example weighs 1 on average, and the learning rate keeps its meaning."""
+    """Returns weights (classes,) that average 1 over the training set, so that the learning rate keeps its meaning."""
     counts = torch.tensor(schema.class_counts, dtype=torch.float64)
     if settings.class_weights == "balanced":
         weights = 1 / counts.clamp(min=1)
     else:
         given = settings.class_weights or {}
-        for name in given.keys() - schema.classes:
-            raise SettingError(f"class_weights.{name}", f"is not a class. {suggestion(name, schema.classes)}")
+        for name in given:
+            if name not in schema.classes:
+                raise SettingError(f"class_weights.{name}", f"is not a class. {suggestion(name, schema.classes)}")
         weights = torch.tensor([given.get(name, 1.0) for name in schema.classes], dtype=torch.float64)
-    if not (total := (weights * counts).sum()):
+    total = (weights * counts).sum()
+    if total == 0:
         raise SettingError("class_weights", "are all 0, so nothing would be learnt. Raise one.")
     return (weights * counts.sum() / total).float()

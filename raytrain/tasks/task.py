@@ -13,22 +13,26 @@ from raytrain.data.batches.rows import ShuffledRows, row_lanes
 from raytrain.data.prepared.split import Split
 
 Mode = Literal["min", "max"]
+"""Whether lower or higher values of a metric are better."""
 Sample = str | Image | Tensor
-"""A text, a picture, or images ([count,] channels, height, width) from 0 to 1."""
+"""A text, a PIL image, or a tensor of images ([count,] channels, height, width) from 0 to 1."""
 
 
 @dataclass(frozen=True)
 class Slice:
-    """Some rows of the global batch, on the device."""
+    """A micro-batch: some rows of the global batch, already on the device.
+
+    Index it as `rows["image"]` or `rows[0]`, or unpack it as `images, labels = rows`.
+    """
 
     columns: Any
-    """Tensors by name, or whatever a Dataset's samples are collated into. Indexing and unpacking reach into it."""
+    """Tensors by name, or whatever a Dataset's samples are collated into."""
     carry: Any = None
-    """What the loss returned for these rows last time. None at the start of an epoch."""
+    """The `Loss.carry` that these rows returned in the previous batch. It is None at the start of an epoch."""
     epoch: float = 0.0
-    """Epochs done, with the fraction."""
+    """The epochs done so far, with the fraction."""
     step: int = 0
-    """Steps done."""
+    """The steps done so far."""
 
     def __getitem__(self, key: str | int) -> Tensor:
         column: Tensor = self.columns[key]
@@ -40,99 +44,124 @@ class Slice:
 
 @dataclass(frozen=True)
 class Loss:
-    """A slice's loss as a sum. The engine divides by the count of the whole batch."""
+    """A slice's loss, as a sum and a count.
+
+    The engine adds up both over the global batch and then divides, so slices of unequal size are weighted correctly.
+    If you have a mean, use `Loss.mean`.
+    """
 
     total: Tensor
+    """The loss summed over the slice."""
     count: int | Tensor
+    """How many rows, tokens or other units the sum covers."""
     terms: Mapping[str, Tensor | float] = field(default_factory=dict)
-    """More sums to report. Scalars are divided by the same count."""
+    """More sums. Scalars are divided by the same count and reported; other tensors are added up for `summarize`."""
     carry: Any = None
-    """Tensors for the same rows of the next batch, in any dicts, lists and tuples. Rows are the first dimension."""
+    """State for the same rows of the next batch, such as an RNN's: tensors (rows, ...) in dicts, lists and tuples."""
     gather: Mapping[str, Tensor] = field(default_factory=dict)
-    """Rows that an evaluation joins over the whole split, in order, for a metric that is not a sum."""
+    """Tensors (rows, ...) that an evaluation concatenates over the split, in order, for a metric that is not a sum."""
 
     @classmethod
     def mean(cls, loss: Tensor, count: int | Tensor, **terms: Tensor | float) -> "Loss":
-        """From means over `count` rows, as torch's losses give them."""
+        """Builds a Loss from means over `count` rows, which is what torch's losses return by default."""
         return cls(loss * count, count, {name: term * count for name, term in terms.items()})
 
 
 @dataclass(frozen=True)
 class Phase:
-    """One kind of update. Each repeat takes the next batch; the phases of a step share those batches."""
+    """One kind of update within a step, with its own parameters and optimizer, such as a GAN's discriminator."""
 
     name: str
+    """Names its metrics, and its settings under `optimizer.phases`."""
     module: nn.Module
     """The part of the model whose parameters it updates."""
     loss: Callable[[Slice], Loss]
     repeats: int = 1
+    """Its updates in each step. Each repeat takes the next batch, and the phases of a step share those batches."""
 
 
 @dataclass(frozen=True)
 class Review:
-    """A finished evaluation."""
+    """The results of a finished evaluation, which `Task.samples` and `Task.after_evaluation` receive."""
 
     totals: Mapping[str, Tensor]
-    """Each term summed over the split, and all that was gathered. Empty if the run has no such split."""
+    """Each term summed over the split, and all that was gathered. It is empty if the run has no such split."""
     example: Slice | None
-    """The split's first slice."""
+    """The split's first slice, if the run has that split."""
     metrics: Mapping[str, float] = field(default_factory=dict)
+    """What `Task.summarize` returned."""
     split: str = "valid"
     step: int = 0
 
 
 class Task(ABC):
-    """All that training depends on must be in the model's parameters and buffers, or in the carry."""
+    """Says how a model is trained and evaluated. Subclass it and write `loss`; the other methods are optional.
+
+    A task never deals with ranks, precision or checkpoints. Its own attributes are not saved, so keep all state that
+    training depends on in the model's parameters and buffers, or in the carry. Draw random numbers from the global
+    generators of torch, NumPy or Python, which the engine seeds for each slice.
+    """
 
     unit = "examples"
-    """What a loss counts."""
+    """What `Loss.count` counts. Throughput is reported in this unit."""
     metrics: Mapping[str, Mode] = {"loss": "min"}
-    """What may decide the best checkpoint, and which way is better. The first is the default."""
+    """The metrics that may choose the best checkpoint, and which way is better. The first is the default."""
     inputs: Sequence[str | int] | None = None
-    """The columns that `predict` needs. Unset: the first."""
+    """The columns that `predict` needs. By default it gets only the first."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
 
     @abstractmethod
-    def loss(self, rows: Slice) -> Loss: ...
+    def loss(self, rows: Slice) -> Loss:
+        """Runs the forward pass on one slice and returns its loss. The engine runs the backward pass."""
 
     def phases(self) -> list[Phase]:
+        """Lists the updates of a step, in order. By default there is one, of the whole model by `loss`."""
         return [Phase("main", self.model, self.loss)]
 
     def evaluate(self, rows: Slice) -> Loss:
-        """Called in evaluation mode, without gradients."""
+        """Scores one slice of an evaluation. It is called in evaluation mode and without gradients."""
         return self.loss(rows)
 
     def predict(self, rows: Slice) -> Tensor | Mapping[str, Tensor]:
-        """What an exported MLflow model answers. `rows` holds only the `inputs`."""
+        """Computes the outputs of an exported MLflow model. `rows` holds only the columns in `inputs`."""
         outputs: Tensor = self.model(*rows)
         return outputs
 
     def summarize(self, means: dict[str, float], totals: Mapping[str, Tensor]) -> dict[str, float]:
-        """The metrics to report, given the mean of the loss and of each scalar term, and the totals."""
+        """Returns the metrics to report, in training and after an evaluation.
+
+        `means` has the mean of the loss and of each scalar term. `totals` has the sums of the terms and, after an
+        evaluation, what was gathered.
+        """
         return means
 
     def scalars(self) -> Mapping[str, Tensor | float]:
-        """Figures that are not means over rows, such as a learnt temperature. They join each training record."""
+        """Returns values to log with the training metrics that are not means over rows, such as a temperature."""
         return {}
 
     def samples(self, review: Review) -> dict[str, Sample]:
-        """Texts and pictures to keep after an evaluation, by name."""
+        """Returns texts and images, by name, to keep in the run folder after an evaluation."""
         return {}
 
     def after_step(self, step: int) -> None:  # noqa: B027
-        """Called on every worker, without gradients, once `step` steps are done."""
+        """Runs on every worker, without gradients, once `step` steps are done. Update a target network here."""
 
     def after_evaluation(self, review: Review) -> None:  # noqa: B027
-        """Called on one worker. What it changes in the model after a scheduled validation reaches all, and is saved."""
+        """Runs on one worker after an evaluation.
+
+        What it changes in the model after a scheduled validation is sent to all workers, and is saved.
+        """
 
     def flops(self) -> float | None:
-        """The arithmetic of training on one unit. With it, a run on known GPUs reports its utilisation."""
+        """Returns the FLOPs of training on one `unit`. With them, a run on known GPUs reports its utilisation."""
         return None
 
     def batches(self, split: Split, batch_size: int, seed: int) -> Batches:
+        """Chooses the order of the training batches. By default the rows are shuffled anew in each epoch."""
         return ShuffledRows(split, batch_size, seed)
 
     def lanes(self, split: Split, sizes: LaneSizes) -> Lanes:
+        """Cuts a split for evaluation into lanes: runs of slices that one worker reads in order."""
         return row_lanes(split, sizes)

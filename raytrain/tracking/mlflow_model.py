@@ -11,12 +11,12 @@ import numpy as np
 from raytrain.engine.checkpoint.trained import Trained
 from raytrain.errors import RaytrainError
 from raytrain.exports import serving
-from raytrain.exports.answering import Field, answerer_for
+from raytrain.exports.predictors import Field, predictor_for
 from raytrain.tracking.address import TrackingAddress
 from raytrain.tracking.mlflow_run import connect, quiet_mlflow
 from raytrain.user_code.tracebacks import own_faults_explained
 
-_NEEDED = (
+_REQUIREMENTS = (
     "mlflow",
     "torch",
     "numpy",
@@ -35,21 +35,22 @@ _COLUMN_TYPES = {"float64": "double", "int64": "long", "bool": "boolean"}
 
 
 def write_mlflow_model(trained: Trained, folder: Path) -> None:
-    """raytrain's own source goes with it, so that the model answers as this release does."""
+    """Writes a pyfunc model. raytrain's own source goes with it, so that it predicts as this release does."""
     mlflow = quiet_mlflow()
     with own_faults_explained("The task's predict, tried on a row of zeros,"):
-        answerer = answerer_for(trained)
-    options = [
+        predictor = predictor_for(trained)
+    params = [
         mlflow.types.ParamSpec(name, "double" if isinstance(value, float) else "long", value)
-        for name, value in answerer.options.items()
+        for name, value in predictor.params.items()
     ]
     with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch, warnings.catch_warnings(action="ignore"):
         signature = mlflow.models.ModelSignature(
-            _schema(mlflow.types, answerer.inputs, answerer.takes_columns),
-            _schema(mlflow.types, answerer.outputs, answerer.gives_columns),
-            mlflow.types.ParamSchema(options) if options else None,
+            _schema(mlflow.types, predictor.inputs, predictor.tabular_inputs),
+            _schema(mlflow.types, predictor.outputs, predictor.tabular_outputs),
+            mlflow.types.ParamSchema(params) if params else None,
         )
-        serving.write_served_files(trained, files := Path(scratch, "model"))
+        files = Path(scratch, "model")
+        serving.write_served_files(trained, files)
         mlflow.pyfunc.save_model(
             folder,
             loader_module=serving.__name__,
@@ -65,14 +66,15 @@ def register(address: TrackingAddress, run_id: str, folder: Path, name: str, ste
     """Uploads the model to its run, and returns the address of the new version."""
     try:
         client = connect(address)
-        client.log_artifacts(run_id, str(folder), place := f"models/step-{step:08d}")
-        registry = quiet_mlflow().MlflowClient(address.uri)  # MLflow's own settings say where, or else it is there.
+        path = f"models/step-{step:08d}"
+        client.log_artifacts(run_id, str(folder), path)
+        registry = quiet_mlflow().MlflowClient(address.uri)  # MLFLOW_REGISTRY_URI may name another server.
         try:
             registry.create_registered_model(name)
         except Exception as error:
             if getattr(error, "error_code", None) != "RESOURCE_ALREADY_EXISTS":
                 raise
-        version = registry.create_model_version(name, f"{client.get_run(run_id).info.artifact_uri}/{place}", run_id)
+        version = registry.create_model_version(name, f"{client.get_run(run_id).info.artifact_uri}/{path}", run_id)
     except Exception as error:  # Whatever MLflow, its database or its artifact store raises.
         reason = " ".join(str(error).split())[:300].rstrip(".")
         raise RaytrainError(
@@ -82,21 +84,26 @@ def register(address: TrackingAddress, run_id: str, folder: Path, name: str, ste
     return f"models:/{name}/{version.version}"
 
 
-def _schema(types: Any, fields: list[Field], as_columns: bool) -> Any:
-    if not as_columns:
-        return types.Schema([types.TensorSpec(np.dtype(each.dtype), (-1, *each.shape), each.name) for each in fields])
+def _schema(types: Any, fields: list[Field], tabular: bool) -> Any:
+    if not tabular:
+        return types.Schema(
+            [types.TensorSpec(np.dtype(field.dtype), (-1, *field.shape), field.name) for field in fields]
+        )
     columns = []
-    for each in fields:
-        kind = types.DataType[_COLUMN_TYPES.get(each.dtype, each.dtype)]
-        for _ in each.shape:
+    for field in fields:
+        kind = types.DataType[_COLUMN_TYPES.get(field.dtype, field.dtype)]
+        for _ in field.shape:
             kind = types.schema.Array(kind)
-        columns.append(types.ColSpec(kind, each.name))
+        columns.append(types.ColSpec(kind, field.name))
     return types.Schema(columns)
 
 
 def _requirements(trained: Trained) -> list[str]:
-    """Ours, and the installed packages that the user's code imports."""
+    """Pins the packages that raytrain needs, and the installed ones that the user's code imports."""
     packages = importlib.metadata.packages_distributions()
-    theirs = [name for module in trained.code.imported_names for name in packages.get(module, []) if name != "raytrain"]
-    names = dict.fromkeys([*_NEEDED, *["transformers"] * (trained.config.model.kind == "huggingface"), *theirs])
-    return [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in names]
+    names = list(_REQUIREMENTS)
+    if trained.config.model.kind == "huggingface":
+        names.append("transformers")
+    for module in trained.code.imported_names:
+        names += [name for name in packages.get(module, []) if name != "raytrain"]
+    return [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in dict.fromkeys(names)]

@@ -1,1 +1,1 @@
-"""Starting a new run from weights that exist. The driver does this once, and workers get only the result."""
+"""Starts a new run from existing weights. The driver does this once, and workers get only the result."""

@@ -25,62 +25,78 @@ from raytrain.runs.folder import RunFolder
 from raytrain.storage.location import Location
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-_USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "weights")
-_WRAPPERS = ("module.", "_orig_mod.")
+_STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "net", "weights")
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 
 @dataclass(frozen=True)
 class Weights:
-    name: str
+    """The tensors of one source. Those of a run also have a step, and the schema of the run's data."""
+
+    origin: str
+    """The file or the run folder."""
     tensors: Tensors
+    step: int | None = None
     schema: Schema | None = None
+
+    @classmethod
+    def of_checkpoint(cls, run: RunFolder, checkpoint: Checkpoint, averaged: bool) -> "Weights":
+        files = checkpoint.files
+        return cls(str(run), stored_weights(files, averaged), checkpoint.name.step, parse_schema(files[SCHEMA_FILE]))
+
+    @property
+    def name(self) -> str:
+        """How messages refer to the source."""
+        return self.origin if self.step is None else f"{self.origin} at step {self.step}"
 
 
 def read_weights(source: SourceSettings, warn: Callable[[str], None]) -> Weights:
+    """Reads a file of tensors, a folder with a model.safetensors, a run, or one of a run's checkpoints."""
     location = Location.of(supplied(source.source, "init", "source"))
     name = location.name.partition("?")[0].lower()
-    if not name.endswith((".safetensors", ".npz", *_TORCH_SUFFIXES)):
-        if (file := location / MODEL_FILE).info() and not CheckpointName.parse(location.name):
-            return Weights(str(file), _parse(file, MODEL_FILE))
-        run, checkpoint = open_checkpoint(source, "best", (MODEL_FILE, AVERAGE_FILE, SCHEMA_FILE).__contains__, warn)
-        if source.weights == "averaged" and AVERAGE_FILE not in checkpoint.files:
-            problem = f"{run} has no average at step {checkpoint.name.step}"
-            raise SettingError("weights", f"cannot be averaged: {problem}. Use raw, or a later init.checkpoint.")
-        tensors = stored_weights(checkpoint.files, source.weights == "averaged")
-        return Weights(f"{run} at step {checkpoint.name.step}", tensors, parse_schema(checkpoint.files[SCHEMA_FILE]))
-    return Weights(str(location), _parse(location, name))
+    if name.endswith((".safetensors", ".npz", *_TORCH_SUFFIXES)):
+        return _read_file(location, name)
+    if (location / MODEL_FILE).info() and not CheckpointName.parse(location.name):
+        return _read_file(location / MODEL_FILE, MODEL_FILE)
+    run, checkpoint = open_checkpoint(source, "best", (MODEL_FILE, AVERAGE_FILE, SCHEMA_FILE).__contains__, warn)
+    averaged = source.weights == "averaged"
+    if averaged and AVERAGE_FILE not in checkpoint.files:
+        problem = f"{run} has no average at step {checkpoint.name.step}"
+        raise SettingError("weights", f"cannot be averaged: {problem}. Use raw, or a later init.checkpoint.")
+    return Weights.of_checkpoint(run, checkpoint, averaged)
 
 
 def open_checkpoint(
-    source: SourceSettings, usual: str, wanted: Callable[[str], bool], warn: Callable[[str], None]
+    source: SourceSettings, default: str, wanted: Callable[[str], bool], warn: Callable[[str], None]
 ) -> tuple[RunFolder, Checkpoint]:
-    """The source is a run, or one of its checkpoint folders."""
+    """Loads the `wanted` files of a source that is a run, or one of its checkpoint folders."""
     location = Location.of(supplied(source.source, "init", "source"))
-    named = CheckpointName.parse(location.name)
-    run = RunFolder(location.parent.parent if named else location)
-    if (run.location.is_local and (run.location.info() or {}).get("type") == "file") or run.record() is None:
+    name = CheckpointName.parse(location.name)
+    run = RunFolder(location.parent.parent if name else location)
+    is_file = run.location.is_local and (run.location.info() or {}).get("type") == "file"
+    if is_file or run.record() is None:
         raise SettingError(
             "source", f"is {location}, which is neither a run nor a .safetensors, .pt or .npz file. Correct it."
         )
     try:
-        which = usual if source.checkpoint is None else source.checkpoint
-        return run, run.checkpoints.load(named, wanted) if named else run.checkpoints.choose(which, warn, wanted)
+        if name:
+            return run, run.checkpoints.load(name, wanted)
+        which = default if source.checkpoint is None else source.checkpoint
+        return run, run.checkpoints.choose(which, warn, wanted)
     except InputError as error:
         raise SettingError(
             "source", f"cannot be used. {str(error).replace('--checkpoint', 'init.checkpoint')}"
         ) from None
 
 
-def _parse(location: Location, name: str) -> Tensors:
-    if (content := location.read()) is None:
+def _read_file(location: Location, name: str) -> Weights:
+    content = location.read()
+    if content is None:
         raise SettingError("source", f"is {location}, which does not exist. Correct the path.")
     try:
-        if name.endswith(".safetensors"):
-            return _unwrapped(safetensors.torch.load(content))
-        if name.endswith(".npz"):
-            return _arrays(np.lib.npyio.NpzFile(io.BytesIO(content)), location)
-        with warnings.catch_warnings(action="ignore"):
-            return _unwrapped(_state_dict(torch.load(io.BytesIO(content), "cpu", weights_only=True), location))
+        return Weights(str(location), _parse(content, name, location))
+    except SettingError:
+        raise
     except pickle.UnpicklingError:
         problem = "holds more than tensors, and opening it could run code. Save only model.state_dict()"
     except (
@@ -93,37 +109,45 @@ def _parse(location: Location, name: str) -> Tensors:
         zipfile.BadZipFile,
         ValueError,
     ) as error:
-        if isinstance(error, SettingError):
-            raise
         reason = str(error).strip().partition(". ")[0][:200] or "it is cut short"
         problem = f"cannot be read: {reason}. Download or save it again"
     raise SettingError("source", f"is {location}, which {problem}.")
 
 
-def _arrays(archive: np.lib.npyio.NpzFile, location: Location) -> Tensors:
-    checked = {key: read_array(archive, key, str(location)) for key in archive}
-    # A scalar, such as a norm's count of batches, comes back as a row.
-    return {key: torch.from_numpy(archive[key] if each.size == 1 else each) for key, each in checked.items()}
+def _parse(content: bytes, name: str, location: Location) -> Tensors:
+    if name.endswith(".safetensors"):
+        return _strip_wrappers(safetensors.torch.load(content))
+    if name.endswith(".npz"):
+        archive = np.lib.npyio.NpzFile(io.BytesIO(content))
+        arrays = {key: read_array(archive, key, str(location)) for key in archive}
+        # `read_array` turns a scalar, such as a norm's count of batches, into a row.
+        return {key: torch.from_numpy(archive[key] if array.size == 1 else array) for key, array in arrays.items()}
+    with warnings.catch_warnings(action="ignore"):
+        return _strip_wrappers(_find_state_dict(torch.load(io.BytesIO(content), "cpu", weights_only=True), location))
 
 
-def _state_dict(saved: Any, location: Location) -> Tensors:
-    def is_weights(value: Any) -> bool:
-        return isinstance(value, Mapping) and bool(value) and all(isinstance(each, Tensor) for each in value.values())
+def _find_state_dict(saved: Any, location: Location) -> Tensors:
+    """Finds the weights in what a script gave to `torch.save`. Several state dicts are joined under their keys."""
 
-    if is_weights(saved):
+    def is_state_dict(value: Any) -> bool:
+        return isinstance(value, Mapping) and bool(value) and all(isinstance(item, Tensor) for item in value.values())
+
+    if is_state_dict(saved):
         return {str(key): value for key, value in saved.items()}
-    inner = {key: value for key, value in saved.items() if is_weights(value)} if isinstance(saved, Mapping) else {}
-    if not inner:
+    parts = {key: value for key, value in saved.items() if is_state_dict(value)} if isinstance(saved, Mapping) else {}
+    if not parts:
         raise SettingError("source", f"is {location}, which holds no named tensors. Save model.state_dict().")
-    if chosen := next((key for key in _USUAL_KEYS if key in inner), None) or (len(inner) == 1 and next(iter(inner))):
-        return dict(inner[chosen])
-    return {f"{part}.{key}": value for part, tensors in inner.items() for key, value in tensors.items()}
+    for key in _STATE_DICT_KEYS:
+        if key in parts:
+            return dict(parts[key])
+    if len(parts) == 1:
+        return dict(*parts.values())
+    return {f"{part}.{key}": value for part, tensors in parts.items() for key, value in tensors.items()}
 
 
-def _unwrapped(tensors: Tensors) -> Tensors:
-    """Without the prefixes that DDP and torch.compile add."""
-    while prefix := next(
-        (each for each in _WRAPPERS if tensors and all(name.startswith(each) for name in tensors)), None
-    ):
-        tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+def _strip_wrappers(tensors: Tensors) -> Tensors:
+    """Removes the prefixes that DDP and torch.compile put before every name."""
+    for prefix in _WRAPPER_PREFIXES:
+        if tensors and all(name.startswith(prefix) for name in tensors):
+            return _strip_wrappers({name.removeprefix(prefix): tensor for name, tensor in tensors.items()})
     return tensors

@@ -1,4 +1,4 @@
-"""The files that a new run starts from, as the `init` section asks."""
+"""Builds the files that a new run starts from, as the `init` section asks."""
 
 from collections.abc import Callable
 
@@ -8,59 +8,64 @@ from torch import nn
 from raytrain.config.section import SettingError
 from raytrain.config.settings import Config
 from raytrain.data.prepared.dataset import Dataset
-from raytrain.data.prepared.schema import SCHEMA_FILE, parse_schema
 from raytrain.engine.building import explained
 from raytrain.engine.checkpoint.state import CARRY_FILE
-from raytrain.engine.checkpoint.weights import MODEL_FILE, Tensors, aliases, stored_weights
+from raytrain.engine.checkpoint.weights import MODEL_FILE, Tensors, aliases
 from raytrain.engine.distributed.group import host_copy
 from raytrain.engine.progress import CONFIG_FILE, STATE_FILE, Progress
-from raytrain.warm_start.matching import listed, matched
+from raytrain.warm_start.matching import match_tensors, names_text
 from raytrain.warm_start.sources import Weights, open_checkpoint, read_weights
-from raytrain.warm_start.vectors import embedded
-
-Note = Callable[[str], None]
+from raytrain.warm_start.vectors import load_embedding
 
 
-def initial_files(config: Config, model: nn.Module, dataset: Dataset, note: Note) -> dict[str, bytes]:
-    """Some of the weights, or for a fork a whole checkpoint."""
-    if origin := getattr(model, "origin", None) if config.model.kind == "huggingface" else None:
-        note(origin)
+def initial_files(config: Config, model: nn.Module, dataset: Dataset, note: Callable[[str], None]) -> dict[str, bytes]:
+    """Returns a file with the weights that the sources supply, or for a fork the files of a whole checkpoint."""
+    if config.model.kind == "huggingface" and (report := getattr(model, "load_report", None)):
+        note(report)
     with explained(config, "init."):
         if config.init.fork:
-            return _forked(config, model, dataset, note)
-        tied, chosen = aliases(model), Tensors()
+            return _fork(config, model, dataset, note)
+        tied = aliases(model)
+        chosen = Tensors()
         for source in config.init.sources():
-            loaded = matched(source, read_weights(source, note), model, dataset.schema, note)
+            loaded = match_tensors(source, read_weights(source, note), model, dataset.schema, note)
             chosen |= {alias: tensor for name, tensor in loaded.items() for alias in tied[name]}
         if chosen and (new := tied.keys() - chosen.keys()):
-            note(f"Left new: {listed(new, tied)}.")
+            note(f"Left new: {names_text(new, tied)}.")
         if config.init.vectors:
-            model.load_state_dict(chosen, strict=False)
-            vectors = embedded(config.init.vectors, config.init.encoding, model, dataset, note)
-            chosen |= {alias: tensor for name, tensor in vectors.items() for alias in tied[name]}
+            model.load_state_dict(chosen, strict=False)  # Words without a vector keep their loaded rows.
+            name, weight = load_embedding(config.init.vectors, config.init.encoding, model, dataset, note)
+            chosen |= dict.fromkeys(tied[name], weight)
     return {MODEL_FILE: safetensors.torch.save(host_copy(chosen))} if chosen else {}
 
 
-def _forked(config: Config, model: nn.Module, dataset: Dataset, note: Note) -> dict[str, bytes]:
+def _fork(config: Config, model: nn.Module, dataset: Dataset, note: Callable[[str], None]) -> dict[str, bytes]:
+    """Copies another run's checkpoint, less what holds only for that run, its data or its batch size."""
     (source,) = config.init.sources()
     run, checkpoint = open_checkpoint(source, "latest", lambda _: True, note)
-    files, name = dict(checkpoint.files), f"{run} at step {checkpoint.name.step}"
-    weights = Weights(name, stored_weights(files, averaged=False), parse_schema(files[SCHEMA_FILE]))
+    weights = Weights.of_checkpoint(run, checkpoint, averaged=False)
     if different := weights.tensors.keys() ^ model.state_dict().keys():
         raise SettingError(
             "fork",
-            f"needs the model of {run}, and this one differs in {listed(different)}. Remove it, to load what fits.",
+            f"needs the model of {run}, and this one differs in {names_text(different)}. Remove it, to load what fits.",
         )
-    matched(source, weights, model, dataset.schema, lambda _: None)
-    progress, record = Progress.model_validate_json(files[STATE_FILE]), run.record()
+    match_tensors(source, weights, model, dataset.schema, lambda _: None)  # Only for its checks.
+
+    files = dict(checkpoint.files)
+    progress = Progress.model_validate_json(files[STATE_FILE])
     progress.retire_best()
     progress.earlier_bests = []  # They are the other run's.
-    progress.metrics, progress.evaluation = {}, "owed" if config.eval.at_start else "none"
+    progress.metrics = {}
+    progress.evaluation = "owed" if config.eval.at_start else "none"
+    record = run.record()
     is_same_data = record is not None and record.fingerprint == dataset.fingerprint
+    message = f"Forked {weights.name}, with its optimizer state."
     if not is_same_data:
-        progress.epoch = progress.batch = 0
+        progress.epoch = 0
+        progress.batch = 0
         progress.averages = {phase: {**state, "scores": []} for phase, state in progress.averages.items()}
+        message += " The data is new, so epochs count from 0."
     if not is_same_data or checkpoint.json(CONFIG_FILE)["train"]["batch_size"] != config.train.batch_size:
         files[CARRY_FILE] = safetensors.torch.save({})
-    note(f"Forked {name}, with its optimizer state.{' The data is new, so epochs count from 0.' * (not is_same_data)}")
+    note(message)
     return {**files, STATE_FILE: progress.to_bytes()}

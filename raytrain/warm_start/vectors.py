@@ -1,4 +1,4 @@
-"""An embedding from GloVe's or word2vec's text format: a word and its numbers on each line."""
+"""Fills an embedding from GloVe's or word2vec's text format: a word and its numbers on each line."""
 
 import contextlib
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from raytrain.config.section import SettingError
 from raytrain.data.files.decoding import lines_of, read_text
@@ -17,32 +17,30 @@ from raytrain.data.files.sources import Source, find_sources
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.shards import Array
 from raytrain.data.text.tokenizers.base import Tokenizer
-from raytrain.engine.checkpoint.weights import Tensors
 from raytrain.errors import InputError
 
-_TOKENS_COUNTED = 1 << 22
+_COVERAGE_TOKENS = 1 << 22
 
 
-def embedded(name: str, encoding: str, model: nn.Module, dataset: Dataset, note: Callable[[str], None]) -> Tensors:
-    """A word without a vector of its own takes that of its lower case, or else keeps its first weights."""
+def load_embedding(
+    path: str, encoding: str, model: nn.Module, dataset: Dataset, note: Callable[[str], None]
+) -> tuple[str, Tensor]:
+    """Returns the name of the model's embedding matrix (vocabulary, width), and a copy with the file's vectors in it.
+
+    A word without a vector of its own takes that of its lower case, or else keeps its initial weights.
+    """
     assert isinstance(dataset.schema, Tokenizer)
     words = dataset.schema.vocabulary
-    tables = [
-        item
-        for item in model.named_modules()
-        if isinstance(item[1], nn.Embedding) and item[1].num_embeddings == len(words)
-    ]
-    if not tables:
-        raise SettingError("vectors", "need a model with an nn.Embedding of the vocabulary's size. Remove them.")
-    (layer, table), files = tables[0], find_sources({"vectors": [name]})["vectors"]
+    layer, table = _find_embedding(model, len(words))
+    files = find_sources({"vectors": [path]})["vectors"]
     if len(files) > 1:
-        raise SettingError("vectors", f"must be one file, and {name} holds {len(files)}. Name one.")
+        raise SettingError("vectors", f"must be one file, and {path} holds {len(files)}. Name one.")
     vectors = _read(files[0], encoding, {*words, *map(str.lower, words)}, table.embedding_dim, note)
-    found = {
-        index: vectors[key]
-        for index, word in enumerate(words)
-        if (key := word if word in vectors else word.lower()) in vectors
-    }
+    found = {}
+    for index, word in enumerate(words):
+        key = word if word in vectors else word.lower()
+        if key in vectors:
+            found[index] = vectors[key]
     if not found:
         raise SettingError(
             "vectors", f"are from {files[0]}, which has none of the vocabulary. They suit data.tokenizer=word."
@@ -50,20 +48,29 @@ def embedded(name: str, encoding: str, model: nn.Module, dataset: Dataset, note:
     weight = table.weight.detach().clone()
     weight[list(found)] = torch.from_numpy(np.stack(list(found.values()))).to(weight.dtype)
     train = dataset.splits["train"]
-    tokens = train.stretches(np.array([0]), min(len(train), _TOKENS_COUNTED))["tokens"]
+    tokens = train.stretches(np.array([0]), min(len(train), _COVERAGE_TOKENS))["tokens"]
     note(
         f"{files[0]} has vectors for {len(found):,} of {len(words):,} words ({len(found) / len(words):.1%}), "
         f"which are {np.isin(tokens, list(found)).mean():.1%} of the training text."
     )
-    return {f"{layer}.weight": weight}
+    return f"{layer}.weight", weight
+
+
+def _find_embedding(model: nn.Module, size: int) -> tuple[str, nn.Embedding]:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding) and module.num_embeddings == size:
+            return name, module
+    raise SettingError("vectors", "need a model with an nn.Embedding of the vocabulary's size. Remove them.")
 
 
 def _read(file: Source, encoding: str, wanted: set[str], width: int, note: Callable[[str], None]) -> dict[str, Array]:
+    """Checks the form of every line, and returns the first vector of each `wanted` word."""
     vectors: dict[str, Array] = {}
     is_first = True
     for number, line in _lines(file, encoding, note):
         parts = list(filter(None, line.replace("\t", " ").split(" ")))
-        if not parts or (is_first and len(parts) == 2 and all(map(str.isdecimal, parts))):  # word2vec's header.
+        is_word2vec_header = is_first and len(parts) == 2 and all(map(str.isdecimal, parts))
+        if not parts or is_word2vec_header:
             continue
         if is_first and len(parts) - 1 != width:
             raise SettingError(
@@ -75,7 +82,8 @@ def _read(file: Source, encoding: str, wanted: set[str], width: int, note: Calla
         is_first = False
         # Some of GloVe's words have spaces in them, and a word may be a space. None ends in a fraction.
         word = unicodedata.normalize("NFC", " ".join(parts[:-width]))
-        if len(parts) < width + (line[0] != " ") or re.search(r" -?\d[.,]\d+$", word):
+        min_parts = width if line.startswith(" ") else width + 1
+        if len(parts) < min_parts or re.search(r" -?\d[.,]\d+$", word):
             raise _malformed(f"{file}:{number}", width)
         if word in wanted and word not in vectors:
             vectors[word] = _numbers(parts[-width:], f"{file}:{number}")
@@ -84,7 +92,8 @@ def _read(file: Source, encoding: str, wanted: set[str], width: int, note: Calla
 
 def _numbers(parts: list[str], where: str) -> Array:
     with contextlib.suppress(ValueError):
-        if np.isfinite(numbers := np.array([part.replace(",", ".") for part in parts], np.float32)).all():
+        numbers = np.array([part.replace(",", ".") for part in parts], np.float32)
+        if np.isfinite(numbers).all():
             return numbers
     raise _malformed(where, len(parts))
 
@@ -94,7 +103,7 @@ def _malformed(where: str, width: int) -> InputError:
 
 
 def _lines(file: Source, encoding: str, note: Callable[[str], None]) -> Iterator[tuple[int, str]]:
-    """Published files hold a few words that were cut in the middle of a character, so those do not stop the run."""
+    """Yields the numbered lines that can be decoded. Published files have a few words cut within a character."""
     file.download(note)
     unreadable = []
     with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:

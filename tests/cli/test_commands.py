@@ -110,10 +110,14 @@ def test_a_prompt_outside_the_vocabulary_is_explained():
 
 @pytest.mark.parametrize(("how", "exit_status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), ("stop", 0)])
 def test_a_signal_or_a_stop_saves_the_step_that_was_reached(how, exit_status):
-    with subprocess.Popen([*COMMAND, "train", "job.yaml", "train.steps=1000000"], stderr=-1, text=True) as process:
+    command = [*COMMAND, "train", "job.yaml", "train.steps=1000000"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             wait_for(Path("run/latest.json").exists, "the first checkpoint")
-            raytrain.stop("run") if how == "stop" else process.send_signal(how)
+            if how == "stop":
+                raytrain.stop("run")
+            else:
+                process.send_signal(how)
             _, errors = process.communicate(timeout=120)
         finally:
             process.kill()

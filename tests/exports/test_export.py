@@ -32,7 +32,7 @@ def test_the_best_weights_are_written_as_safetensors_or_npz(anywhere):
     )
     raytrain.export("run", "model.NPZ")
     with np.load("model.NPZ") as arrays:
-        np.testing.assert_equal(dict(arrays), {name: each.numpy() for name, each in expected.items()})
+        np.testing.assert_equal(dict(arrays), {name: tensor.numpy() for name, tensor in expected.items()})
 
 
 @pytest.mark.parametrize(
@@ -76,19 +76,24 @@ def test_transformers_gives_the_same_tokens_and_logits(settings):
     write_language_model()
     train(settings, "train.steps=5")
     raytrain.export("run", "out", format="huggingface")
-    reader, tokenizer = raytrain.load_language_model("run"), transformers.AutoTokenizer.from_pretrained("out")
-    text = "the cat sat\n\nthe owl" + " é" * (reader.tokenizer.name in ("word", "byte", "subword"))
-    assert tokenizer(text).input_ids == reader.encode(text)
-    assert tokenizer.eos_token_id == reader.tokenizer.end
-    assert reader.tokenizer.name == "word" or tokenizer.decode(reader.encode(text)) == text
+    language_model = raytrain.load_language_model("run")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("out")
+    text = "the cat sat\n\nthe owl"
+    if language_model.tokenizer.name in ("word", "byte", "subword"):
+        text += " é"
+    assert tokenizer(text).input_ids == language_model.encode(text)
+    assert tokenizer.eos_token_id == language_model.tokenizer.end
+    assert language_model.tokenizer.name == "word" or tokenizer.decode(language_model.encode(text)) == text
     model, report = transformers.AutoModelForCausalLM.from_pretrained("out", output_loading_info=True)
     assert not any(report.values())
-    ids = torch.tensor([reader.encode(text)[:6]])
-    torch.testing.assert_close(model(ids).logits, getattr(ours := reader.model(ids), "logits", ours))
+    ids = torch.tensor([language_model.encode(text)[:6]])
+    ours = language_model.model(ids)
+    torch.testing.assert_close(model(ids).logits, getattr(ours, "logits", ours))
 
 
 def png(pixels):
-    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG")
     return file.getvalue()
 
 
@@ -97,30 +102,22 @@ def test_a_registered_classifier_answers_through_mlflow_models_serve(mlflow_serv
     report = raytrain.export("run", "model", f"tracking.uri={mlflow_server}", register=workspace.name)
     assert report["registered"] == f"models:/{workspace.name}/1"
     assert not [path for path in Path("model").rglob("*") if path.suffix in (".pkl", ".pt", ".pth")]
-    images = [png(each.repeat(3, 0).repeat(3, 1)) for each in coloured(3, 9)[0]]
+    images = [png(pixels.repeat(3, 0).repeat(3, 1)) for pixels in coloured(3, 9)[0]]
     Path("first.png").write_bytes(images[0])
     (expected,) = raytrain.predict("run", "first.png")
-    shutil.rmtree("run"), shutil.rmtree("model")
-    command = [
-        BIN / "mlflow",
-        "models",
-        "serve",
-        "-m",
-        report["registered"],
-        "-p",
-        port := free_port(),
-        "--env-manager",
-        "local",
-    ]
+    shutil.rmtree("run")
+    shutil.rmtree("model")
+    port = free_port()
+    command = [BIN / "mlflow", "models", "serve", "-m", report["registered"], "-p", port, "--env-manager", "local"]
     with running(command, workspace / "serve.log", {"MLFLOW_TRACKING_URI": mlflow_server}):
         wait_for(lambda: answers(f"http://127.0.0.1:{port}/ping"), "the model")
-        body = json.dumps({"dataframe_records": [{"image": base64.b64encode(each).decode()} for each in images]})
+        body = json.dumps({"dataframe_records": [{"image": base64.b64encode(image).decode()} for image in images]})
         request = urllib.request.Request(
             f"http://127.0.0.1:{port}/invocations", body.encode(), {"Content-Type": "application/json"}
         )
         with urllib.request.urlopen(request) as reply:
             predictions = json.load(reply)["predictions"]
-    assert [each["class"] for each in predictions] == COLOURS
+    assert [prediction["class"] for prediction in predictions] == COLOURS
     assert json.loads(predictions[0]["probabilities"]) == pytest.approx(expected["probabilities"], abs=1e-5)
 
 
@@ -162,8 +159,12 @@ def test_a_model_is_registered_where_mlflows_settings_say(mlflow_server, workspa
     from mlflow import MlflowClient
 
     train("train.steps=1")
-    monkeypatch.setenv("MLFLOW_REGISTRY_URI", registry := f"sqlite:///{workspace}/registry.db")
-    raytrain.export("run", "model", f"tracking.uri={mlflow_server}", register=workspace.name)
+    registry = f"sqlite:///{workspace}/registry.db"
+    monkeypatch.setenv("MLFLOW_REGISTRY_URI", registry)
+    # Artifacts on this disk spare a request for each of the model's files.
+    MlflowClient(mlflow_server, mlflow_server).create_experiment(workspace.name, (workspace / "artifacts").as_uri())
+    tracking = {"tracking.uri": mlflow_server, "tracking.experiment": workspace.name}
+    raytrain.export("run", "model", tracking, register=workspace.name)
     for uri, count in ((registry, 1), (mlflow_server, 0)):
         assert len(MlflowClient(mlflow_server, uri).search_model_versions(f"name='{workspace.name}'")) == count
 
@@ -182,5 +183,5 @@ def test_narrow_sixteen_bit_images_are_predicted_and_served_with_the_contrast_of
             Image.fromarray(np.full((8, 8), level + number, np.uint16)).save(f"scans/{name}/{number}.png")
     train("model.kind=convnet", "data.train=scans", "data.valid_fraction=0", "optimizer.lr=0.01", config=IMAGES)
     files = ["scans/dim/0.png", "scans/lit/0.png"]
-    assert [each["class"] for each in raytrain.predict("run", *files)] == ["dim", "lit"]
+    assert [prediction["class"] for prediction in raytrain.predict("run", *files)] == ["dim", "lit"]
     assert served().predict({"image": [Path(file).read_bytes() for file in files]})["class"].tolist() == ["dim", "lit"]

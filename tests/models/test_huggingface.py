@@ -19,11 +19,11 @@ RESNET = {"model.kind": "huggingface", "model.name": "tiny-resnet"}
 
 def test_the_loss_at_step_zero_is_transformers_own():
     model = write_language_model()
-    ids = torch.tensor(
-        [0, *tokenizers.Tokenizer.from_file("tiny-gpt/tokenizer.json").encode(Path("valid.txt").read_text()).ids, 0]
-    )
+    tokenizer = tokenizers.Tokenizer.from_file("tiny-gpt/tokenizer.json")
+    ids = torch.tensor([0, *tokenizer.encode(Path("valid.txt").read_text()).ids, 0])
     windows = [ids[None, start : start + 7] for start in range(0, len(ids) - 1, 6)]
-    expected = sum(model(each, labels=each).loss.item() * (each.numel() - 1) for each in windows) / (len(ids) - 1)
+    total = sum(model(window, labels=window).loss.item() * (window.numel() - 1) for window in windows)
+    expected = total / (len(ids) - 1)
     assert train(GPT, "train.epochs=0").metrics["valid/loss"] == pytest.approx(expected, abs=1e-5)
 
 
@@ -38,7 +38,8 @@ def test_a_language_model_learns_keeps_its_bits_and_needs_only_the_run_folder():
 
 
 def test_an_image_model_has_its_own_normalisation_and_a_new_head_for_other_classes(capsys):
-    original, images = write_image_model(), torch.rand(2, 3, 8, 8)
+    original = write_image_model()
+    images = torch.rand(2, 3, 8, 8)
     train(RESNET, "train.steps=0", config=IMAGES)
     assert "Left new: network.classifier.1.bias, network.classifier.1.weight." in capsys.readouterr().err
     model = raytrain.load_model("run")
@@ -50,15 +51,13 @@ def test_an_image_model_has_its_own_normalisation_and_a_new_head_for_other_class
     )
 
 
-def test_an_image_model_keeps_its_bits_through_a_thaw_and_its_head_for_the_same_classes():
+def test_an_image_model_keeps_its_bits_through_unfreezing_and_its_head_for_the_same_classes():
     write_image_model(classes=5)
     frozen = {"optimizer.freeze": {"exclude": "network.classifier", "until_epoch": 1}}
     status = require_same_bits(RESNET, frozen, config=IMAGES, kill_after=5)
     raytrain.export("run", "tuned", format="huggingface", checkpoint="latest")
-    assert (
-        train(RESNET, "model.name=tuned", "train.steps=0", "run.dir=again", config=IMAGES).weights_sha256
-        == status.weights_sha256
-    )
+    again = train(RESNET, "model.name=tuned", "train.steps=0", "run.dir=again", config=IMAGES)
+    assert again.weights_sha256 == status.weights_sha256
 
 
 @pytest.mark.parametrize(
@@ -71,6 +70,7 @@ def test_an_image_model_keeps_its_bits_through_a_thaw_and_its_head_for_the_same_
     ],
 )
 def test_a_mistake_is_explained(overrides, message):
-    write_language_model(), write_image_model()
+    write_language_model()
+    write_image_model()
     with pytest.raises(raytrain.InputError, match=message):
         train(GPT, *overrides)

@@ -20,9 +20,10 @@ def test_cifar_models_have_their_usual_sizes(model, millions):
 
 
 @pytest.mark.parametrize("shape", [(28, 28, 1), (32, 32, 3), (5, 13, 3), (45, 30, 1)])
-def test_a_gan_draws_and_reads_images_of_any_shape(shape):
+def test_a_gan_generates_and_scores_images_of_any_shape(shape):
     settings = {"task": {"kind": "gan", "loss": "vae_gan"}, "model": {"width": 2, "latent": 3, "conditional": True}}
-    model, labels = image_task(settings, shape=shape).model, torch.tensor([2])
+    model = image_task(settings, shape=shape).model
+    labels = torch.tensor([2])
     images = model(torch.randn(1, 3), labels)
     assert images.movedim(1, 3).shape == (1, *shape)
     assert 0 <= images.min() <= images.max() <= 1

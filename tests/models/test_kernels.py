@@ -10,16 +10,18 @@ def test_a_large_product_has_the_values_and_two_derivatives_of_torchs(bias, monk
     monkeypatch.setattr(kernels, "_mkl_is_slow", torch.backends.mkldnn.is_available)
     monkeypatch.setattr(kernels, "_LARGE_PRODUCT", 1)
     torch.manual_seed(0)
-    layer, inputs, results = kernels.Linear(7, 13, bias), torch.randn(5, 3, 7, requires_grad=True), []
+    layer = kernels.Linear(7, 13, bias)
+    inputs = torch.randn(5, 3, 7, requires_grad=True)
+    results = []
     leaves = [inputs, *layer.parameters()]
     for function in (layer, lambda rows: F.linear(rows, layer.weight, layer.bias)):
         loss = function(inputs.transpose(0, 1)).tanh().square().sum()
         first = torch.autograd.grad(loss, leaves, retain_graph=True)
-        (slope,) = torch.autograd.grad(loss, inputs, create_graph=True)
-        results.append([loss, first, torch.autograd.grad(slope.square().sum(), leaves)])
+        (gradient,) = torch.autograd.grad(loss, inputs, create_graph=True)
+        results.append([loss, first, torch.autograd.grad(gradient.square().sum(), leaves)])
     torch.testing.assert_close(*results)
 
 
-def test_the_likeliest_token_is_the_first_of_equals():
+def test_argmax_gives_the_first_of_equals():
     logits = torch.tensor([[0.0, 0, 0], [1, 3, 3], [-1, -2, 0]], requires_grad=True)
-    assert kernels.likeliest(logits).tolist() == logits.argmax(1).tolist() == [0, 1, 2]
+    assert kernels.argmax(logits).tolist() == logits.argmax(1).tolist() == [0, 1, 2]

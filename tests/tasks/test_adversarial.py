@@ -47,7 +47,8 @@ def adversarial(**task):
 )
 def test_attacks_agree_with_foolbox_on_the_same_weights(ours, theirs):
     train(SMALL, "train.steps=8", config=IMAGES)
-    model, ours = raytrain.load_model("run", "latest"), {**ours, "random_start": False}
+    model = raytrain.load_model("run", "latest")
+    ours = {**ours, "random_start": False}
     pixels, labels = map(torch.tensor, coloured(18, 1))  # The validation split.
     images = pixels.movedim(3, 1) / 255
     _, expected, fooled = theirs(foolbox.PyTorchModel(model, (0, 1)), images, labels, epsilons=ours["epsilon"])
@@ -59,15 +60,18 @@ def test_attacks_agree_with_foolbox_on_the_same_weights(ours, theirs):
 
 @given(st.sampled_from(["fgsm", "pgd"]), st.sampled_from(["linf", "l2"]), st.floats(0, 1), st.integers(1, 2))
 def test_an_attack_stays_within_its_ball_and_the_range_of_pixels(kind, norm, epsilon, restarts):
-    rows, chosen = image_slice(), attack(kind=kind, norm=norm, epsilon=epsilon, restarts=restarts, random_start=True)
+    rows = image_slice()
+    chosen = attack(kind=kind, norm=norm, epsilon=epsilon, restarts=restarts, random_start=True)
     attacked = chosen.against_labels(image_task(SMALL).model, as_floats(rows), rows["label"])
     assert 0 <= attacked.min() <= attacked.max() <= 1
     assert (attacked - as_floats(rows)).flatten(1).norm(2 if norm == "l2" else torch.inf, 1).max() <= epsilon + 1e-5
 
 
 def test_fgsm_with_a_random_start_follows_wong_et_al():
-    model, rows = image_task(SMALL).model, image_slice()
-    images, labels = as_floats(rows), rows["label"]
+    model = image_task(SMALL).model
+    rows = image_slice()
+    images = as_floats(rows)
+    labels = rows["label"]
     torch.manual_seed(0)
     ours = attack(kind="fgsm", epsilon=0.3, random_start=True).against_labels(model, images, labels)
     torch.manual_seed(0)
@@ -82,7 +86,9 @@ def test_restarts_keep_what_fooled_the_model_and_find_more():
         mean = images.mean((1, 2, 3)) - 0.5
         return torch.stack([torch.zeros_like(mean), (mean > 0).float() + 0 * mean - 0.5], 1)
 
-    wrapped, images, labels = torch.nn.Module(), torch.full((400, 1, 2, 2), 0.5), torch.zeros(400, dtype=torch.int64)
+    wrapped = torch.nn.Module()
+    images = torch.full((400, 1, 2, 2), 0.5)
+    labels = torch.zeros(400, dtype=torch.int64)
     wrapped.forward = model
     torch.manual_seed(0)
     for restarts in (1, 3):
@@ -92,7 +98,8 @@ def test_restarts_keep_what_fooled_the_model_and_find_more():
 
 @pytest.mark.parametrize("method", ["against_labels", "against_prediction"])
 def test_an_attack_leaves_modes_statistics_and_gradients_alone(method):
-    model, rows = image_task("model.layers=8").model, image_slice()
+    model = image_task("model.layers=8").model
+    rows = image_slice()
     model.blocks[1].eval()
     model(as_floats(rows)).sum().backward()
 
@@ -101,9 +108,11 @@ def test_an_attack_leaves_modes_statistics_and_gradients_alone(method):
         return copy.deepcopy(model.state_dict() | gradients), [module.training for module in model.modules()]
 
     before = state()
-    getattr(attack(epsilon=0.1, steps=3), method)(
-        model, as_floats(rows), *[rows["label"]] * (method == "against_labels")
-    )
+    pgd = attack(epsilon=0.1, steps=3)
+    if method == "against_labels":
+        pgd.against_labels(model, as_floats(rows), rows["label"])
+    else:
+        pgd.against_prediction(model, as_floats(rows))
     torch.testing.assert_close(state(), before, atol=0, rtol=0)
 
 
@@ -119,20 +128,21 @@ def test_two_slices_a_worker_give_the_gradient_of_the_clean_and_attacked_loss_al
     finish_on(2, settings, "train.steps=1", config=IMAGES)
     model = raytrain.load_model("start")
     pixels, labels = map(torch.tensor, coloured(18, 1))
-    images, pgd = (
-        pixels.movedim(3, 1) / 255,
-        foolbox.attacks.LinfPGD(abs_stepsize=0.25 / 3, steps=3, random_start=False),
-    )
+    images = pixels.movedim(3, 1) / 255
+    pgd = foolbox.attacks.LinfPGD(abs_stepsize=0.25 / 3, steps=3, random_start=False)
     _, attacked, _ = pgd(foolbox.PyTorchModel(model, (0, 1)), images, labels, epsilons=0.1)
     model.zero_grad()
     (0.25 * F.cross_entropy(model(images), labels) + 0.75 * F.cross_entropy(model(attacked), labels)).backward()
-    torch.testing.assert_close(stored(), {name: each.data - each.grad for name, each in model.named_parameters()})
+    expected = {name: parameter.data - parameter.grad for name, parameter in model.named_parameters()}
+    torch.testing.assert_close(stored(), expected)
 
 
 def test_trades_adds_the_divergence_that_its_attack_raises():
-    task, rows = image_task(SMALL, adversarial(loss="trades", trades_beta=4)), image_slice()
+    task = image_task(SMALL, adversarial(loss="trades", trades_beta=4))
+    rows = image_slice()
     task.model.double().output.weight.data *= 30
-    model, images = task.model.float(), as_floats(rows)
+    model = task.model.float()
+    images = as_floats(rows)
 
     def divergence(other):
         clean = model(images).softmax(1)
@@ -143,8 +153,8 @@ def test_trades_adds_the_divergence_that_its_attack_raises():
     torch.manual_seed(0)
     attacked = (images + 0.001 * torch.randn_like(images)).clamp(0, 1)
     for _ in range(3):
-        (slope,) = torch.autograd.grad(divergence(attacked.requires_grad_()), attacked)
-        attacked = torch.clamp(attacked.detach() + 0.25 / 3 * slope.sign(), images - 0.1, images + 0.1).clamp(0, 1)
+        (gradient,) = torch.autograd.grad(divergence(attacked.requires_grad_()), attacked)
+        attacked = torch.clamp(attacked.detach() + 0.25 / 3 * gradient.sign(), images - 0.1, images + 0.1).clamp(0, 1)
     assert divergence(attacked) > 0.05
     expected = F.cross_entropy(model(images), rows["label"], reduction="sum") + 4 * divergence(attacked)
     assert loss.total.item() == pytest.approx(expected.item(), rel=2e-3)
@@ -197,7 +207,7 @@ def test_a_stored_step_size_that_cannot_reach_is_derived():
     assert Attack.of(load_config(reopened(stored)).eval.attack).step_size == pytest.approx(0.1)
 
 
-def test_the_attack_is_told_with_the_figure_and_follows_evals_overrides(capsys):
+def test_the_attack_is_reported_with_its_score_and_follows_evals_overrides(capsys):
     train(SMALL, adversarial(), "eval.attack={steps: 4, step_size: 0.05}", config=IMAGES)
     assert "The attack on valid: pgd, linf, epsilon 0.1, steps 4 of 0.05, restarts 1" in capsys.readouterr().err
     scores = raytrain.eval("run", "task.attack={norm: l2, epsilon: 4}")

@@ -4,7 +4,7 @@ import torch
 from PIL import Image, ImageEnhance
 from torch.nn import functional as F
 
-from raytrain.tasks.images import color_jitter, mixup, resized_crop
+from raytrain.tasks.transforms import color_jitter, mixup, resized_crop
 from tests.support.images import IMAGES, as_floats, image_slice, image_task
 from tests.support.ranks import require_same_bits
 
@@ -13,8 +13,11 @@ def test_a_resized_crop_is_a_box_within_the_image_of_the_asked_area_and_shape():
     ramp = (torch.arange(64) + 0.5) / 64
     torch.manual_seed(0)
     crops = resized_crop(torch.stack(torch.meshgrid(ramp, ramp, indexing="xy")).expand(500, 2, 64, 64), 0.3)
-    width, height = 2 * (crops[:, 0, 0, 48] - crops[:, 0, 0, 16]), 2 * (crops[:, 1, 48, 0] - crops[:, 1, 16, 0])
-    area, aspect, left = width * height, width / height, crops[:, 0, 0, 16] - 16.5 / 64 * width
+    width = 2 * (crops[:, 0, 0, 48] - crops[:, 0, 0, 16])
+    height = 2 * (crops[:, 1, 48, 0] - crops[:, 1, 16, 0])
+    area = width * height
+    aspect = width / height
+    left = crops[:, 0, 0, 16] - 16.5 / 64 * width
     assert [area.min(), area.mean(), area.max()] == pytest.approx([0.3, 0.65, 1], abs=0.03)
     assert [aspect.min(), aspect.max()] == pytest.approx([3 / 4, 4 / 3], abs=0.02)
     assert [left.min(), (left + width).max()] == pytest.approx([0, 1], abs=0.01)
@@ -23,7 +26,8 @@ def test_a_resized_crop_is_a_box_within_the_image_of_the_asked_area_and_shape():
 def test_colour_jitter_is_pillows():
     pixels = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
     torch.manual_seed(3)
-    factors, expected = 1 + 0.4 * (2 * torch.rand(3) - 1), Image.fromarray(pixels)
+    factors = 1 + 0.4 * (2 * torch.rand(3) - 1)
+    expected = Image.fromarray(pixels)
     for enhancer, factor in zip(
         (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color), factors, strict=True
     ):
@@ -34,7 +38,8 @@ def test_colour_jitter_is_pillows():
 
 
 def test_mixup_trains_on_the_blend_of_the_labels():
-    task, rows = image_task("model.kind=softmax", "task.mixup=0.4"), image_slice()
+    task = image_task("model.kind=softmax", "task.mixup=0.4")
+    rows = image_slice()
     torch.manual_seed(0)
     loss = task.loss(rows).total
     torch.manual_seed(0)
@@ -48,8 +53,7 @@ def test_mixup_trains_on_the_blend_of_the_labels():
 @pytest.mark.usefixtures("images")
 def test_all_augmentations_together_keep_the_same_bits():
     own = {"kind": "tests.support.own:darkened", "args": {"by": 0.5}}
-    assert (
-        image_task({"task.augmentation": own}).augmented(image_slice())[0].sum() < 0.9 * as_floats(image_slice()).sum()
-    )
+    darkened, _ = image_task({"task.augmentation": own}).augmented(image_slice())
+    assert darkened.sum() < 0.9 * as_floats(image_slice()).sum()
     settings = {"task": {"resized_crop": 0.5, "color_jitter": 0.3, "mixup": 0.2, "augmentation": own}}
     require_same_bits(settings, "model.kind=convnet", "data.sampling=balanced", config=IMAGES, kill_after=9)

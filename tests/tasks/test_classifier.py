@@ -9,7 +9,7 @@ from sklearn import metrics
 from torch.nn import functional as F
 
 import raytrain
-from raytrain.tasks.images import crop_and_flip
+from raytrain.tasks.transforms import crop_and_flip
 from tests.support.images import COLOURS, IMAGES, as_floats, coloured, image_slice, image_task
 from tests.support.mlflow import only_run
 from tests.support.ranks import finish_on
@@ -26,7 +26,7 @@ def test_crops_and_flips_are_exactly_the_possible_ones():
     torch.manual_seed(0)
     for flip, expected in ((False, crops), (True, crops + [crop[:, ::-1] for crop in crops])):
         made = crop_and_flip(torch.tensor(image).expand(400, -1, -1, -1), 1, flip)
-        assert {each.numpy().tobytes() for each in made} == {crop.tobytes() for crop in expected}
+        assert {crop.numpy().tobytes() for crop in made} == {crop.tobytes() for crop in expected}
 
 
 @pytest.mark.parametrize(
@@ -37,8 +37,8 @@ def test_the_loss_is_smoothed_and_weighted(weights, expected):
     task = image_task(LINEAR, {"task.label_smoothing": 0.3, "task.class_weights": weights}, counts=[6, 3, 1])
     rows = image_slice()
     targets = 0.7 * F.one_hot(rows["label"]) + 0.1
-    each = -(targets * task.model(as_floats(rows)).log_softmax(1)).sum(1)
-    torch.testing.assert_close(task.loss(rows).total, (each * torch.tensor(expected)[rows["label"]]).sum())
+    losses = -(targets * task.model(as_floats(rows)).log_softmax(1)).sum(1)
+    torch.testing.assert_close(task.loss(rows).total, (losses * torch.tensor(expected)[rows["label"]]).sum())
 
 
 @pytest.mark.parametrize(
@@ -64,20 +64,21 @@ def test_metrics_match_scikit_learn_on_two_workers():
     np.savez("noise.npz", x=pixels, y=labels)
     status = finish_on(2, LINEAR, "data.train=noise.npz", "data.valid=noise.npz", "eval.metric=macro_f1", config=IMAGES)
     with torch.no_grad():
-        chances = raytrain.load_model("run", "latest")(torch.tensor(pixels).movedim(3, 1) / 255).softmax(1).numpy()
-    predicted = chances.argmax(1)
+        probabilities = (
+            raytrain.load_model("run", "latest")(torch.tensor(pixels).movedim(3, 1) / 255).softmax(1).numpy()
+        )
+    predicted = probabilities.argmax(1)
     expected = {
         "count": 90,
-        "loss": metrics.log_loss(labels, chances),
+        "loss": metrics.log_loss(labels, probabilities),
         "accuracy": metrics.accuracy_score(labels, predicted),
-        "top5_accuracy": metrics.top_k_accuracy_score(labels, chances, k=5),
+        "top5_accuracy": metrics.top_k_accuracy_score(labels, probabilities, k=5),
         "macro_f1": metrics.f1_score(labels, predicted, average="macro"),
     }
     for name, recall in enumerate(metrics.recall_score(labels, predicted, average=None)):
         expected[f"class_accuracy/{name}"] = recall
-    assert {name[6:]: value for name, value in status.metrics.items() if name.startswith("valid/")} == pytest.approx(
-        expected
-    )
+    reported = {name: value for name, value in status.metrics.items() if name.startswith("valid/")}
+    assert reported == pytest.approx({f"valid/{name}": value for name, value in expected.items()})
     scores = curve("valid/macro_f1")
     assert status.best_step == max(scores, key=scores.get)
 
@@ -103,9 +104,12 @@ def test_predict_names_classes_with_the_preprocessing_of_training():
     ImageOps.expand(Image.fromarray(pixels[1]).resize((80, 80)), (40, 0), "red").save("photos/deep/wide.JPG")
     Image.fromarray(pixels[2]).convert("RGBA").save("no extension", "PNG")
     predictions = json.loads(cli("predict", "run", "photos", "no extension", "--json").stdout)["predictions"]
-    assert [(each["file"], each["class"]) for each in predictions] == list(
-        zip(["photos/a.png", "photos/deep/wide.JPG", "no extension"], COLOURS, strict=True)
-    )
+    assert [prediction["file"] for prediction in predictions] == [
+        "photos/a.png",
+        "photos/deep/wide.JPG",
+        "no extension",
+    ]
+    assert [prediction["class"] for prediction in predictions] == COLOURS
     expected = raytrain.load_model("run")(torch.tensor(pixels[:1]).movedim(3, 1) / 255).softmax(1)[0].tolist()
     assert predictions[0]["probabilities"] == pytest.approx(dict(zip(COLOURS, expected, strict=True)), abs=1e-6)
     for name, message in (("photos/notes.txt", "Cannot read the image photos/notes.txt"), ("absent", "finds no file")):

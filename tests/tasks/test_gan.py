@@ -26,9 +26,10 @@ def gan(loss="non_saturating", **model):
     return {"task": {"kind": "gan", "loss": loss}, "model": {"width": 4, "latent": 3, **model}, "data.size": 16}
 
 
-def losses(task, phase, rows):
+def mean_loss(task, name, rows):
+    """Returns a phase's loss, and leaves the generator seeded to draw the same noise again."""
     torch.manual_seed(0)
-    loss = next(each for each in task.phases() if each.name == phase).loss(rows)
+    loss = next(phase for phase in task.phases() if phase.name == name).loss(rows)
     torch.manual_seed(0)
     return loss.total / loss.count
 
@@ -36,24 +37,26 @@ def losses(task, phase, rows):
 def wasserstein_loss(model, real):
     fake = model(torch.randn(len(real), 3)).detach()
     share = torch.rand(len(real), 1, 1, 1)
-    slopes = [
+    gradients = [
         torch.autograd.functional.jacobian(lambda image: model.discriminator(image[None], None)[0].sum(), image, True)
         for image in (1 - share) * real + share * fake
     ]
-    penalty = sum((slope.square().sum().sqrt() - 1) ** 2 for slope in slopes)
+    penalty = sum((gradient.square().sum().sqrt() - 1) ** 2 for gradient in gradients)
     return model.discriminator(fake, None)[0].sum() - model.discriminator(real, None)[0].sum() + 10 * penalty
 
 
 def test_the_non_saturating_loss_smooths_only_the_real_side():
-    task, rows = image_task(gan()), image_slice()
+    task = image_task(gan())
+    rows = image_slice()
 
-    def chance(images):
+    def probability(images):
         return task.model.discriminator(images, None)[0].sigmoid()
 
-    ours = losses(task, "discriminator", rows)
-    real, fake = chance(as_floats(rows)), chance(task.model(torch.randn(6, 3)))
+    ours = mean_loss(task, "discriminator", rows)
+    real = probability(as_floats(rows))
+    fake = probability(task.model(torch.randn(6, 3)))
     torch.testing.assert_close(ours, -(0.9 * real.log() + 0.1 * (1 - real).log() + (1 - fake).log()).mean())
-    torch.testing.assert_close(losses(task, "generator", rows), -fake.log().mean())
+    torch.testing.assert_close(mean_loss(task, "generator", rows), -fake.log().mean())
 
 
 def test_a_gradient_penalty_on_two_workers_matches_one_process():
@@ -71,10 +74,12 @@ def test_a_gradient_penalty_on_two_workers_matches_one_process():
 
 
 def test_the_fisher_multiplier_descends_its_own_gradient_and_rests_in_evaluation():
-    task, rows = image_task(gan("fisher"), "task.rho=0.5"), image_slice()
+    task = image_task(gan("fisher"), "task.rho=0.5")
+    rows = image_slice()
     task.model.multiplier.fill_(0.3)
-    ours = losses(task, "discriminator", rows)
-    real, fake = (task.model.discriminator(each, None)[0] for each in (as_floats(rows), task.model(torch.randn(6, 3))))
+    ours = mean_loss(task, "discriminator", rows)
+    real, _ = task.model.discriminator(as_floats(rows), None)
+    fake, _ = task.model.discriminator(task.model(torch.randn(6, 3)), None)
     slack = 1 - (real**2).mean() / 2 - (fake**2).mean() / 2
     torch.testing.assert_close(ours, -(real.mean() - fake.mean() + 0.3 * slack - 0.25 * slack**2))
     task.model.eval()
@@ -83,32 +88,38 @@ def test_the_fisher_multiplier_descends_its_own_gradient_and_rests_in_evaluation
 
 
 def test_a_vae_gans_three_losses():
-    task, rows = image_task(gan("vae_gan"), "task.real_smoothing=0"), image_slice()
-    model, real = task.model, as_floats(rows)
+    task = image_task(gan("vae_gan"), "task.real_smoothing=0")
+    rows = image_slice()
+    model = task.model
+    real = as_floats(rows)
     mean, log_variance = model.encoder(real, None)[0].chunk(2, 1)
     posterior = Normal(mean, (0.5 * log_variance).exp())
 
-    def chance(images):
+    def probability(images):
         return model.discriminator(images, None)[0].sigmoid()
 
-    ours = losses(task, "encoder", rows)
-    rebuilt, fake = model(posterior.rsample()), model(torch.randn(6, 3))
-    error = (model.discriminator.features(rebuilt) - model.discriminator.features(real)).square().mean()
+    ours = mean_loss(task, "encoder", rows)
+    reconstruction = model(posterior.rsample())
+    fake = model(torch.randn(6, 3))
+    error = (model.discriminator.features(reconstruction) - model.discriminator.features(real)).square().mean()
     torch.testing.assert_close(ours, error + 0.1 * kl_divergence(posterior, Normal(0, 1)).mean())
     torch.testing.assert_close(
-        losses(task, "generator", rows), 5 * error - (chance(rebuilt) * chance(fake)).log().mean()
+        mean_loss(task, "generator", rows), 5 * error - (probability(reconstruction) * probability(fake)).log().mean()
     )
-    ours = losses(task, "discriminator", rows)
-    fake, rebuilt = model(torch.randn(6, 3)), model(posterior.rsample())
-    torch.testing.assert_close(ours, -(chance(real) * (1 - chance(fake)) * (1 - chance(rebuilt))).log().mean())
+    ours = mean_loss(task, "discriminator", rows)
+    fake = model(torch.randn(6, 3))
+    reconstruction = model(posterior.rsample())
+    torch.testing.assert_close(
+        ours, -(probability(real) * (1 - probability(fake)) * (1 - probability(reconstruction))).log().mean()
+    )
 
 
 def record_each_ranks_weights(rank):
     test = Validator.test
 
-    def record(judge):
-        np.savez(f"rank-{rank}.npz", **judge._task.model.state_dict())
-        test(judge)
+    def record(validator):
+        np.savez(f"rank-{rank}.npz", **validator._task.model.state_dict())
+        test(validator)
 
     Validator.test = record
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from raytrain.tasks.images import color_jitter, crop_and_flip, resized_crop
+from raytrain.tasks.transforms import color_jitter, crop_and_flip, resized_crop
 from tests.support.images import as_floats, image_slice, image_task
 from tests.support.own import darkened
 from tests.support.runs import train

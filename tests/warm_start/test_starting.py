@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 from pathlib import Path
@@ -12,16 +13,26 @@ from raytrain.data.prepared.dataset import Dataset
 from raytrain.storage.location import Location
 from tests.support.images import IMAGES, coloured
 from tests.support.ranks import KillAfter, finish_on, train_on
-from tests.support.runs import curve, shared_data, stored, train
+from tests.support.runs import curve, shared_data, stored, train, write_corpus
 
 pytestmark = pytest.mark.usefixtures("corpus")
 
 
+@pytest.fixture(scope="module")
+def trained_source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("source")
+    write_corpus(folder)
+    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAYTRAIN_CACHE_DIR", str(folder / "cache"))
+        settings = ["train.steps=8", "checkpoint.keep_every_steps=4", "optimizer.average.decay=0.9", "run.seed=1"]
+        train("run.dir=source", *settings)
+    return folder / "source"
+
+
 @pytest.fixture
-def source():
-    train(
-        "run.dir=source", "train.steps=8", "checkpoint.keep_every_steps=4", "optimizer.average.decay=0.9", "run.seed=1"
-    )
+def source(trained_source, workspace):
+    """Puts a finished run in ./source, and gives its weights."""
+    shutil.copytree(trained_source, "source")
     return stored(run="source")
 
 
@@ -35,19 +46,17 @@ def same(first, second):
 
 
 def test_every_kind_of_source_gives_its_weights_at_step_zero(source):
-    torch.save({"epoch": 3, "state_dict": {f"module.{name}": each for name, each in source.items()}}, "w.pt")
+    torch.save({"epoch": 3, "state_dict": {f"module.{name}": tensor for name, tensor in source.items()}}, "w.pt")
     for name in ("w.safetensors", "w.npz"):
         raytrain.export("source", name, weights="raw")
     for name in ("source", "source/checkpoints/step-00000008-attempt-0001", "w.pt", "w.safetensors", "w.npz"):
         assert same(start(f"init.source={name}"), source) == set(source), name
         assert raytrain.status("run").step == 0
     assert not Path("run/initial").exists()
-    assert same(start("init.source=source", "init.weights=averaged"), stored("average.safetensors", "source")) == set(
-        source
-    )
-    assert same(
-        start("init.source=source", "init.checkpoint=4"), raytrain.load_model("source", 4, weights="raw").state_dict()
-    ) == set(source)
+    averaged = stored("average.safetensors", "source")
+    assert same(start("init.source=source", "init.weights=averaged"), averaged) == set(source)
+    earlier = raytrain.load_model("source", 4, weights="raw").state_dict()
+    assert same(start("init.source=source", "init.checkpoint=4"), earlier) == set(source)
 
 
 def test_patterns_choose_and_rename_and_later_sources_win(source, capsys):
@@ -111,6 +120,8 @@ def test_other_classes_are_a_mismatch_even_at_the_same_number():
 
 
 class Trap:
+    """Makes a folder if it is ever unpickled."""
+
     def __reduce__(self):
         return os.mkdir, ("sprung",)
 
@@ -150,7 +161,8 @@ def vocabulary():
 def test_word_vectors_fill_their_rows_and_stay_frozen_until_an_epoch(content, capsys):
     Path("vectors.txt").write_text(content)
     settings = ["init.vectors=vectors.txt", "model.hidden=2", "optimizer.freeze={include: embedding, until_epoch: 1}"]
-    rows = [train(*settings, "train.epochs=1") and vocabulary().index(word) for word in ("cat", "dog")]
+    train(*settings, "train.epochs=1")
+    rows = [vocabulary().index(word) for word in ("cat", "dog")]
     assert stored()["embedding.weight"][rows].tolist() == [[1, 2], [3, 4.5]]
     words = Path("train.txt").read_text().split()
     share = (words.count("cat") + words.count("dog")) / (len(words) + 243)

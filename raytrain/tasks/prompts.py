@@ -11,19 +11,19 @@ from raytrain.data.text.tokenizers.base import Tokenizer
 from raytrain.storage.location import Location
 
 Ending = Literal["record", "line", "running line", "file"]
-"""What the end token followed in the training text. A running line's text goes on in the next."""
+"""What the end token followed in the training text. After a running line, the same document goes on."""
 
 
 @dataclass(frozen=True)
-class TypedText:
-    """A tokenizer, with the way that the training text was cut into documents. Tokens are in the order of the text."""
+class PromptEncoder:
+    """Tokenizes text with end tokens where the training data had them. Tokens are in the order of the text."""
 
     tokenizer: Tokenizer
     ending: Ending
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, data: TokenSettings | None) -> "TypedText":
-        if tokenizer.read_records or (data and _names_records(data)):
+    def of(cls, tokenizer: Tokenizer, data: TokenSettings | None) -> "PromptEncoder":
+        if tokenizer.read_records or (data and _holds_records(data)):
             return cls(tokenizer, "record")
         if data and data.document == "line":
             return cls(tokenizer, "line")
@@ -36,25 +36,29 @@ class TypedText:
         if self.ending == "file" or self.tokenizer.ends_lines:
             return self.tokenizer.encode(text)
         *lines, unfinished = text.split("\n")
-        whole = [[*self.tokenizer.encode(line), self.tokenizer.end] for line in lines if line.strip()]
-        return [index for ids in (*whole, self.tokenizer.encode(unfinished)) for index in ids]
+        ids = []
+        for line in lines:
+            if line.strip():
+                ids += [*self.tokenizer.encode(line), self.tokenizer.end]
+        return ids + self.tokenizer.encode(unfinished)
 
     def encode_after(self, before: Sequence[int], text: str) -> list[int]:
-        """Text that goes on from these tokens of its document. So it gains no space that only a start would get."""
+        """Encodes text that continues the tokens `before`, so that it gains no space that only a start would get."""
         if self.tokenizer.name != "subword" or not before:
             return self.encode(text)
-        shown = self.tokenizer.decode(before)
-        known = self.encode(shown)
-        joined = self.encode(shown + text)
-        return joined[len(known) :] if joined[: len(known)] == known else self.encode(text)
+        prefix = self.tokenizer.decode(before)
+        prefix_ids = self.encode(prefix)
+        ids = self.encode(prefix + text)
+        return ids[len(prefix_ids) :] if ids[: len(prefix_ids)] == prefix_ids else self.encode(text)
 
-    def joined(self, parts: Sequence[str]) -> str:
-        """As they are written, except that words stay apart."""
-        return (" " if self.tokenizer.name == "word" else "").join(filter(None, parts))
+    def join(self, parts: Sequence[str]) -> str:
+        """Concatenates texts, with spaces between them only for a tokenizer of whole words."""
+        separator = " " if self.tokenizer.name == "word" else ""
+        return separator.join(filter(None, parts))
 
 
-def _names_records(data: TokenSettings) -> bool:
-    """For a schema that does not say."""
+def _holds_records(data: TokenSettings) -> bool:
+    """Tells from the settings whether the files hold records, for a stored schema that does not say."""
     if data.format:
         return data.format != "text"
     names = (name.partition("?")[0] if "://" in name else name for name in data.train)

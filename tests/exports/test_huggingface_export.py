@@ -1,4 +1,4 @@
-"""An export in Hugging Face's format answers as its run does."""
+"""An export in Hugging Face's format gives the same results as its run."""
 
 import json
 import shutil
@@ -20,7 +20,7 @@ CHAT = {"model.kind": "huggingface", "model.name": "tiny-chat", "train.steps": 1
 RESNET = {"model.kind": "huggingface", "model.name": "tiny-resnet", "train.steps": 0}
 
 
-def conventions(folder):
+def text_behaviour(folder):
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -32,23 +32,23 @@ def conventions(folder):
     )
 
 
-def test_a_chat_models_conventions_come_from_the_run_folder_alone():
+def test_a_chat_models_configs_come_from_the_run_folder_alone():
     write_chat_model()
-    expected = conventions("tiny-chat")
+    expected = text_behaviour("tiny-chat")
     train(CHAT)
     shutil.rmtree("tiny-chat")
     raytrain.export("run", "tuned", format="huggingface")
-    assert conventions("tuned") == expected
+    assert text_behaviour("tuned") == expected
     assert raytrain.load_language_model("run").end_tokens == set(expected[3]["eos_token_id"])
 
 
-def test_conventions_that_a_checkpoint_lacks_come_from_the_base_model(monkeypatch):
+def test_configs_that_a_checkpoint_lacks_come_from_the_base_model(monkeypatch):
     write_chat_model()
     with monkeypatch.context() as patched:
-        patched.setattr(huggingface, "text_conventions", lambda *_: {})
+        patched.setattr(huggingface, "text_configs", lambda *_: {})
         train(CHAT)
     raytrain.export("run", "tuned", format="huggingface")
-    assert conventions("tuned") == conventions("tiny-chat")
+    assert text_behaviour("tuned") == text_behaviour("tiny-chat")
 
 
 def test_an_export_never_replaces_the_model_that_its_run_started_from():
@@ -67,13 +67,12 @@ def test_transformers_stops_where_generate_does(document, stops):
 
     train(TRANSFORMER, {"data.document": document, "task.window": 12, "model.dropout": 0})
     raytrain.export("run", "out", format="huggingface")
-    reader = raytrain.load_language_model("run")
-    prompt = torch.tensor([[reader.tokenizer.end, *reader.encode("the owl")]])
+    language_model = raytrain.load_language_model("run")
+    prompt = torch.tensor([[language_model.tokenizer.end, *language_model.encode("the owl")]])
     ids = transformers.AutoModelForCausalLM.from_pretrained("out").generate(prompt, max_new_tokens=6)[0, 1:].tolist()
     assert (len(ids) < 8) == stops
-    assert reader.tokenizer.decode(ids[:-1] if stops else ids) == raytrain.generate(
-        "run", "the owl", tokens=6, temperature=0
-    )
+    text = language_model.tokenizer.decode(ids[:-1] if stops else ids)
+    assert text == raytrain.generate("run", "the owl", tokens=6, temperature=0)
 
 
 def write_photos(height, width, mode):

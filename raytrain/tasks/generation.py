@@ -1,0 +1,210 @@
+"""Generates and scores text with a trained language model, in time linear in the length."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from raytrain.tasks.prompts import PromptEncoder
+
+_Item = TypeVar("_Item")
+
+_CHUNK_TOKENS = 256
+# Text that is appended is taken to change the tokenization of at most this many tokens before it.
+_UNSTABLE_TOKENS = 16
+# A lone space, in byte-level vocabularies and in SentencePiece's.
+_SPACES = ("Ġ", "▁")
+
+
+@dataclass(frozen=True)
+class State:
+    """Holds what a model has read. It never changes, so it can be kept and continued in several ways."""
+
+    log_probabilities: Tensor
+    """The natural log-probabilities (vocabulary,) of the next token."""
+    attended: tuple[int, ...]
+    """The tokens in the context of a model that is not recurrent."""
+    cache: Any
+    """The recurrent state, or the keys and values."""
+    tail: tuple[int, ...] = ()
+    """The last few tokens of the current document, which decide how more text is tokenized."""
+
+    @property
+    def probabilities(self) -> Tensor:
+        return self.log_probabilities.exp()
+
+
+class LanguageModel:
+    """Pairs a model with its tokenizer, to read, score and generate text.
+
+    When a transformer's context is full, it goes on from the later half. Text is given and returned forwards, even if
+    the model reads backwards.
+    """
+
+    def __init__(self, model: nn.Module, encoder: PromptEncoder, window: int, reverse: bool) -> None:
+        self.model = model
+        self.tokenizer = encoder.tokenizer
+        self.vocabulary = encoder.tokenizer.vocabulary
+        self._encoder = encoder
+        self._reverse = reverse
+        self._recurrent = getattr(model, "recurrent", False)
+        self.context = window
+        """The most tokens that the model attends to."""
+        if _is_huggingface(model) and (positions := getattr(model.config, "max_position_embeddings", None)):
+            # A model that was trained from scratch has learnt no position beyond the window.
+            self.context = positions if getattr(model, "pretrained", True) else min(window, positions)
+        self.end_tokens: set[int] = set()
+        """The ids at which generation stops."""
+        if encoder.ending != "running line":
+            self.end_tokens = {self.tokenizer.end, *getattr(model, "end_tokens", ())}
+
+    def encode(self, text: str) -> list[int]:
+        """Tokenizes text, in the order in which the model reads it."""
+        return self._reorder(self._encoder.encode(text))
+
+    def read(self, text: str | Sequence[int] = "", state: State | None = None) -> State:
+        """Returns the state after this text or these ids. Without a `state`, it starts as a new document does."""
+        ids = self._ids(text, state)
+        for _, next_state in self._feed(ids if state else [self.tokenizer.end, *ids], state):
+            state = next_state
+        assert state is not None
+        return state
+
+    def token_scores(self, text: str | Sequence[int], state: State | None = None) -> list[tuple[str, float]]:
+        """Lists each token with its natural log-probability, in the order in which they are read."""
+        state = state or self.read()
+        ids = self._ids(text, state)
+        if not ids:
+            return []
+        scores = [float(state.log_probabilities[ids[0]])]
+        for predictions, _ in self._feed(ids[:-1], state):
+            targets = torch.tensor(ids[len(scores) : len(scores) + len(predictions)], device=predictions.device)
+            scores += predictions.gather(1, targets[:, None]).flatten().tolist()
+        return [(self.tokenizer.decode([token]), score) for token, score in zip(ids, scores, strict=True)]
+
+    def line_scorer(self, context: str, end: bool) -> Callable[[str, str], list[tuple[str, float]]]:
+        """Reads `context` once, and returns a function that gives `token_scores` for a line after a context of its own.
+
+        Both contexts and the line are tokenized in one piece, as in training. A token that spans the boundary counts
+        with the line. With `end`, the end of the line is scored too.
+        """
+        prefix = self.encode(context)[:-_UNSTABLE_TOKENS]
+        prefix_state = self.read(prefix)
+        line_break = "\n" if end and self._encoder.ending == "file" else ""
+
+        def scores(line: str, line_context: str) -> list[tuple[str, float]]:
+            ids = self.encode(self._encoder.join(self._reorder([context, line_context, line, line_break])))
+            given = self.encode(self._encoder.join(self._reorder([context, line_context])))
+            while ids[: len(given)] != given:  # The line has changed how the context's end is tokenized.
+                given.pop()
+            is_cached = given[: len(prefix)] == prefix
+            state = self.read(given[len(prefix) :], prefix_state) if is_cached else self.read(given)
+            if end and not line_break:
+                ids.append(self.tokenizer.end)
+            return self.token_scores(ids[len(given) :], state)
+
+        return scores
+
+    def generate(
+        self,
+        prompt: str,
+        length: int,
+        temperature: float = 0.8,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop: bool = True,
+    ) -> str:
+        """Returns the prompt and at most `length` more tokens: after it, or before it if the model reads backwards.
+
+        With `stop`, it ends at one of `end_tokens`, which is left out.
+        """
+        ids = self.encode(prompt)
+        # Training joined a space to the word after it. So a last space is taken back, and the first token brings it.
+        ends_in_space = bool(ids) and prompt.endswith(" ") and self.vocabulary[ids[-1]] in _SPACES
+        space = ""
+        if ends_in_space and length and not self._reverse:
+            space = self.vocabulary[ids.pop()]
+        state = self.read(ids)
+        for position in range(length):
+            logits = state.log_probabilities.cpu().double()
+            if space and position == 0:
+                logits[torch.tensor([not entry.startswith(space) for entry in self.vocabulary])] = -math.inf
+            token = sample_token(logits, temperature, top_k, top_p)
+            if stop and token in self.end_tokens:
+                break
+            ids.append(token)
+            _, state = next(self._feed([token], state, copy_cache=False))
+        return self.tokenizer.decode(self._reorder(ids))
+
+    def _reorder(self, items: list[_Item]) -> list[_Item]:
+        """Converts between the order of the text and the order in which the model reads."""
+        return items[::-1] if self._reverse else items
+
+    def _ids(self, text: str | Sequence[int], state: State | None) -> list[int]:
+        if not isinstance(text, str):
+            return list(text)
+        return self._encoder.encode_after(state.tail, text) if state and not self._reverse else self.encode(text)
+
+    def _feed(self, ids: list[int], state: State | None, copy_cache: bool = True) -> Iterator[tuple[Tensor, State]]:
+        """Reads `ids` in chunks. For each it yields log-probabilities (chunk, vocabulary) and the state after it."""
+        attended = state.attended if state else ()
+        cache = state.cache if state else None
+        tail = state.tail if state else ()
+        done = 0
+        while done < len(ids):
+            if len(attended) == self.context:
+                attended = attended[self.context - self.context // 2 :]
+                cache = None
+            chunk = tuple(ids[done : done + min(_CHUNK_TOKENS, self.context - len(attended))])
+            # Without a cache, the model reads its whole context again.
+            logits, cache = self._forward(attended + chunk if cache is None else chunk, cache, copy_cache)
+            done += len(chunk)
+            if not self._recurrent:
+                attended += chunk
+            for token in chunk[-_UNSTABLE_TOKENS:]:
+                tail = () if token == self.tokenizer.end else (*tail, token)[-_UNSTABLE_TOKENS:]
+            predictions = logits[0, -len(chunk) :, : len(self.vocabulary)].float().log_softmax(1)
+            yield predictions, State(predictions[-1].clone(), attended, cache, tail)
+
+    @torch.no_grad()
+    def _forward(self, ids: tuple[int, ...], cache: Any, copy_cache: bool) -> tuple[Tensor, Any]:
+        """Returns logits (1, time, vocabulary) and the next cache, which is None for a model that keeps none."""
+        model: Any = self.model
+        tokens = torch.tensor([ids], device=next(model.parameters()).device)
+        if self._recurrent:
+            logits, cache = model(tokens, cache)
+        elif hasattr(model, "with_cache"):
+            logits, cache = model.with_cache(tokens, cache)
+        elif _is_huggingface(model):  # It writes into the cache that it is given.
+            output = model(tokens, cache=copy.deepcopy(cache) if copy_cache else cache, use_cache=True)
+            return output.logits, output.cache
+        else:
+            logits = model(tokens)
+        return logits, cache
+
+
+def logits_of(model: nn.Module, tokens: Tensor) -> Tensor:
+    """Maps tokens (batch, time) to logits (batch, time, vocabulary), with a plain or a Hugging Face model."""
+    logits: Tensor = model(tokens, use_cache=False).logits if _is_huggingface(model) else model(tokens)
+    return logits
+
+
+def sample_token(logits: Tensor, temperature: float, top_k: int | None, top_p: float | None) -> int:
+    """Draws a token from logits (vocabulary,). Nucleus sampling by `top_p` applies to what `top_k` leaves."""
+    if temperature == 0 or logits.isnan().any():
+        return int(logits.argmax())
+    ids = torch.arange(len(logits))
+    if top_k or top_p:
+        logits, ids = logits.topk(min(top_k or len(logits), len(logits)))
+    probabilities = ((logits - logits.max()) / temperature).softmax(0)
+    if top_p:
+        probabilities[probabilities.cumsum(0) - probabilities >= top_p] = 0
+    return int(ids[torch.multinomial(probabilities, 1)])
+
+
+def _is_huggingface(model: nn.Module) -> bool:
+    return hasattr(model, "save_pretrained") and hasattr(model, "config")
