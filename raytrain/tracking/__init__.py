@@ -1,1 +1,1 @@
-"""Follows a run's journal to the terminal and to MLflow. Nothing here can slow a step."""
+"""Sends a run's journal to the terminal, MLflow and TensorBoard. Nothing here can slow a step."""

@@ -1,27 +1,27 @@
-"""Delivers the journal to MLflow, and outlasts its outages."""
+"""Sends a run's journal to MLflow, in the background or all at once, and catches up after an outage."""
 
 import time
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 
 from raytrain.config.settings import TrackingSettings
 from raytrain.errors import RaytrainError, StorageError
+from raytrain.periodic import Periodic
 from raytrain.runs.folder import RunFolder
-from raytrain.runs.journal import JournalReader
 from raytrain.runs.status import read_status
 from raytrain.tracking.address import TrackingAddress
-from raytrain.tracking.following import Follower
-from raytrain.tracking.mlflow_run import MlflowRun, connect
+from raytrain.tracking.mlflow_run import MlflowRun
 
 _POLL_SECONDS = 5
-_POLL_SECONDS_AT_FIRST = 1
+_STARTUP_POLL_SECONDS = 1
 _RETRY_SECONDS = 10
-_LAST_SECONDS = 60
-_ENTRIES_AT_ONCE = 2000
+_TAG_SECONDS = 10
+_CLOSE_TIMEOUT_SECONDS = 60
 
 
 class Delivery:
+    """Sends a running launch's journal to MLflow from a thread. A failure only warns, and is retried."""
+
     def __init__(
         self,
         address: TrackingAddress,
@@ -30,68 +30,69 @@ class Delivery:
         launch: str,
         warn: Callable[[str], None],
     ) -> None:
-        self._address, self._folder, self._settings, self._launch, self._warn = address, run, settings, launch, warn
-        self._session: tuple[MlflowRun, JournalReader] | None = None
-        self._samples: list[str] = []
+        self._address = address
+        self._folder = run
+        self._settings = settings
+        self._launch = launch
+        self._warn = warn
+        self._run: MlflowRun | None = None
         self._warned: set[str] = set()
-        self._next_try = self._next_description = 0.0
+        self._next_send = 0.0
+        self._next_tags = 0.0
         self._view: str | None = None
-        self._follower = Follower(self._catch_up, _POLL_SECONDS_AT_FIRST)
+        self._thread = Periodic("mlflow", _STARTUP_POLL_SECONDS, self._poll, lambda: self._try_send(final=True)).start()
 
     def close(self) -> str | None:
         """Sends the rest, within a time limit. Returns how to view the run, if it all arrived."""
-        if not self._follower.close(_LAST_SECONDS):
+        if not self._thread.close(_CLOSE_TIMEOUT_SECONDS):
             self._warn_once("slow", f"MLflow at {self._address} is too slow to wait for.")
             self._warn = lambda _: None  # The command has ended, and the thread is left to itself.
         return self._view
 
-    def _catch_up(self, last: bool) -> None:
-        if not last and time.monotonic() < self._next_try:
-            return
+    def _poll(self) -> None:
+        if time.monotonic() >= self._next_send:
+            self._try_send(final=False)
+
+    def _try_send(self, final: bool) -> None:
         try:
-            self._deliver(last)
-            if self._session:
-                self._next_try = time.monotonic() + _POLL_SECONDS
+            self._send(final)
+            if self._run:
+                self._next_send = time.monotonic() + _POLL_SECONDS
         except StorageError:
-            self._session = None  # Training reports a fault of the run folder.
+            self._run = None  # Training reports a fault of the run folder.
         except Exception as error:  # Whatever MLflow or its database raises, training goes on.
-            # A new session asks the server what it has, and reads the journal again.
-            self._session, self._next_try = None, time.monotonic() + _RETRY_SECONDS
+            self._run = None  # A new connection asks the server what it has, and reads the journal again.
+            self._next_send = time.monotonic() + _RETRY_SECONDS
             self._warn_once("metrics", f"Cannot log to MLflow at {self._address}: {_reason(error)}")
 
-    def _deliver(self, last: bool) -> None:
-        if self._session is None:
-            # MLflow takes seconds of a core to import and to make its tables. The workers start first.
-            newest = self._folder.attempts.newest()
-            if newest is None or not (last or newest[1].launch == self._launch):
+    def _send(self, final: bool) -> None:
+        attempts = self._folder.attempts
+        if self._run is None:
+            # MLflow takes seconds of a core to import and to make its tables, so the workers start first.
+            newest = attempts.newest()
+            if newest is None or not (final or newest[1].launch == self._launch):
                 return
-            if not self._folder.attempts.is_superseded(self._launch):
-                run = MlflowRun(connect(self._address), self._address, self._folder, self._settings)
-                self._session, self._samples = (run, JournalReader(self._folder)), []
-        if self._session is None or self._folder.attempts.is_superseded(self._launch):
+            if attempts.is_superseded(self._launch):
+                return
+            self._run = MlflowRun(self._address, self._folder, self._settings)
+        if attempts.is_superseded(self._launch):
             return
-        run, journal = self._session
-        _send_metrics(run, journal, self._samples)
-        if last or time.monotonic() > self._next_description:
-            run.describe()
-            self._next_description = time.monotonic() + _RETRY_SECONDS
-        self._send_samples(run)
-        if last and (newest := self._folder.attempts.newest()):
-            state = newest[0].state()
-            if state != "running" or newest[1].launch == self._launch:
-                run.end(state)
-            self._view = self._address.how_to_view(run.experiment_id, run.id)
-
-    def _send_samples(self, run: MlflowRun) -> None:
-        """An artifact store that refuses must not hold up the metrics."""
+        self._run.log_metrics()
+        if final or time.monotonic() > self._next_tags:
+            self._run.update_tags()
+            self._next_tags = time.monotonic() + _TAG_SECONDS
         try:
-            while self._samples:
-                run.send_sample(self._samples[0])
-                del self._samples[0]
+            self._run.log_samples()
         except StorageError:
             raise
-        except Exception as error:
+        except Exception as error:  # An artifact store that refuses must not hold up the metrics.
             self._warn_once("samples", f"Cannot upload samples to MLflow at {self._address}: {_reason(error)}")
+        if final and (newest := attempts.newest()):
+            attempt, record = newest
+            state = attempt.state()
+            if state != "running" or record.launch == self._launch:
+                self._run.end(state)
+            self._view = self._run.view
 
     def _warn_once(self, topic: str, problem: str) -> None:
         if topic not in self._warned:
@@ -101,31 +102,23 @@ class Delivery:
 
 def deliver_all(address: TrackingAddress, folder: RunFolder, settings: TrackingSettings) -> dict[str, Any]:
     """Sends all that the server lacks, however long that takes, and says what it sent."""
-    samples: list[str] = []
     try:
-        run = MlflowRun(connect(address), address, folder, settings)
-        _send_metrics(run, JournalReader(folder), samples)
-        run.describe()
-        if (state := read_status(folder).state) != "running":
+        run = MlflowRun(address, folder, settings)
+        metrics_sent = run.log_metrics()
+        run.update_tags()
+        state = read_status(folder).state
+        if state != "running":
             run.end(state)
-        sent = sum(map(run.send_sample, samples))
+        samples_sent = run.log_samples()
     except RaytrainError:
         raise
     except Exception as error:
         raise RaytrainError(f"Cannot log to MLflow at {address}: {_reason(error)} Run this again later.") from None
-    view = address.how_to_view(run.experiment_id, run.id)
-    return {"mlflow_run_id": run.id, "metrics_sent": run.metrics_sent, "samples_sent": sent, "view": view}
-
-
-def _send_metrics(run: MlflowRun, journal: JournalReader, samples: list[str]) -> None:
-    """Adds the samples that it comes across to `samples`."""
-    entries = journal.new_entries()
-    while some := list(islice(entries, _ENTRIES_AT_ONCE)):
-        run.send_metrics(some)
-        samples += [entry.file for entry in some if entry.file]
+    return {"mlflow_run_id": run.id, "metrics_sent": metrics_sent, "samples_sent": samples_sent, "view": run.view}
 
 
 def _reason(error: Exception) -> str:
+    """Shortens an error of MLflow's to a sentence. MLflow has one class for them all, so only the text tells."""
     text = " ".join(str(error).split())
     if "Host header" in text:
         return "it refuses this host name. Add the name to the server's --allowed-hosts."

@@ -1,4 +1,4 @@
-"""Metrics as people read them."""
+"""Formats metrics, durations and plots as text for people."""
 
 import math
 import re
@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _BARS = " ▁▂▃▄▅▆▇█"
-_FIRST = ("lr", "loss", "perplexity", "accuracy")
+_LEADING_METRICS = ("lr", "loss", "perplexity", "accuracy")
 
 
 def printable(text: str) -> str:
-    """Without the control characters by which a corpus or a file name could drive the terminal."""
+    """Replaces the control characters by which a corpus or a file name could drive the terminal."""
     return _CONTROL.sub("\ufffd", text)
 
 
@@ -19,6 +19,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def value_text(name: str, value: float) -> str:
+    """Formats a metric's value in the style that its name calls for."""
     if not math.isfinite(value):
         return str(value)
     if "accuracy" in name or name in ("data_wait", "flop_utilisation"):
@@ -31,15 +32,17 @@ def value_text(name: str, value: float) -> str:
 
 
 def metrics_text(metrics: Mapping[str, float]) -> str:
-    """Names without their group, the usual ones first. Figures for single classes are too many for a line."""
-    short = {name.partition("/")[2]: value for name, value in metrics.items() if "/class_accuracy/" not in name}
-    names = sorted(short, key=lambda name: _FIRST.index(name) if name in _FIRST else len(_FIRST))
-    return "  ".join(
-        f"{value_text(name, short[name])} {name.removesuffix('_per_second')}/s"
-        if name.endswith("_per_second")
-        else f"{name} {value_text(name, short[name])}"
-        for name in names
-    )
+    """Formats metrics on one line, the usual ones first, without their group or the accuracies of single classes."""
+    values = {name.partition("/")[2]: value for name, value in metrics.items() if "/class_accuracy/" not in name}
+    leading = [name for name in _LEADING_METRICS if name in values]
+    parts = []
+    for name in dict.fromkeys([*leading, *values]):
+        text = value_text(name, values[name])
+        if name.endswith("_per_second"):
+            parts.append(f"{text} {name.removesuffix('_per_second')}/s")
+        else:
+            parts.append(f"{name} {text}")
+    return "  ".join(parts)
 
 
 def duration_text(seconds: float) -> str:
@@ -48,12 +51,15 @@ def duration_text(seconds: float) -> str:
 
 
 def plot_text(points: list[tuple[int, float]], height: int = 6) -> str:
-    """A column for each point, from 0 to the highest value."""
+    """Draws a bar chart of (step, value) pairs, from 0 to the highest value."""
     top = max(value for _, value in points) or 1.0
-    repeat = max(1, 60 // len(points))
-    levels = [round(8 * height * value / top) for _, value in points for _ in range(repeat)]
+    bar_width = max(1, 60 // len(points))
+    eighths = [round(8 * height * value / top) for _, value in points]
     labels = {height - 1: f"{top:.3g}", 0: "0"}
-    bars = {row: "".join(_BARS[min(8, max(0, level - 8 * row))] for level in levels) for row in reversed(range(height))}
-    rows = [f"{labels.get(row, ''):>9} |{bar}".rstrip() for row, bar in bars.items()]
-    first, last = f"step {points[0][0]:,}", f"{points[-1][0]:,}"
-    return "\n".join([*rows, f"{'':>11}{first}{last:>{len(levels) - len(first)}}"])
+    lines = []
+    for row in reversed(range(height)):
+        bars = "".join(_BARS[min(8, max(0, level - 8 * row))] * bar_width for level in eighths)
+        lines.append(f"{labels.get(row, ''):>9} |{bars}".rstrip())
+    first = f"step {points[0][0]:,}"
+    last = f"{points[-1][0]:,}".rjust(bar_width * len(points) - len(first))
+    return "\n".join([*lines, f"{'':>11}{first}{last}"])

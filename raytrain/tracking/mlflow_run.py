@@ -1,4 +1,4 @@
-"""One run folder's MLflow run, across all of its attempts."""
+"""Keeps the one MLflow run that mirrors a run folder, across all of its attempts."""
 
 import contextlib
 import fcntl
@@ -6,8 +6,10 @@ import getpass
 import logging
 import os
 import re
+import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,17 +17,18 @@ from raytrain.collector import collector_paused
 from raytrain.config.settings import TrackingSettings, flatten, show
 from raytrain.redaction import is_same_setting, redact, redact_settings
 from raytrain.runs.folder import RunFolder, RunRecord
-from raytrain.runs.journal import Entry
+from raytrain.runs.journal import Entry, JournalReader
 from raytrain.runs.status import read_status
 from raytrain.tracking.address import TrackingAddress
-from raytrain.tracking.provenance import git_tags
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Metric
 
 _ID_TAG = "raytrain.run_id"
-_BATCH_METRICS, _BATCH_TAGS = 1000, 100
-_VALUE_CHARACTERS = 5000
+_BATCH_METRICS = 1000
+_BATCH_TAGS = 100
+_MAX_VALUE_LENGTH = 5000
 _STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED", "lost": "FAILED"}
 # With MLflow's own defaults, one call to a dead server blocks for four minutes.
 _ENVIRONMENT = {
@@ -38,6 +41,7 @@ _ENVIRONMENT = {
 
 
 def quiet_mlflow() -> Any:
+    """Imports MLflow, with short timeouts and without its logging or telemetry."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     with collector_paused():
@@ -49,6 +53,7 @@ def quiet_mlflow() -> Any:
 
 
 def connect(address: TrackingAddress) -> "MlflowClient":
+    """Opens a client, which for a new SQLite file also creates its tables."""
     quiet_mlflow()
     from mlflow import MlflowClient
 
@@ -66,88 +71,116 @@ def connect(address: TrackingAddress) -> "MlflowClient":
 
 
 class MlflowRun:
-    def __init__(self, client: "MlflowClient", address: TrackingAddress, run: RunFolder, settings: TrackingSettings):
-        record = run.record()
+    """Finds or creates a run folder's MLflow run, and sends it what the server lacks of the journal."""
+
+    def __init__(self, address: TrackingAddress, folder: RunFolder, settings: TrackingSettings) -> None:
+        self._client = connect(address)
+        self._folder = folder
+        self._settings = settings
+        self._journal = JournalReader(folder)
+        record = folder.record()
         assert record is not None
-        self._client, self._folder, self._settings = client, run, settings
-        found = self._find(record) or client.create_run(
-            self._experiment(address),
+        run = self._find(record) or self._client.create_run(
+            self._experiment_id(address),
             start_time=int(record.created * 1000),
-            tags={_ID_TAG: record.id, "mlflow.user": _user(), "mlflow.source.name": "raytrain", **git_tags()},
-            run_name=settings.name or run.location.name,
+            tags={_ID_TAG: record.id, "mlflow.user": _user(), "mlflow.source.name": "raytrain", **_git_tags()},
+            run_name=settings.name or folder.location.name,
         )
-        self.id, self.experiment_id = found.info.run_id, found.info.experiment_id
-        self._highest = {metric.key: metric.step for metric in found.data.to_proto().metrics}
-        self._first = _settings(record.config)
-        self._tags: dict[str, str] = dict(found.data.tags)
+        self.id = run.info.run_id
+        self.view = address.how_to_view(run.info.experiment_id, self.id)
+        self._last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+        self._first_settings = _flat_settings(record.config)
+        self._tags: dict[str, str] = dict(run.data.tags)
+        self._pending_samples: list[str] = []
         self._uploaded: set[str] | None = None
-        self.metrics_sent = 0
-        self._starts: dict[str, str] = {}
-        self._cluster: dict[str, float] = {}
-        parameters = {_key(key): _value(show(value)) for key, value in self._first.items()}
-        self._log(params={key: value for key, value in parameters.items() if key not in found.data.params})
-        self._tag({"raytrain.data_fingerprint": record.fingerprint})
-        client.update_run(self.id, "RUNNING", settings.name)
+        self._attempt_tags: dict[str, str] = {}
+        self._cluster_metrics: dict[str, float] = {}
+        self._log_params(run.data.params)
+        self._set_tags({"raytrain.data_fingerprint": record.fingerprint})
+        self._client.update_run(self.id, "RUNNING", settings.name)
 
-    def send_metrics(self, entries: Iterable[Entry]) -> None:
-        """Only steps above the server's highest for a metric are sent, so a step that ran twice appears once."""
-        from mlflow.entities import Metric
+    def log_metrics(self) -> int:
+        """Reads the journal's new entries, sends their metrics, and returns how many it sent."""
+        sent = 0
+        metrics = self._new_metrics()
+        while batch := list(islice(metrics, _BATCH_METRICS)):
+            self._client.log_batch(self.id, metrics=batch, synchronous=True)
+            sent += len(batch)
+        return sent
 
-        fresh = []
-        for entry in entries:
-            self._note_start(entry)
-            own = {"train/epoch": entry.epoch or 0.0, **self._cluster} if "train/lr" in entry.metrics else {}
-            for name, value in {**entry.metrics, **(entry.usage or {}), **own}.items():
-                if entry.step > self._highest.get(key := _key(name), -1):
-                    self._highest[key] = entry.step
-                    fresh.append(Metric(key, value, int(entry.time * 1000), entry.step))
-        for start in range(0, len(fresh), _BATCH_METRICS):
-            self._client.log_batch(self.id, metrics=fresh[start : start + _BATCH_METRICS], synchronous=True)
-        self.metrics_sent += len(fresh)
+    def log_samples(self) -> int:
+        """Uploads the samples that `log_metrics` has come across, and returns how many the server lacked."""
+        sent = 0
+        while self._pending_samples:
+            if self._upload(self._pending_samples[0]):
+                sent += 1
+            del self._pending_samples[0]
+        return sent
 
-    def send_sample(self, file: str) -> bool:
-        """Returns whether the server lacked it."""
-        if self._uploaded is None:
-            self._uploaded = {artifact.path for artifact in self._client.list_artifacts(self.id, "samples")}
-        if file in self._uploaded or not re.fullmatch(r"samples/[^/]+", file):
-            return False
-        if (content := (self._folder.location / file).read()) is not None:
-            with tempfile.TemporaryDirectory() as scratch:
-                (copy := Path(scratch, Path(file).name)).write_bytes(content)
-                self._client.log_artifact(self.id, str(copy), "samples")
-        self._uploaded.add(file)
-        return content is not None
-
-    def describe(self) -> None:
-        """Tags the run with where its checkpoints are, and with what has changed. MLflow never changes a parameter."""
-        status, url = read_status(self._folder), self._folder.location.url
+    def update_tags(self) -> None:
+        """Tags the run with its status, and with the settings that have changed, as MLflow never changes a param."""
+        status = read_status(self._folder)
+        url = self._folder.location.url
         newest = self._folder.attempts.newest()
-        current = _settings(newest[1].config) if newest else {}
-        changed = {
-            f"changed.{key}": show(value)
-            for key, value in current.items()
-            if not is_same_setting(key, self._first.get(key), value) or _key(f"changed.{key}") in self._tags
-        }
-        facts = {"run_dir": url, "checkpoints": f"{url}/checkpoints", **status.model_dump(exclude={"run", "metrics"})}
-        del facts["state"], facts["step"], facts["epoch"], facts["waiting"]
-        own = {f"raytrain.{name}": str(value) for name, value in facts.items() if value is not None}
+        current = _flat_settings(newest[1].config) if newest else {}
+        tags = dict(redact_settings(self._settings.tags, "tracking.tags"))
+        for key, value in current.items():
+            if not is_same_setting(key, self._first_settings.get(key), value) or _key(f"changed.{key}") in self._tags:
+                tags[f"changed.{key}"] = show(value)
+        facts = status.model_dump(exclude={"run", "metrics", "state", "step", "epoch", "waiting"}, exclude_none=True)
+        for name, value in {"run_dir": url, "checkpoints": f"{url}/checkpoints", **facts}.items():
+            tags[f"raytrain.{name}"] = str(value)
         if status.error is None and "raytrain.error" in self._tags:
             self._client.delete_tag(self.id, "raytrain.error")
             del self._tags["raytrain.error"]
-        self._tag({**redact_settings(self._settings.tags, "tracking.tags"), **changed, **own, **self._starts})
+        self._set_tags(tags | self._attempt_tags)
 
     def end(self, state: str) -> None:
         self._client.set_terminated(self.id, _STATUSES.get(state, "FAILED"))
 
-    def _note_start(self, entry: Entry) -> None:
-        """Restarts and resizes show as two curves, and as a tag for each attempt that says why it began."""
+    def _new_metrics(self) -> Iterator["Metric"]:
+        """Yields only steps above the server's last for each metric, so that a step that ran twice appears once."""
+        from mlflow.entities import Metric
+
+        for entry in self._journal.new_entries():
+            self._track_attempt(entry)
+            if entry.file:
+                self._pending_samples.append(entry.file)
+            values = {**entry.metrics, **(entry.usage or {})}
+            if "train/lr" in entry.metrics:
+                values |= {"train/epoch": entry.epoch or 0.0, **self._cluster_metrics}
+            for name, value in values.items():
+                key = _key(name)
+                if entry.step > self._last_steps.get(key, -1):
+                    self._last_steps[key] = entry.step
+                    yield Metric(key, value, int(entry.time * 1000), entry.step)
+
+    def _track_attempt(self, entry: Entry) -> None:
+        """Records restarts and resizes, which show as two curves and as a tag that says why each attempt began."""
         if entry.kind in ("restart", "started"):
             key = f"raytrain.attempt.{entry.attempt:04d}"
-            self._starts[key] = f"{self._starts.get(key, '')} {(entry.text or '').partition(': ')[0]}".strip()
+            summary = (entry.text or "").partition(": ")[0]  # A stored journal has no field for it.
+            self._attempt_tags[key] = f"{self._attempt_tags.get(key, '')} {summary}".strip()
         if entry.workers:
-            self._cluster = {"cluster/workers": entry.workers, "cluster/attempt": entry.attempt}
+            self._cluster_metrics = {"cluster/workers": entry.workers, "cluster/attempt": entry.attempt}
+
+    def _upload(self, file: str) -> bool:
+        """Uploads one sample unless the server has it, and returns whether it did."""
+        if self._uploaded is None:
+            self._uploaded = {artifact.path for artifact in self._client.list_artifacts(self.id, "samples")}
+        if file in self._uploaded or not re.fullmatch(r"samples/[^/]+", file):
+            return False
+        content = (self._folder.location / file).read()
+        if content is not None:
+            with tempfile.TemporaryDirectory() as scratch:
+                copy = Path(scratch, Path(file).name)
+                copy.write_bytes(content)
+                self._client.log_artifact(self.id, str(copy), "samples")
+        self._uploaded.add(file)
+        return content is not None
 
     def _find(self, record: RunRecord) -> Any:
+        """Looks for the MLflow run in every experiment that the run folder's settings have ever named."""
         attempts = filter(None, (attempt.record() for attempt in self._folder.attempts.all()))
         configs = [record.config, *(attempt.config for attempt in attempts)]
         names = {self._settings.experiment, *(config["tracking"]["experiment"] for config in configs)}
@@ -155,7 +188,8 @@ class MlflowRun:
         query = f"tags.`{_ID_TAG}` = '{re.sub('[^0-9a-f]', '', record.id)}'"
         return next(iter(self._client.search_runs(ids, query, max_results=1)), None) if ids else None
 
-    def _experiment(self, address: TrackingAddress) -> str:
+    def _experiment_id(self, address: TrackingAddress) -> str:
+        """Finds or creates the experiment."""
         name = self._settings.experiment
         if found := self._client.get_experiment_by_name(name):
             return str(found.experiment_id)
@@ -170,36 +204,34 @@ class MlflowRun:
                 return str(found.experiment_id)
             raise
 
-    def _tag(self, tags: dict[str, str]) -> None:
-        cleaned = {_key(key): _value(value) for key, value in tags.items()}
-        fresh = [(key, value) for key, value in cleaned.items() if self._tags.get(key) != value]
-        for start in range(0, len(fresh), _BATCH_TAGS):
-            self._log(tags=dict(fresh[start : start + _BATCH_TAGS]))
-        self._tags.update(cleaned)
+    def _log_params(self, logged: dict[str, str]) -> None:
+        from mlflow.entities import Param
 
-    def _log(self, params: dict[str, str] | None = None, tags: dict[str, str] | None = None) -> None:
-        from mlflow.entities import Param, RunTag
+        values = {_key(key): _value(show(value)) for key, value in self._first_settings.items()}
+        if params := [Param(key, value) for key, value in values.items() if key not in logged]:
+            self._client.log_batch(self.id, params=params, synchronous=True)
 
-        if params or tags:
-            self._client.log_batch(
-                self.id,
-                params=[Param(*item) for item in (params or {}).items()],
-                tags=[RunTag(*item) for item in (tags or {}).items()],
-                synchronous=True,
-            )
+    def _set_tags(self, tags: dict[str, str]) -> None:
+        from mlflow.entities import RunTag
+
+        tags = {_key(key): _value(value) for key, value in tags.items()}
+        changed = [RunTag(key, value) for key, value in tags.items() if self._tags.get(key) != value]
+        for start in range(0, len(changed), _BATCH_TAGS):
+            self._client.log_batch(self.id, tags=changed[start : start + _BATCH_TAGS], synchronous=True)
+        self._tags.update(tags)
 
 
-def _settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Masked again, since an earlier release stored more in the clear."""
+def _flat_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Flattens stored settings to dotted keys. They are redacted again, as an earlier release masked less."""
     return flatten(redact_settings({name: section for name, section in config.items() if name != "tracking"}))
 
 
 def _value(text: str) -> str:
-    return redact(text)[:_VALUE_CHARACTERS]
+    return redact(text)[:_MAX_VALUE_LENGTH]
 
 
 def _key(name: str) -> str:
-    """A name that MLflow accepts. One that it refuses would lose the whole batch."""
+    """Turns a name into one that MLflow accepts. One that it refused would lose the whole batch."""
     parts = re.sub(r"[^/\w.\- ]", "_", name)[:250].split("/")
     return "/".join(part if part.strip(".") and not part.startswith("..") else f"_{part[1:]}" for part in parts)
 
@@ -209,3 +241,20 @@ def _user() -> str:
         return getpass.getuser()
     except (KeyError, OSError):
         return "unknown"
+
+
+def _git_tags() -> dict[str, str]:
+    """Returns MLflow's tags for the current folder's commit, or none outside a repository."""
+    commit = _git("rev-parse", "--verify", "--quiet", "HEAD")
+    if not commit:
+        return {}
+    dirty = "true" if _git("status", "--porcelain", "--untracked-files=no") else "false"
+    return {"mlflow.source.git.commit": commit, "mlflow.source.git.dirty": dirty}
+
+
+def _git(*arguments: str) -> str:
+    try:
+        command = ["git", "--no-optional-locks", *arguments]
+        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return ""

@@ -1,4 +1,4 @@
-"""Progress on standard error: a live bar on a terminal, and plain lines when piped."""
+"""Shows progress on standard error: a live bar on a terminal, and plain lines when piped."""
 
 import contextlib
 import sys
@@ -13,15 +13,17 @@ from rich.table import Table
 from rich.text import Text
 
 from raytrain.errors import StorageError
+from raytrain.periodic import Periodic
 from raytrain.redaction import redact
 from raytrain.runs.journal import Entry, JournalReader
-from raytrain.tracking.following import Follower
 from raytrain.tracking.formatting import duration_text, metrics_text, printable
 
 _SECONDS_BETWEEN_LINES = 5
 
 
 class Terminal:
+    """Prints messages and a run's progress for the user, with credentials and control characters removed."""
+
     def __init__(self, quiet: bool = False) -> None:
         # The stream is fixed now, because sys.stderr is later pointed at Ray's log.
         self._console = Console(file=sys.stderr, quiet=quiet, highlight=False, soft_wrap=True)
@@ -36,7 +38,7 @@ class Terminal:
         self.note(f"Warning: {text}", "yellow")
 
     def waiting(self, text: str) -> None:
-        """Says what is happening, until the next thing does."""
+        """Shows what the command is waiting for, beside a spinner until the next update replaces it."""
         if self._live:
             self._live.update(Spinner("dots", Text(redact(text))))
         else:
@@ -44,6 +46,7 @@ class Terminal:
 
     @contextlib.contextmanager
     def live(self) -> Iterator[None]:
+        """Inside the block, progress is redrawn in place if standard error is a terminal."""
         if not self._console.is_terminal or self._console.is_dumb_terminal:
             yield
             return
@@ -55,58 +58,62 @@ class Terminal:
 
     @contextlib.contextmanager
     def following(self, journal: JournalReader, seconds: float) -> Iterator[None]:
-        def catch_up(_last: bool) -> None:
+        """Inside the block, a thread shows the journal's new entries at this interval."""
+
+        def catch_up() -> None:
             with contextlib.suppress(StorageError):  # Training reports a fault that lasts.
                 for entry in journal.new_entries():
                     self.show(entry)
 
-        follower = Follower(catch_up, seconds)
+        thread = Periodic("terminal", seconds, catch_up, catch_up).start()
         try:
             yield
         finally:
-            follower.close(10)
+            thread.close(timeout=10)
 
     def show(self, entry: Entry, restarts: bool = False) -> None:
-        """A driver leaves `restarts` off, since it has told of each as it happened."""
+        """Shows one journal entry. A driver leaves `restarts` off, since it reports each as it happens."""
         if entry.kind == "warning" or (restarts and entry.kind == "restart"):
             self.warn(entry.text or "")
         elif entry.kind in ("started", "note"):
             self.note(entry.text or "")
         if entry.kind == "started":
             self._recent.clear()
-            self._training(entry)
+            self._show_progress(entry)
         elif entry.kind == "metrics" and "train/lr" in entry.metrics:
-            self._training(entry)
+            self._show_progress(entry)
         elif entry.kind == "metrics":
             split = next(iter(entry.metrics)).partition("/")[0]
             scores = {name: value for name, value in entry.metrics.items() if name != f"{split}/count"}
-            self.note(f"{_place(entry)}  {split}  {metrics_text(scores)}", "bold")
+            self.note(f"{_position(entry)}  {split}  {metrics_text(scores)}", "bold")
 
-    def _training(self, entry: Entry) -> None:
+    def _show_progress(self, entry: Entry) -> None:
         self._recent.append(entry)
-        first, left = self._recent[0], ""
+        first = self._recent[0]
+        left = ""
         if entry.step > first.step and entry.last_step:
             seconds = (entry.last_step - entry.step) * (entry.time - first.time) / (entry.step - first.step)
             left = f"{duration_text(seconds)} left"
         figures = metrics_text(_headline(entry.metrics))
         if self._live:
             row = Table.grid(padding=(0, 2))
-            row.add_row(_place(entry), ProgressBar(entry.last_step or 1, entry.step, width=30), left)
+            row.add_row(_position(entry), ProgressBar(entry.last_step or 1, entry.step, width=30), left)
             self._live.update(Group(row, Text(figures)))
         elif figures and (entry.time - self._printed_at >= _SECONDS_BETWEEN_LINES or entry.step == entry.last_step):
             self._printed_at = entry.time
-            self.note(f"{_place(entry)}  {figures}  {left}".rstrip())
+            self.note(f"{_position(entry)}  {figures}  {left}".rstrip())
 
 
-def _place(entry: Entry) -> str:
+def _position(entry: Entry) -> str:
     return f"epoch {entry.epoch or 0:.2f}  step {entry.step}/{entry.last_step}"
 
 
 def _headline(metrics: dict[str, float]) -> dict[str, float]:
-    """What fits on a line. MLflow has the rest."""
-    by_phase = {name: value for name, value in metrics.items() if name.count("/") == 2 and name.endswith("/loss")}
-    wanted = ["train/lr", *([] if by_phase else ["train/loss"])]
-    wanted += ["train/perplexity"] if "train/perplexity" in metrics else ["train/accuracy", "train/robust_accuracy"]
-    return {
-        name: value for name, value in metrics.items() if name in (*wanted, *by_phase) or name.endswith("_per_second")
-    }
+    """Chooses the few training metrics that fit on a line. MLflow has the rest."""
+    phase_losses = [name for name in metrics if name.count("/") == 2 and name.endswith("/loss")]
+    wanted = ["train/lr", *(phase_losses or ["train/loss"])]
+    if "train/perplexity" in metrics:
+        wanted.append("train/perplexity")
+    else:
+        wanted += ["train/accuracy", "train/robust_accuracy"]
+    return {name: value for name, value in metrics.items() if name in wanted or name.endswith("_per_second")}

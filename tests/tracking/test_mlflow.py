@@ -42,7 +42,7 @@ def test_by_default_a_run_goes_to_sqlite_with_its_settings_commit_samples_and_ch
     assert run.data.tags["who_s _here_"] == "x'y"
     own = {name: value for name, value in run.data.metrics.items() if not name.startswith(("system/", "cluster/"))}
     assert own == {**status.metrics, "train/epoch": 1.2}
-    samples = [Path(each.path).name for each in client.list_artifacts(run.info.run_id, "samples")]
+    samples = [Path(artifact.path).name for artifact in client.list_artifacts(run.info.run_id, "samples")]
     assert samples == sorted(path.name for path in Path("run/samples").iterdir())
     assert len(samples) == 3
     assert run.info.artifact_uri.startswith(f"file://{workspace}/mlartifacts/")
@@ -63,7 +63,8 @@ def test_an_outage_warns_once_and_the_same_command_delivers_later(tracked, capsy
     assert train(f"tracking.uri=http://ann:hunter2@127.0.0.1:{free_port()}").state == "finished"
     errors = capsys.readouterr().err
     assert errors.count("Cannot log to MLflow") == 1
-    assert all("hunter2" not in text for text in [errors, *(p.read_text() for p in Path("run").rglob("*.json*"))])
+    assert "hunter2" not in errors
+    assert all("hunter2" not in path.read_text() for path in Path("run").rglob("*.json*"))
     train(tracked)
     client, run = only_run(*tracked.values())
     assert (run.info.status, len(history(client, run, "train/loss"))) == ("FINISHED", 30)
@@ -73,7 +74,9 @@ def test_a_nan_metric_leaves_the_run_readable(tracked):
     train(tracked, "eval.every_steps=1", "train.steps=3", config=toy("Scripted", scores=[1, "inf", "nan"]))
     train(tracked, "eval.every_steps=1", "train.steps=3", config=toy("Scripted", scores=[1, "inf", "nan"]))
     (_, first), (_, second), (_, third) = history(*only_run(*tracked.values()), "valid/loss")
-    assert (first, second > 1e308, math.isnan(third)) == (1, True, True)
+    assert first == 1
+    assert second > 1e308
+    assert math.isnan(third)
 
 
 def test_a_failed_run_is_marked_failed_with_its_error(tracked):
@@ -92,18 +95,25 @@ def proxied(tracked):
 
 
 def test_an_outage_in_the_middle_warns_once_and_the_metrics_arrive(tracked, proxied, monkeypatch, capsys):
-    step, refused = Loop.step, []
+    step = Loop.step
+    refused = []
+
+    def refuse(request):
+        refused.append(request)
+        return HANG_UP
 
     def step_with_outage(loop):
         if loop.progress.step == 5:
             wait_for(lambda: steps_on_server(tracked), "the first metrics")
-            proxied.rule = lambda request: refused.append(request) or HANG_UP
+            proxied.rule = refuse
         if loop.progress.step == 15:
             wait_for(lambda: refused, "a refusal")
             proxied.rule = lambda request: None
         step(loop)
 
     monkeypatch.setattr(Loop, "step", step_with_outage)
+    monkeypatch.setattr(delivery, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(delivery, "_STARTUP_POLL_SECONDS", 0.1)
     train(proxied.settings)
     assert capsys.readouterr().err.count("Cannot log to MLflow") == 1
     assert steps_on_server(tracked) == list(range(1, 31))
@@ -117,8 +127,13 @@ def steps_on_server(tracked):
 
 def test_a_server_that_never_replies_holds_no_step_and_the_last_flush_has_a_limit(proxied, monkeypatch, capsys):
     released = threading.Event()
-    proxied.rule = lambda request: released.wait() and HANG_UP
-    monkeypatch.setattr(delivery, "_LAST_SECONDS", 0.1)
+
+    def stall(request):
+        released.wait()
+        return HANG_UP
+
+    proxied.rule = stall
+    monkeypatch.setattr(delivery, "_CLOSE_TIMEOUT_SECONDS", 0.1)
     try:
         assert train(proxied.settings).state == "finished"
         assert "too slow to wait for" in capsys.readouterr().err
@@ -131,9 +146,11 @@ def test_a_refused_host_name_is_explained_and_sync_delivers_everything_once(trac
     train(proxied.settings)
     assert "--allowed-hosts" in capsys.readouterr().err
     refused = cli("sync", "run")
-    assert (refused.returncode, "--allowed-hosts" in refused.stderr) == (1, True)
+    assert refused.returncode == 1
+    assert "--allowed-hosts" in refused.stderr
     proxied.rule = lambda request: None
-    first, second = raytrain.sync("run"), raytrain.sync("run")
+    first = raytrain.sync("run")
+    second = raytrain.sync("run")
     assert (first["samples_sent"], second["samples_sent"], second["metrics_sent"]) == (3, 0, 0)
     assert steps_on_server(tracked) == list(range(1, 31))
     assert only_run(*tracked.values())[1].info.status == "FINISHED"
@@ -146,7 +163,7 @@ def test_sync_shows_an_untracked_runs_restarts_resizes_and_machine_use(tracked):
     finish_on(2)
     raytrain.sync("run", tracked)
     client, run = only_run(*tracked.values())
-    assert history(client, run, "cluster/workers") == [(step, 1 + (step > 14)) for step in range(1, 31)]
+    assert history(client, run, "cluster/workers") == [(step, 1 if step <= 14 else 2) for step in range(1, 31)]
     assert run.data.tags["raytrain.attempt.0002"] == "Resuming at step 10 on 2 CPU workers"
     assert 0 < run.data.metrics[f"system/{platform.node()}/system_memory_usage_percentage"] < 100
     assert f"system/{platform.node()}/cpu_utilization_percentage" in run.data.metrics

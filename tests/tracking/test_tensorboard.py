@@ -16,11 +16,11 @@ def test_a_resumed_run_has_each_step_once_and_true_histograms():
     settings = ["tracking.tensorboard=true", "log.histogram_steps=15", "checkpoint.every_steps=10"]
     train_on(1, *settings, setup=KillAfter(17))
     assert train(*settings).weights_sha256 == train("run.dir=plain").weights_sha256
-    assert [(each.step, pytest.approx(each.value)) for each in events().Scalars("train/loss")] == list(
-        curve("train/loss").items()
-    )
-    assert [each.step for each in events().Histograms("gradients/output.bias")] == [1, 15, 30]
-    last, weights = events().Histograms("weights/output.weight")[-1].histogram_value, stored()["output.weight"]
+    logged = [(event.step, pytest.approx(event.value)) for event in events().Scalars("train/loss")]
+    assert logged == list(curve("train/loss").items())
+    assert [event.step for event in events().Histograms("gradients/output.bias")] == [1, 15, 30]
+    last = events().Histograms("weights/output.weight")[-1].histogram_value
+    weights = stored()["output.weight"]
     assert (last.min, last.max, sum(last.bucket)) == (weights.min(), weights.max(), weights.numel())
 
 
