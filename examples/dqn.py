@@ -13,17 +13,19 @@ from torch.nn import functional as F
 
 import raytrain
 
-SIDE, DISCOUNT = 4, 0.9
+SIDE = 4
+DISCOUNT = 0.9
 MOVES = [(0, 1), (1, 0), (0, -1), (-1, 0)]
 
 
 def write_transitions(path: str, count: int = 4000) -> None:
-    """Random moves from random squares."""
+    """Saves random moves from random squares."""
     generator = np.random.default_rng(0)
-    state, action = generator.integers(SIDE**2 - 1, size=count), generator.integers(len(MOVES), size=count)
-    place = (np.stack(np.divmod(state, SIDE), 1) + np.array(MOVES)[action]).clip(0, SIDE - 1)
-    following = place[:, 0] * SIDE + place[:, 1]
-    np.savez(path, state=state, action=action, reward=-np.ones(count), next=following, done=following == SIDE**2 - 1)
+    state = generator.integers(SIDE**2 - 1, size=count)
+    action = generator.integers(len(MOVES), size=count)
+    position = (np.stack(np.divmod(state, SIDE), 1) + np.array(MOVES)[action]).clip(0, SIDE - 1)
+    next_state = position[:, 0] * SIDE + position[:, 1]
+    np.savez(path, state=state, action=action, reward=-np.ones(count), next=next_state, done=next_state == SIDE**2 - 1)
 
 
 def optimal_values(states: Tensor) -> Tensor:
@@ -32,7 +34,7 @@ def optimal_values(states: Tensor) -> Tensor:
 
 
 class QNetworks(nn.Module):
-    """The target network is part of the model, so it is saved with it."""
+    """Holds the online and the target network. The target is part of the model, so it is saved with it."""
 
     def __init__(self, hidden: int = 64) -> None:
         super().__init__()
@@ -44,6 +46,8 @@ class QNetworks(nn.Module):
 
 
 class DoubleDqn(raytrain.Task):
+    """Regresses each move's value on the target network's value of the move that the online one would make next."""
+
     unit = "transitions"
     metrics = {"value_error": "min"}
 

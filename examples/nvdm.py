@@ -21,15 +21,18 @@ WORDS = 1000
 
 
 class Bags(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
-    """Every tenth document validates. Each comes with its log-probability under the training words' frequencies."""
+    """Gives each document's word counts, and its log-probability under a unigram model. Every tenth one validates."""
 
     def __init__(self, split: str, path: str | None = None) -> None:
         texts = Path(path).read_text("utf-8").splitlines() if path else "\n\n".join(topics.values()).split("\n\n")
-        documents = [words for text in sorted(set(texts)) if len(words := re.findall(r"\w\w+", text.lower())) >= 10]
-        own = {"valid": documents[::10], "train": [each for index, each in enumerate(documents) if index % 10]}
-        counts = dict(Counter(word for words in own["train"] for word in words).most_common(WORDS))
+        documents = [re.findall(r"\w\w+", text.lower()) for text in sorted(set(texts))]
+        documents = [words for words in documents if len(words) >= 10]
+        splits = {"valid": documents[::10], "train": [words for index, words in enumerate(documents) if index % 10]}
+        counts = dict(Counter(word for words in splits["train"] for word in words).most_common(WORDS))
         ids = {word: index for index, word in enumerate(counts)}
-        self.documents = [torch.tensor([ids[word] for word in words if word in ids], dtype=int) for words in own[split]]
+        self.documents = []
+        for words in splits[split]:
+            self.documents.append(torch.tensor([ids[word] for word in words if word in ids], dtype=int))
         self.unigram = (torch.tensor(list(counts.values())) / sum(counts.values())).log()
 
     def __len__(self) -> int:
@@ -41,6 +44,8 @@ class Bags(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
 
 
 class Nvdm(nn.Module):
+    """Encodes a bag of words as a Gaussian over topics, and decodes topics to the logits of words."""
+
     def __init__(self, hidden: int = 128, latent: int = 16) -> None:
         super().__init__()
         self.encoder = nn.Sequential(nn.Linear(WORDS, hidden), nn.Tanh(), nn.Linear(hidden, 2 * latent))
@@ -48,6 +53,8 @@ class Nvdm(nn.Module):
 
 
 class Bound(raytrain.Task):
+    """Maximises the evidence lower bound, updating the encoder and the decoder in turn or together."""
+
     unit = "words"
     metrics = {"perplexity": "min"}
 

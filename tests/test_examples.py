@@ -37,9 +37,8 @@ def test_double_dqn_reaches_the_values_that_value_iteration_gives():
     values = torch.zeros(4, 4)
     for _ in range(20):
         padded = torch.nn.functional.pad(values[None], (1, 1, 1, 1), "replicate")[0]
-        values = -1 + 0.9 * torch.stack(
-            [padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]]
-        ).amax(0)
+        neighbours = torch.stack([padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]])
+        values = -1 + 0.9 * neighbours.amax(0)
         values[3, 3] = 0
     learnt = raytrain.load_model("runs/dqn", trust=True)(torch.arange(15)).amax(1)
     torch.testing.assert_close(learnt, values.flatten()[:15], atol=0.02, rtol=0)
@@ -52,15 +51,11 @@ def test_the_port_is_shorter_than_the_plain_script():
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.rglob("*.py")), ids=lambda path: path.name)
 def test_an_example_uses_only_public_names(path):
-    nodes = list(ast.walk(ast.parse(path.read_text())))
-    assert not [
-        node
-        for node in nodes
-        if isinstance(node, ast.Import | ast.ImportFrom) and "raytrain" in ast.unparse(node) != "import raytrain"
-    ]
-    assert {
-        node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "raytrain"
-    } <= set(raytrain.__all__)
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom) and "raytrain" in ast.unparse(node):
+            assert ast.unparse(node) == "import raytrain"
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "raytrain":
+            assert node.attr in raytrain.__all__
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.rglob("*.yaml")), ids=lambda path: path.name)

@@ -7,24 +7,32 @@ import torch.distributed as dist
 from segmentation import Discs, UNet, dice, segmentation_loss
 from torch.utils.data import DataLoader, DistributedSampler
 
-EPOCHS, BATCH, CHECKPOINT = 8, 16, "unet.pt"
+EPOCHS = 8
+BATCH = 16
+CHECKPOINT = "unet.pt"
 
 
 def main() -> None:
-    rank, workers = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    rank = int(os.environ.get("RANK", 0))
+    workers = int(os.environ.get("WORLD_SIZE", 1))
     torch.manual_seed(0)
-    model = wrapped = UNet()
+    model = UNet()
+    wrapped = model
     if workers > 1:
         dist.init_process_group("gloo")
         wrapped = torch.nn.parallel.DistributedDataParallel(model)
-    sampler = DistributedSampler(train := Discs("train"), workers, rank)
+    train = Discs("train")
+    sampler = DistributedSampler(train, workers, rank)
     loader = DataLoader(train, BATCH // workers, sampler=sampler, num_workers=1)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2, weight_decay=0.01)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * len(loader))
-    parts, first, best = {"model": model, "optimizer": optimizer, "schedule": schedule}, 0, 0.0
+    parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
+    first = 0
+    best = 0.0
     if os.path.exists(CHECKPOINT):
         saved = torch.load(CHECKPOINT)
-        first, best = saved["epoch"], saved["best"]
+        first = saved["epoch"]
+        best = saved["best"]
         for name, part in parts.items():
             part.load_state_dict(saved[name])
 

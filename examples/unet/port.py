@@ -9,6 +9,8 @@ import raytrain
 
 
 class Segmentation(raytrain.Task):
+    """Holds what was the body of the training loop."""
+
     metrics = {"dice": "max"}
 
     def loss(self, rows: raytrain.Slice) -> raytrain.Loss:

@@ -21,7 +21,8 @@ class Discs(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         to_disc, to_square = (self.grid - centre[:, None, None] for centre in self.shapes[index].reshape(2, 2))
-        disc, square = np.hypot(*to_disc) < 5, np.abs(to_square).max(0) < 4
+        disc = np.hypot(*to_disc) < 5
+        square = np.abs(to_square).max(0) < 4
         pair = torch.tensor(np.stack([disc | square, disc]), dtype=torch.float32)
         if self.augment:
             pair = pair.rot90(random.randrange(4), (1, 2))
@@ -30,6 +31,8 @@ class Discs(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
 
 
 class UNet(nn.Module):
+    """Maps images (batch, 1, height, width) to a logit for each pixel, through three levels with skip connections."""
+
     def __init__(self, width: int = 8) -> None:
         super().__init__()
         self.down = nn.ModuleList([_block(1, width), _block(width, 2 * width), _block(2 * width, 4 * width)])
@@ -47,7 +50,8 @@ class UNet(nn.Module):
 
 
 def dice(shares: Tensor, masks: Tensor) -> Tensor:
-    overlap, both = (shares * masks).sum((1, 2, 3)), (shares + masks).sum((1, 2, 3))
+    overlap = (shares * masks).sum((1, 2, 3))
+    both = (shares + masks).sum((1, 2, 3))
     return ((2 * overlap + 1) / (both + 1)).mean()
 
 
@@ -56,7 +60,7 @@ def segmentation_loss(logits: Tensor, masks: Tensor) -> Tensor:
 
 
 def _block(inputs: int, outputs: int) -> nn.Module:
-    layers = [
-        (nn.Conv2d(each, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()) for each in (inputs, outputs)
-    ]
-    return nn.Sequential(*layers[0], *layers[1])
+    layers = nn.Sequential()
+    for channels in (inputs, outputs):
+        layers.extend([nn.Conv2d(channels, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()])
+    return layers
