@@ -141,18 +141,19 @@ class _Location:
     """Knows where the part with a given name lies among a checkpoint's tensor files and the fields of state.json."""
 
     def __init__(self, name: str) -> None:
+        self.has_phase = "/" in name
         kind, _, self.phase = name.partition("/")
         self.file = f"{kind}.safetensors"
         self.field = PART_FIELDS.get(kind, kind)
         # Averages keep the model's own names, so that they load as weights.
-        self.prefix = f"{self.phase}/" if self.phase and kind != "average" else ""
+        self.prefix = f"{self.phase}/" if self.has_phase and kind != "average" else ""
 
     def write(self, state: dict[str, Any], files: dict[str, Tensors], fields: dict[str, Any]) -> None:
         if "tensors" in state:
             files[self.file] |= {self.prefix + key: tensor for key, tensor in state["tensors"].items()}
         if (values := state.get("values")) is None:
             return
-        if self.phase:
+        if self.has_phase:
             fields.setdefault(self.field, {})[self.phase] = values
         else:
             fields[self.field] = values
@@ -163,7 +164,7 @@ class _Location:
             tensors = safetensors.torch.load(files[self.file])
             keys = [key for key in tensors if key.startswith(self.prefix)]
             state["tensors"] = {key.removeprefix(self.prefix): tensors[key] for key in keys}
-        values = fields.get(self.field, {}).get(self.phase) if self.phase else fields.get(self.field)
+        values = fields.get(self.field, {}).get(self.phase) if self.has_phase else fields.get(self.field)
         if values is not None:
             state["values"] = values
         return state

@@ -11,7 +11,7 @@ from raytrain.engine.progress import Progress
 from raytrain.errors import TrainingError
 
 _MAX_PENDING = 100
-_FIRST = 64.0  # It is smaller than GradScaler's, since a loss here is a sum over its slice.
+_INITIAL_SCALE = 64.0  # It is smaller than GradScaler's, since a loss here is a sum over its slice.
 _GROWTH_INTERVAL = 500
 
 
@@ -68,7 +68,7 @@ class LossScale:
     """Holds the factor on an fp16 loss, and adapts it as torch's GradScaler does, without waiting for the device."""
 
     def __init__(self, device: torch.device) -> None:
-        self.value = torch.tensor(_FIRST, device=device)
+        self.value = torch.tensor(_INITIAL_SCALE, device=device)
         self._growth_tracker = torch.tensor(0, device=device)
         """Counts the updates since the scale last changed."""
 
