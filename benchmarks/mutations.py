@@ -1,89 +1,333 @@
-"""Breaks a copy of the code in one way at a time, and expects a test to fail: python benchmarks/mutations.py [WORD]"""
+"""Breaks a copy of the code in one way at a time, and expects a test to fail.
 
-import re
+    python benchmarks/mutations.py [WORD ...]
+
+It tries the mutations whose names hold all the words. A mutation either replaces a piece of the source, or makes one
+setting read as its default whatever the config says. The tests must pass before any is tried.
+"""
+
+import importlib
+import multiprocessing
+import os
 import shutil
-import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-ROOT = Path(__file__).parents[1]
-RESUME, RANKS, PLAIN = (f"tests/engine/test_{name}.py" for name in ("resume", "ranks", "against_plain_pytorch"))
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+ENGINE = "tests/engine/test_options.py"
+COMPILE = "tests/engine/test_compile.py"
+PLAIN = "tests/engine/test_against_plain_pytorch.py"
+RANKS = "tests/engine/test_ranks.py"
+RESUME = "tests/engine/test_resume.py"
+OPTIMIZER = "tests/optim/test_options.py"
+SAMPLING = "tests/data/test_sampling.py"
+TASKS = "tests/tasks/test_options.py"
+ADVERSARIAL = "tests/tasks/test_adversarial.py"
+GAN = "tests/tasks/test_gan.py"
+MODELS = "tests/models/test_options.py"
+AWD = "tests/models/test_awd.py"
 
 
-class Mutation(NamedTuple):
+@dataclass(frozen=True)
+class Tests:
+    """The tests that should notice a mutation: those in a file that match an expression for pytest's `-k`."""
+
+    file: str
+    keyword: str = ""
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """A mutation that replaces text which occurs once in a file of the package."""
+
     file: str
     old: str
     new: str
-    tests: str
+    tests: Tests
+
+    def apply(self, package: Path) -> None:
+        path = package / self.file
+        source = path.read_text()
+        if source.count(self.old) != 1:
+            raise LookupError(f"{self.file} no longer has {self.old!r} once. Update this mutation.")
+        path.write_text(source.replace(self.old, self.new))
 
 
-MUTATIONS = {
-    "recurrent state dropped at a resume": Mutation(
-        "engine/checkpoint/state.py", "_of_phase(carries, name))", "{})", RESUME
+@dataclass(frozen=True)
+class IgnoredSetting:
+    """A mutation under which a setting is accepted and stored, and has no effect."""
+
+    setting: str
+    tests: Tests
+
+    def apply(self, package: Path) -> None:
+        """The call goes into the package, so that it also holds in the workers that a test starts."""
+        with open(package / "config" / "settings.py", "a") as source:
+            source.write(f"\nfrom benchmarks.mutations import ignore\nignore({self.setting!r})\n")
+
+
+Mutation = Replacement | IgnoredSetting
+
+REPLACEMENTS = {
+    "recurrent state dropped at a resume": Replacement(
+        "engine/step/carry.py", "if self._group.owns(index):", "if False:", Tests(RESUME, "end_of_an_epoch")
     ),
-    "recurrent state dropped between steps": Mutation(
-        "engine/step/update.py", "batch.position.batch == 0", "True", PLAIN
+    "recurrent state dropped between steps": Replacement(
+        "engine/step/update.py", "batch.position.batch == 0", "True", Tests(PLAIN, "recurrent_steps")
     ),
-    "a checkpoint's checksum skipped": Mutation(
+    "a checkpoint's checksum skipped": Replacement(
         "runs/checkpoints.py",
         "StoredFile.of(content) != manifest.files[file]",
         "len(content) != manifest.files[file].size",
-        "tests/runs/test_checkpoints.py",
+        Tests("tests/runs/test_checkpoints.py"),
     ),
-    "a shard's checksum skipped": Mutation(
-        "data/prepared/dataset.py", " and file_sha256(path) == shard.sha256", "", "tests/data/test_dataset.py"
+    "a shard's checksum skipped": Replacement(
+        "data/prepared/split.py", " and file_sha256(path) == shard.sha256", "", Tests("tests/data/test_dataset.py")
     ),
-    "a resumed position off by one": Mutation(
-        "engine/checkpoint/state.py", "self.progress.fit_epoch(batches)", "self.progress.batch += 1", RESUME
+    "a resumed position off by one": Replacement(
+        "engine/progress.py",
+        "saved.fit_epoch(self.batches_per_epoch)",
+        "saved.batch += 1",
+        Tests(RESUME, "end_of_an_epoch"),
     ),
-    "a window's position off by one": Mutation(
+    "a window's position off by one": Replacement(
         "data/batches/tokens.py",
         "position.batch * self.window,",
         "position.batch * self.window + 1,",
-        "tests/data/test_batches.py",
+        Tests("tests/data/test_batches.py"),
     ),
-    "an unseeded slice": Mutation(
+    "an unseeded slice": Replacement(
         "engine/step/update.py",
-        "reseed(self._runtime.device, self._seed, step, self.phase.name, repeat, index)",
+        "reseed(group.device, self._seed, step, self.phase.name, repeat, index)",
         "pass",
-        RANKS,
+        Tests(RANKS, "do_not_depend_on_the_workers"),
     ),
-    "one seed for all slices": Mutation(
-        "engine/step/update.py", "name, repeat, index)", "name, repeat)", "tests/engine"
+    "one seed for all slices": Replacement(
+        "engine/step/update.py", "name, repeat, index)", "name, repeat)", Tests(RANKS, "same_global_batch")
     ),
-    "buffers not restored between slices": Mutation(
-        "engine/step/update.py", "if first and buffers:", "if False:", RANKS
+    "buffers not restored between slices": Replacement(
+        "engine/step/update.py", "buffers.reset()", "pass", Tests(RANKS, "phases_buffers")
     ),
-    "gradients added in any order": Mutation(
-        "engine/step/update.py", "_slices, self._runtime.exact)", "_slices, False)", RANKS
+    "gradients added in any order": Replacement(
+        "engine/step/update.py", "count, self._runtime.exact)", "count, False)", Tests(ENGINE, "in_slice_order")
+    ),
+    "short slices compiled": Replacement(
+        "engine/step/update.py", "size == self._slice_size", "True", Tests(COMPILE, "same_bits")
+    ),
+    "a compile mode dropped": Replacement(
+        "engine/step/compiling.py", "mode=mode", "mode=None", Tests(COMPILE, "compile_mode")
+    ),
+    "half precision without autocast": Replacement(
+        "engine/runtime.py", "cache_enabled=False", "enabled=False", Tests(ENGINE, "computes_in_its_type")
+    ),
+    "an fp16 loss not scaled": Replacement(
+        "engine/step/update.py", "tensor * self.loss_scale.value", "tensor", Tests(ENGINE, "do_not_underflow")
+    ),
+    "kernels left nondeterministic": Replacement(
+        "engine/runtime.py",
+        "use_deterministic_algorithms(True)",
+        "use_deterministic_algorithms(False)",
+        Tests(ENGINE, "deterministic_kernels"),
     ),
 }
 
+# For some tests, the settings that they hold. A kind in brackets stands for all kinds that share its settings.
+HELD_SETTINGS = {
+    Tests(ENGINE, "ends_at_its_limit"): "train.steps train.epochs train.max_seconds",
+    Tests(ENGINE, "cut_into_slices"): "train.batch_size train.micro_batch_size",
+    Tests(ENGINE, "computes_in_its_type"): "train.precision",
+    Tests(ENGINE, "runs_each_block_twice"): "train.activation_checkpointing",
+    Tests(ENGINE, "share_of_the_optimizer_state"): "train.shard_optimizer",
+    Tests(ENGINE, "a_profile_names"): "train.profile",
+    Tests(ENGINE, "test_exact"): "train.exact",
+    Tests(ENGINE, "as_many_updates"): "train.max_skipped",
+    Tests(COMPILE, "same_bits"): "train.compile",
+    Tests(ENGINE, "each_split_is_evaluated"): "eval.every_steps eval.at_start eval.splits eval.final_splits",
+    Tests(ENGINE, "limit_on_batches"): "eval.max_batches",
+    Tests(ENGINE, "decide_the_best"): "eval.metric eval.mode",
+    Tests(OPTIMIZER, "ends_early"): "eval.patience",
+    Tests(OPTIMIZER, "raw_weights"): "eval.weights",
+    Tests(ENGINE, "saved_and_kept"): """
+        checkpoint.every_steps checkpoint.every_epochs checkpoint.every_seconds checkpoint.keep
+        checkpoint.keep_every_steps""",
+    Tests(OPTIMIZER, "takes_torchs_steps"): """
+        optimizer.lr optimizer.weight_decay optimizer[sgd].momentum optimizer[sgd].nesterov optimizer[adam].betas
+        optimizer[adam].eps optimizer[rmsprop].alpha optimizer[rmsprop].momentum optimizer[rmsprop].eps""",
+    Tests(OPTIMIZER, "muon_is_torchs"): "optimizer[muon].momentum optimizer[muon].betas optimizer[muon].eps",
+    Tests(OPTIMIZER, "users_optimizer"): "optimizer.decay optimizer[module:name].args",
+    Tests(OPTIMIZER, "clipping"): "optimizer.clip optimizer.clip_kind",
+    Tests(OPTIMIZER, "each_phase"): "optimizer.phases",
+    Tests(OPTIMIZER, "textbook"): """
+        optimizer.groups optimizer.groups.include optimizer.groups.exclude optimizer.groups.lr
+        optimizer.groups.lr_factor optimizer.groups.weight_decay""",
+    Tests(OPTIMIZER, "misses_exactly"): """
+        optimizer.freeze optimizer.freeze.include optimizer.freeze.exclude optimizer.freeze.until_step
+        optimizer.freeze.until_epoch optimizer.groups.until_step optimizer.groups.until_epoch""",
+    Tests(OPTIMIZER, "begins_at_its_step"): """
+        optimizer.average optimizer.average[moving].decay optimizer.average[moving].start_step""",
+    Tests(OPTIMIZER, "a_triggered_average"): "optimizer.average[triggered].window",
+    Tests(OPTIMIZER, "plateau_outlasts"): "optimizer.schedule[plateau].factor optimizer.schedule[plateau].patience",
+    Tests(OPTIMIZER, "schedules_rates"): """
+        optimizer.schedule optimizer.schedule.warmup_steps optimizer.schedule.warmup_epochs optimizer.schedule.steps
+        optimizer.schedule.epochs optimizer.schedule[epoch_decay].factor optimizer.schedule[epoch_decay].after_epochs
+        optimizer.schedule[cosine].final_factor optimizer.schedule[stable_decay].decay_fraction
+        optimizer.schedule[stable_decay].final_factor optimizer.schedule[triangular].peak_fraction
+        optimizer.schedule[milestones].at_steps optimizer.schedule[milestones].at_fractions
+        optimizer.schedule[milestones].at_epochs optimizer.schedule[milestones].factor
+        optimizer.schedule[cosine_restarts].period_steps optimizer.schedule[cosine_restarts].period_epochs
+        optimizer.schedule[cosine_restarts].period_factor optimizer.schedule[cosine_restarts].factor
+        optimizer.schedule[cosine_restarts].final_factor optimizer.schedule[exponential].period_steps
+        optimizer.schedule[exponential].period_epochs optimizer.schedule[exponential].factor
+        optimizer.schedule[exponential].staircase optimizer.schedule[module:name].args
+        optimizer.schedule[module:name].interval""",
+    Tests(SAMPLING): "data[images].sampling data[table].sampling data[table].weight_column data[tokens].weights",
+    Tests("tests/user_dataset/test_datasets.py", "by_their_weights"): "data[module:name].sampling",
+    Tests(PLAIN, "transformers_evaluation"): "task[lm].window model[transformer].heads",
+    Tests(TASKS, "asked_length"): "task[lm].sample_tokens",
+    Tests("tests/tasks/test_generation.py", "training_backwards"): "task[lm].reverse",
+    Tests(AWD, "scaled_by_its_window"): "task[lm].variable_window",
+    Tests(AWD, "penalties"): "task[lm].activation_penalty task[lm].temporal_penalty",
+    Tests(TASKS, "augmented_images"): """
+        task[classifier].crop_padding task[classifier].flip task[classifier].resized_crop task[classifier].color_jitter
+        task[classifier].augmentation task[classifier].augmentation[module:name].args""",
+    Tests("tests/tasks/test_augmentation.py", "mixup"): "task[classifier].mixup",
+    Tests("tests/tasks/test_classifier.py", "smoothed_and_weighted"): """
+        task[classifier].label_smoothing task[classifier].class_weights""",
+    Tests(ADVERSARIAL, "trades"): "task[adversarial].loss task[adversarial].trades_beta",
+    Tests(ADVERSARIAL, "clean_and_attacked_loss"): "task[adversarial].clean_weight",
+    Tests(ADVERSARIAL, "epsilon_ramps"): "task[adversarial].ramp_epochs",
+    Tests(ADVERSARIAL, "agree_with_foolbox"): """
+        eval.attack eval.attack.epsilon eval.attack.norm eval.attack.step_size eval.attack.random_start
+        eval.attack[pgd].steps""",
+    Tests(ADVERSARIAL, "restarts_keep"): "eval.attack.restarts",
+    Tests(GAN, "fisher"): "task[gan].loss task[gan].rho",
+    Tests(GAN, "three_losses"): "task[gan].real_smoothing",
+    Tests(GAN, "optimizer_and_repeats"): "task[gan].repeats",
+    Tests(TASKS, "gans_weight"): "task[gan].penalty_weight task[gan].reconstruction_weight task[gan].kl_weight",
+    Tests(ENGINE, "halves_its_scale"): "task[module:name].args",
+    Tests(MODELS, "their_shapes and gru"): "model[lstm].hidden model[lstm].layers",
+    Tests(MODELS, "their_shapes and transformer"): """
+        model[transformer].hidden model[transformer].layers model[transformer].context model[transformer].bias""",
+    Tests(MODELS, "their_shapes and awd"): "model[awd_lstm].embedding model[awd_lstm].hidden model[awd_lstm].layers",
+    Tests(MODELS, "their_shapes and resnet"): """
+        model[resnet].layers model[resnet].width model[preact_resnet].width model[wide_resnet].layers
+        model[wide_resnet].widen""",
+    Tests(MODELS, "their_shapes and convnet"): "model[convnet].width model[convnet].hidden",
+    Tests(MODELS, "their_shapes and dcgan"): """
+        model[dcgan].width model[dcgan].latent model[dcgan].conditional model[dcgan].norm model[dcgan].encoder""",
+    Tests(MODELS, "is_tied"): "model[lstm].tied model[transformer].tied model[awd_lstm].tied",
+    Tests(MODELS, "dropout"): "model[lstm].dropout model[transformer].dropout model[wide_resnet].dropout",
+    Tests(AWD, "each_dropout"): """
+        model[awd_lstm].dropout model[awd_lstm].input_dropout model[awd_lstm].layer_dropout
+        model[awd_lstm].embedding_dropout model[awd_lstm].weight_drop""",
+    Tests(MODELS, "within_the_range"): "model[lstm].init_range",
+    Tests(MODELS, "rotary"): "model[transformer].positions",
+    Tests(MODELS, "hugging_face"): "model[huggingface].pretrained model[huggingface].size model[huggingface].args",
+    Tests(MODELS, "users_model"): "model[module:name].args",
+}
+# These are filled in from other settings if they are unset. Ignored, they read as they would be filled in.
+DERIVED_VALUES = {"model[transformer].context": 6, "model[dcgan].norm": "batch", "eval.attack.epsilon": 0.1}
+
+
+def all_mutations() -> dict[str, Mutation]:
+    mutations: dict[str, Mutation] = dict(REPLACEMENTS)
+    for tests, settings in HELD_SETTINGS.items():
+        for setting in settings.split():
+            mutations[f"{setting} ignored"] = IgnoredSetting(setting, tests)
+    return mutations
+
+
+def optional_settings() -> dict[str, tuple[type, str]]:
+    """The class and the key of each setting that has a default, under its name in `HELD_SETTINGS`."""
+    from raytrain.config.settings import Config  # Not at the top: a test must be the first to import its copy.
+
+    settings = {}
+    for name in Config.model_fields:
+        settings.update(_settings_below(name, Config.subsection(name), inherited=set()))
+    return settings
+
+
+def _settings_below(name: str, section: Any, inherited: set[str]) -> Iterator[tuple[str, tuple[type, str]]]:
+    """Yields the section's own keys, then those of its subsections and kinds."""
+    for key, field in section.model_fields.items():
+        if key == "kind" or key in inherited or field.is_required():
+            continue
+        yield f"{name}.{key}", (section, key)
+        subsection = section.subsection(key) or section.item_section(key)
+        if subsection:
+            yield from _settings_below(f"{name}.{key}", subsection, inherited=set())
+    if inherited or "kind" not in section.model_fields:
+        return
+    first_kinds: dict[Any, str] = {}
+    for kind, variant in section.kinds().items():
+        first_kinds.setdefault(variant, kind)
+    for variant, kind in first_kinds.items():
+        parent = next(base for base in variant.__mro__[1:] if base is section or base in first_kinds)
+        yield from _settings_below(f"{name}[{kind}]", variant, inherited=set(parent.model_fields))
+
+
+def ignore(setting: str) -> None:
+    """Makes a setting read as its default. A property on a class takes precedence over an instance's own value."""
+    section, key = optional_settings()[setting]
+    default = section.model_fields[key].get_default(call_default_factory=True)
+    value = DERIVED_VALUES.get(setting, default)
+    setattr(section, key, property(lambda _: value))
+
+
+class FirstFailure:
+    """A pytest plugin that keeps the name and the error of the first test to fail."""
+
+    description: str | None = None
+
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo) -> None:
+        if call.when == "call" and call.excinfo and not call.excinfo.errisinstance(pytest.skip.Exception):
+            self.description = f"{item.nodeid} ({call.excinfo.typename})"
+
+
+def run_tests(copy: Path, tests: Tests) -> str | None:
+    """Runs tests on a copy of the repository, and describes the first that fails. It needs a process of its own."""
+    os.chdir(copy)
+    sys.path.insert(0, str(copy))
+    os.environ["PYTHONPATH"] = str(copy)
+    failure = FirstFailure()
+    with open("pytest.log", "w") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    options = ["-x", "--tb=no", "--assert=plain", f"--basetemp={copy.parent / 'runs'}"]
+    exit_code = pytest.main([*options, tests.file, "-k", tests.keyword], plugins=[failure])
+    if exit_code and not failure.description:
+        raise RuntimeError(f"{tests} could not be run:\n{Path('pytest.log').read_text()}")
+    return failure.description
+
 
 def first_failure(mutation: Mutation) -> str | None:
+    """Describes the first test that fails under a mutation."""
     with tempfile.TemporaryDirectory() as scratch:
-        shutil.copytree(ROOT, copy := Path(scratch, "copy"), ignore=shutil.ignore_patterns(".*", "__pycache__"))
-        text = (file := copy / "raytrain" / mutation.file).read_text()
-        if text.count(mutation.old) != 1:
-            sys.exit(f"{mutation.file} no longer has {mutation.old!r} once. Update this mutation.")
-        file.write_text(text.replace(mutation.old, mutation.new))
-        command = [sys.executable, "-m", "pytest", "-x", "-q", mutation.tests]
-        failed = re.search(
-            r"^FAILED (\S+)", subprocess.run(command, cwd=copy, capture_output=True, text=True).stdout, re.M
-        )
-    return failed[1] if failed else None
+        copy = Path(scratch, "copy")
+        shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*"))
+        mutation.apply(copy / "raytrain")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            return process.submit(run_tests, copy, mutation.tests).result()
 
 
 def main() -> None:
-    survived = False
-    for name, mutation in MUTATIONS.items():
+    importlib.import_module("torch._dynamo")  # Once, for all the processes that fork from this one.
+    survivors = []
+    for name, mutation in all_mutations().items():
         if all(word in name for word in sys.argv[1:]):
             failure = first_failure(mutation)
             print(f"{name}: {failure or 'NO TEST FAILS'}", flush=True)
-            survived |= failure is None
-    sys.exit(survived)
+            if failure is None:
+                survivors.append(name)
+    if survivors:
+        sys.exit(f"No test fails for: {', '.join(survivors)}.")
 
 
 if __name__ == "__main__":
