@@ -8,7 +8,7 @@ from raytrain.engine.assembly import Training
 from raytrain.engine.building import best_metric
 from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE, load_weights, stored_weights, swap_weights
 from raytrain.engine.evaluation import Evaluator
-from raytrain.engine.monitoring.reporting import Reporter
+from raytrain.engine.monitoring.reporting import Reporter, prefixed
 from raytrain.engine.progress import Best
 from raytrain.errors import InputError
 from raytrain.runs.checkpoints import CheckpointName
@@ -49,8 +49,7 @@ class Validator:
 
         The unscheduled validation that closes a run steers nothing, so a run that is extended equals an unbroken one.
         """
-        averages = self._state.averaged_weights() if self._settings.weights == "averaged" else {}
-        with swap_weights(self._task.model, averages):
+        with swap_weights(self._task.model, self._state.evaluated_averages()):
             reviews = {split: self._evaluate(split, _metric_prefix(split)) for split in self._settings.scheduled}
         for split, review in reviews.items():
             self._call_after_evaluation(review, keep_changes=scheduled and split == "valid")
@@ -62,12 +61,10 @@ class Validator:
         splits = [split for split in self._settings.final if split in self.splits]
         if not splits:
             return
-        averaged = self._settings.weights == "averaged"
-        averages = {}
+        averages = self._state.evaluated_averages()
         if files := self._group.broadcast_files(self._read_best()):
-            load_weights(self._task.model, stored_weights(files, averaged))
-        elif averaged:
-            averages = self._state.averaged_weights()
+            load_weights(self._task.model, stored_weights(files, self._settings.weights == "averaged"))
+            averages = {}
         with swap_weights(self._task.model, averages):
             for split in splits:
                 prefix = _metric_prefix(split)
@@ -81,7 +78,7 @@ class Validator:
         review = Review({}, None, {}, split, progress.step)
         if split in self.splits:
             review = self.evaluator.score(self.splits[split], progress.step, progress.epochs_done)
-            self._reporter.log_scores(prefix, review.metrics)
+            self._reporter.log_metrics(prefixed(prefix, review.metrics))
             if self._settings.attack:
                 self._reporter.note(f"The attack on {split}: {attack_text(self._settings.attack.resolved())}.")
         if self._group.rank == 0:

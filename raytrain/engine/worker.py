@@ -81,10 +81,10 @@ class _Worker:
         monitor = SystemMonitor(self.group, self.context.node)
         loop = Loop(training, attempt, recorder, monitor, lambda: self._should_stop() or self._should_regroup())
         if self.context.reason:
-            loop.reporter.log_text("restart", self.context.reason)
+            loop.reporter.log(kind="restart", text=self.context.reason)
         for warning in self.warnings:
             loop.reporter.warn(warning)
-        loop.reporter.log_text("started", self._describe(loop))
+        loop.reporter.log(kind="started", text=self._describe(loop), workers=self.group.world_size)
         ending: Ending | None = loop.fit()
         if ending == "stopped" and self._should_regroup() and not self._should_stop():
             ending = None

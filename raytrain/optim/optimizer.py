@@ -38,7 +38,6 @@ class Optimizer:
         self.owned = set(parameters)
         """The names of the parameters that this rank updates and keeps state for. Sharding narrows it."""
         self._outer_weights = outer_weights
-        self._is_custom = isinstance(settings, Custom)
         try:
             self.schedule: Schedule[Any] = resolve(settings.schedule.target)(settings.schedule, span, settings.lr)
         except SettingError as error:
@@ -60,7 +59,7 @@ class Optimizer:
         if limit and not clips_each_tensor:
             divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1)
         with _gradients_hidden([parameter for name, parameter in self.parameters.items() if name not in self.owned]):
-            if type(self._inner) in _FUSED and not self._is_custom and not clips_each_tensor:
+            if type(self._inner) in _FUSED and not isinstance(self.settings, Custom) and not clips_each_tensor:
                 _fused_step(self._inner, divisor, norm.isfinite())
             elif gradients and norm.isfinite():
                 torch._foreach_div_(gradients, divisor)
@@ -74,8 +73,9 @@ class Optimizer:
         inner = self._inner.state_dict()
         names = self._ordered_names()
         by_name = {names[index]: state for index, state in inner.pop("state").items()}
-        if not self._is_custom:
-            return {"tensors": _flatten(by_name)}
+        if not isinstance(self.settings, Custom):
+            _, tensors = pack(by_name, "The optimizer")
+            return {"tensors": tensors}
         groups = [_group_state(group) for group in inner.pop("param_groups")]
         layout, tensors = pack({**by_name, "@groups": groups, "@rest": inner}, f"The state of {self.settings.kind}")
         return {"tensors": tensors, "values": layout}
@@ -108,7 +108,7 @@ class Optimizer:
 
     def can_load(self, saved_by: OptimizerSettings, keys: set[str]) -> bool:
         """Returns whether an optimizer with other settings, whose tensors have these keys, kept the same state."""
-        if self._is_custom or isinstance(saved_by, Custom):
+        if isinstance(self.settings, Custom) or isinstance(saved_by, Custom):
             return saved_by.kind == self.settings.kind
         expected = self._expected_keys()
         return keys <= expected and _last_parts(keys) == _last_parts(expected)
@@ -120,7 +120,7 @@ class Optimizer:
             dummy.grad = torch.ones_like(dummy)
         probe = self._build(dummies)
         probe.step()
-        return set(_flatten({name: probe.state[dummy] for name, dummy in dummies.items()}))
+        return {f"{name}/{key}" for name, dummy in dummies.items() for key in probe.state[dummy]}
 
     def _unflatten(self, tensors: dict[str, Tensor], partial_ok: bool) -> dict[str, Any]:
         """Groups a built-in optimizer's tensors by parameter, and checks that none is missing or left over."""
@@ -223,10 +223,6 @@ def _group_state(group: dict[str, Any]) -> dict[str, Any]:
         for key, value in group.items()
         if key not in ("params", "lr", "weight_decay") and isinstance(value, int | float | Tensor)
     }
-
-
-def _flatten(by_name: dict[str, Any]) -> dict[str, Tensor]:
-    return pack(by_name, "The optimizer")[1]
 
 
 def _last_parts(keys: Iterable[str]) -> set[str]:

@@ -4,6 +4,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ class OwnSchedule(Schedule[CustomScheduleSettings]):
         self._function: Callable[..., Any] = implementation(settings)
         self._arguments = {}
         if "optimizer" in inspect.signature(self._function).parameters:
-            self._function = _SchedulerReplay(settings, lr, self.steps)
+            self._function = _SchedulerReplay(settings, lr or 1.0, self.steps)
         elif isinstance(self._function, type):
             self._function = construct(settings, offered=self._lengths)
         else:
@@ -41,31 +42,33 @@ class OwnSchedule(Schedule[CustomScheduleSettings]):
         return float(factor)
 
 
+@dataclass
 class _SchedulerReplay:
     """Turns a torch scheduler into a function of the step, by stepping it on a dummy optimizer.
 
     A resume steps it again from 0, so nothing of it is saved.
     """
 
-    def __init__(self, settings: CustomScheduleSettings, lr: float, steps: int) -> None:
-        self._settings = settings
-        self._lr = lr or 1.0
-        self._steps = steps
+    settings: CustomScheduleSettings
+    lr: float
+    steps: int
+
+    def __post_init__(self) -> None:
         self._restart()
         if isinstance(self._scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise SettingError("kind", "cannot be ReduceLROnPlateau, whose state could not be saved. Use plateau.")
 
     def __call__(self, step: int, epoch: int) -> float:
-        target = step if self._settings.interval == "step" else epoch
+        target = step if self.settings.interval == "step" else epoch
         if target < self._done:
             self._restart()
         while self._done < target:
             with warnings.catch_warnings(action="ignore"):  # torch warns that the optimizer has taken no step.
                 self._scheduler.step()
             self._done += 1
-        return float(self._dummy.param_groups[0]["lr"]) / self._lr
+        return float(self._dummy.param_groups[0]["lr"]) / self.lr
 
     def _restart(self) -> None:
         self._done = 0
-        self._dummy = torch.optim.SGD([torch.zeros(1, requires_grad=True)], self._lr)
-        self._scheduler = construct(self._settings, offered={"steps": self._steps, "optimizer": self._dummy})
+        self._dummy = torch.optim.SGD([torch.zeros(1, requires_grad=True)], self.lr)
+        self._scheduler = construct(self.settings, offered={"steps": self.steps, "optimizer": self._dummy})

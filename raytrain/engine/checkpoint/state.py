@@ -65,10 +65,11 @@ class TrainingState:
             self.parts |= {f"{kind}/{updater.phase.name}": part for kind, part in of_phase.items() if part}
         self._files: dict[str, TensorFile] = defaultdict(TensorFile)
 
-    def averaged_weights(self) -> Tensors:
+    def evaluated_averages(self) -> Tensors:
+        """Returns the averages that an evaluation uses in place of the model's weights, if `eval.weights` asks so."""
         weights: Tensors = {}
         for updater in self.updaters:
-            if updater.average:
+            if updater.average and self.config.eval.weights == "averaged":
                 weights |= updater.average.weights
         return weights
 

@@ -5,7 +5,8 @@ import io
 import re
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -37,37 +38,45 @@ _TERAFLOPS = {
 }
 
 
+@dataclass
 class Reporter:
     """Computes a run's metrics, and logs them with its samples and messages.
 
     Every rank has one, since the metrics need collectives. Only rank 0's has a recorder, and the others write nothing.
     """
 
-    def __init__(
-        self, task: Task, state: TrainingState, prefetcher: Prefetcher, recorder: Recorder | None, last_step: int
-    ) -> None:
-        self._task = task
-        self._state = state
+    task: Task
+    state: TrainingState
+    prefetcher: Prefetcher
+    recorder: Recorder | None
+    last_step: int
+
+    def __post_init__(self) -> None:
+        state = self.state
         self._progress = state.progress
-        self._prefetcher = prefetcher
-        self._recorder = recorder
-        self._last_step = last_step
         self._wants_graph = state.config.tracking.tensorboard
         self._peak_speed = None
-        if (peak := peak_flops(state.group.device)) and (flops := task.flops()):
+        if (peak := peak_flops(state.group.device)) and (flops := self.task.flops()):
             self._peak_speed = peak * state.group.world_size * (state.config.cluster.gpus_per_worker or 1) / flops
         # The readings when the speed was last logged.
         self._clock = time.perf_counter()
         self._units_seen = 0.0
         self._seconds_waited = 0.0
 
+    def log(self, **fields: Any) -> None:
+        """Adds an entry with these fields to the journal, at the current step."""
+        if self.recorder:
+            progress = self._progress
+            self.recorder.log(Entry(step=progress.step, epoch=progress.epochs_done, last_step=self.last_step, **fields))
+            self.publish_progress()
+
     def log_training(self, lr_factors: Mapping[str, float], reset: bool) -> None:
         """Logs the speed, and the means of the loss's terms since they were last reset. All ranks must call it."""
-        updaters = self._state.updaters
+        updaters = self.state.updaters
         by_phase = {updater.phase.name: self._phase_metrics(updater, lr_factors) for updater in updaters}
         metrics = _merge_phases(by_phase)
         with torch.no_grad():
-            metrics |= {name: float(value) for name, value in self._task.scalars().items()}
+            metrics |= {name: float(value) for name, value in self.task.scalars().items()}
         if loss_scale := updaters[0].loss_scale:
             metrics["loss_scale"] = float(loss_scale.value)
         if self._progress.skipped:
@@ -75,13 +84,15 @@ class Reporter:
         if reset:
             for updater in updaters:
                 updater.metrics.clear()
-        self._log_metrics(_prefixed("train", metrics) | _prefixed("speed", self._speed()))
+        self.log_metrics(prefixed("train", metrics) | prefixed("speed", self._speed()))
 
-    def log_scores(self, prefix: str, metrics: Mapping[str, float]) -> None:
-        self._log_metrics(_prefixed(prefix, metrics))
+    def log_metrics(self, metrics: dict[str, float]) -> None:
+        # A new dict, since the heartbeat's thread may be reading the old one.
+        self._progress.metrics = self._progress.metrics | metrics
+        self.log(kind="metrics", metrics=metrics)
 
     def log_samples(self, prefix: str, samples: Mapping[str, Sample]) -> None:
-        if self._recorder is None:
+        if self.recorder is None:
             return
         for key, sample in samples.items():
             name = re.sub(r"[^\w.-]+", "-", f"{prefix}-{key}")
@@ -94,40 +105,37 @@ class Reporter:
 
     def log_file(self, name: str, content: bytes, text: str | None = None) -> Location | None:
         """Keeps a file among the run's samples, and returns where it will be."""
-        return self._recorder.log_sample(self._progress.step, name, content, text) if self._recorder else None
+        return self.recorder.log_sample(self._progress.step, name, content, text) if self.recorder else None
 
     def log_histograms(self) -> None:
-        if self._recorder:
-            self._log(kind="histograms", histograms=histograms(self._state.model))
+        if self.recorder:
+            self.log(kind="histograms", histograms=histograms(self.state.model))
 
     def log_graph(self, example: Slice | None) -> None:
         """Logs the model's graph, once in each attempt, if TensorBoard is on."""
-        if self._recorder and self._wants_graph and example:
+        if self.recorder and self._wants_graph and example:
             self._wants_graph = False
             try:
-                self.log_file("graph.pb", graph(self._task, example))
+                self.log_file("graph.pb", graph(self.task, example))
             except Exception as error:  # Tracing fails in many ways, and training does not need it.
                 reason = str(error).strip()[:200].rstrip(".")
                 self.warn(f"TensorBoard gets no graph, as the model cannot be traced: {reason}. It gets the rest.")
 
     def log_system(self, usage: dict[str, float], warnings: list[str]) -> None:
-        self._log(kind="system", usage=usage)
+        self.log(kind="system", usage=usage)
         for warning in warnings:
             self.warn(warning)
 
-    def log_text(self, kind: Literal["restart", "started"], text: str) -> None:
-        self._log(kind=kind, text=text, workers=self._state.group.world_size if kind == "started" else None)
-
     def note(self, text: str) -> None:
-        self._log(kind="note", text=text)
+        self.log(kind="note", text=text)
 
     def warn(self, text: str) -> None:
-        self._log(kind="warning", text=text)
+        self.log(kind="warning", text=text)
 
     def publish_progress(self) -> None:
         """Hands the progress to the heartbeat. It raises if one of the recorder's writes has failed."""
-        if self._recorder:
-            self._recorder.set_progress(self._progress.step, self._progress.epoch, self._progress.metrics)
+        if self.recorder:
+            self.recorder.set_progress(self._progress.step, self._progress.epoch, self._progress.metrics)
 
     @contextlib.contextmanager
     def clock_paused(self) -> Iterator[None]:
@@ -142,35 +150,22 @@ class Reporter:
         if not totals.get("updates"):  # All of them were skipped.
             return {"lr": lr}
         norm = float(totals.pop("grad_norm") / totals.pop("updates"))
-        return {**self._task.summarize(means_of(totals), totals), "grad_norm": norm, "lr": lr}
+        return {**self.task.summarize(means_of(totals), totals), "grad_norm": norm, "lr": lr}
 
     def _speed(self) -> dict[str, float]:
         """Measures the speed since the last call."""
-        units_seen = float(self._state.updaters[0].units_seen)  # This waits for the device, so it precedes the clock.
+        units_seen = float(self.state.updaters[0].units_seen)  # This waits for the device, so it precedes the clock.
         now = time.perf_counter()
         seconds = now - self._clock
         rate = (units_seen - self._units_seen) / seconds
-        waited = self._prefetcher.seconds_waited
-        speed = {f"{self._task.unit}_per_second": rate, "data_wait": (waited - self._seconds_waited) / seconds}
+        waited = self.prefetcher.seconds_waited
+        speed = {f"{self.task.unit}_per_second": rate, "data_wait": (waited - self._seconds_waited) / seconds}
         if self._peak_speed:
             speed["flop_utilisation"] = rate / self._peak_speed
         self._clock = now
         self._units_seen = units_seen
         self._seconds_waited = waited
         return speed
-
-    def _log_metrics(self, metrics: dict[str, float]) -> None:
-        # A new dict, since the heartbeat's thread may be reading the old one.
-        self._progress.metrics = self._progress.metrics | metrics
-        self._log(kind="metrics", metrics=metrics)
-
-    def _log(self, **fields: Any) -> None:
-        if self._recorder:
-            progress = self._progress
-            self._recorder.log(
-                Entry(step=progress.step, epoch=progress.epochs_done, last_step=self._last_step, **fields)
-            )
-            self.publish_progress()
 
 
 def peak_flops(device: torch.device) -> float | None:
@@ -192,11 +187,11 @@ def _merge_phases(by_phase: dict[str, dict[str, float]]) -> dict[str, float]:
         return first
     merged: dict[str, float] = {name: first[name] for name in ("lr", "grad_norm") if name in first}
     for phase, metrics in by_phase.items():
-        merged |= _prefixed(phase, metrics)
+        merged |= prefixed(phase, metrics)
     if all("loss" in metrics for metrics in by_phase.values()):
         merged["loss"] = sum(metrics["loss"] for metrics in by_phase.values())
     return merged
 
 
-def _prefixed(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
+def prefixed(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}

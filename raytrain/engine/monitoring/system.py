@@ -26,12 +26,14 @@ class Reading:
     slices: int
 
 
+@dataclass
 class SystemMonitor:
     """Gathers a reading from every rank now and then, and warns once of each straggler."""
 
-    def __init__(self, group: Group, node: str) -> None:
-        self._group = group
-        self._node = node
+    group: Group
+    node: str
+
+    def __post_init__(self) -> None:
         self._measured_at = time.monotonic()
         self._has_measured = False
         self._slow_streaks: dict[int, int] = {}
@@ -43,8 +45,8 @@ class SystemMonitor:
 
     def measure(self) -> tuple[dict[str, float], list[str]]:
         """Returns the nodes' use under MLflow's names for system metrics, and any warnings. All ranks must call it."""
-        own = Reading(self._node, _usage(self._group.device), *self._group.tracker.pop_timing())
-        readings = self._group.all_gather_object(own)
+        own = Reading(self.node, _usage(self.group.device), *self.group.tracker.pop_timing())
+        readings = self.group.all_gather_object(own)
         elapsed = time.monotonic() - self._measured_at
         self._measured_at += elapsed
         self._has_measured = True
