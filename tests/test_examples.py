@@ -26,7 +26,7 @@ def run(script, *overrides):
 
 @pytest.mark.parametrize("alternate", [True, False])
 def test_nvdm_beats_a_unigram_model_on_held_out_documents(alternate):
-    run("nvdm.py", *HERE, f"task.args.alternate={json.dumps(alternate)}")
+    run("nvdm.py", *HERE, f"task.args.alternate={json.dumps(alternate)}", "eval.every_steps=300")
     metrics = raytrain.status("runs/nvdm").metrics
     assert metrics["valid/perplexity"] < 0.95 * metrics["valid/unigram_perplexity"]
     assert ("train/encoder/kl" in metrics) == alternate

@@ -1,20 +1,19 @@
 """Matches a source's tensors to the model's by name, and refuses those that do not fit."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 from torch import nn
 
 from raytrain.config.init import SourceSettings
 from raytrain.config.section import SettingError
+from raytrain.data.notes import Note
 from raytrain.data.prepared.schema import Schema
 from raytrain.data.text.tokenizers.base import Tokenizer
 from raytrain.engine.checkpoint.weights import Tensors, aliases
 from raytrain.warm_start.sources import Weights
 
 
-def match_tensors(
-    source: SourceSettings, weights: Weights, model: nn.Module, schema: Schema, note: Callable[[str], None]
-) -> Tensors:
+def match_tensors(source: SourceSettings, weights: Weights, model: nn.Module, schema: Schema, note: Note) -> Tensors:
     """Returns the tensors to load, under the model's names. Patterns see a tensor's old name and its new one."""
     state = model.state_dict()
     tied = aliases(model)

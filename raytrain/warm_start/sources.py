@@ -17,6 +17,7 @@ from raytrain.config.environment import supplied
 from raytrain.config.init import SourceSettings
 from raytrain.config.section import SettingError
 from raytrain.data.files.npz_arrays import read_array
+from raytrain.data.notes import Note
 from raytrain.data.prepared.schema import SCHEMA_FILE, Schema, parse_schema
 from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE, Tensors, stored_weights
 from raytrain.errors import InputError
@@ -50,7 +51,7 @@ class Weights:
         return self.origin if self.step is None else f"{self.origin} at step {self.step}"
 
 
-def read_weights(source: SourceSettings, warn: Callable[[str], None]) -> Weights:
+def read_weights(source: SourceSettings, warn: Note) -> Weights:
     """Reads a file of tensors, a folder with a model.safetensors, a run, or one of a run's checkpoints."""
     location = Location.of(supplied(source.source, "init", "source"))
     name = location.name.partition("?")[0].lower()
@@ -67,7 +68,7 @@ def read_weights(source: SourceSettings, warn: Callable[[str], None]) -> Weights
 
 
 def open_checkpoint(
-    source: SourceSettings, default: str, wanted: Callable[[str], bool], warn: Callable[[str], None]
+    source: SourceSettings, default: str, wanted: Callable[[str], bool], warn: Note
 ) -> tuple[RunFolder, Checkpoint]:
     """Loads the `wanted` files of a source that is a run, or one of its checkpoint folders."""
     location = Location.of(supplied(source.source, "init", "source"))

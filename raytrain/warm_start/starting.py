@@ -1,12 +1,11 @@
 """Builds the files that a new run starts from, as the `init` section asks."""
 
-from collections.abc import Callable
-
 import safetensors.torch
 from torch import nn
 
 from raytrain.config.section import SettingError
 from raytrain.config.settings import Config
+from raytrain.data.notes import Note
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.building import explained
 from raytrain.engine.checkpoint.state import CARRY_FILE
@@ -18,7 +17,7 @@ from raytrain.warm_start.sources import Weights, open_checkpoint, read_weights
 from raytrain.warm_start.vectors import load_embedding
 
 
-def initial_files(config: Config, model: nn.Module, dataset: Dataset, note: Callable[[str], None]) -> dict[str, bytes]:
+def initial_files(config: Config, model: nn.Module, dataset: Dataset, note: Note) -> dict[str, bytes]:
     """Returns a file with the weights that the sources supply, or for a fork the files of a whole checkpoint."""
     if config.model.kind == "huggingface" and (report := getattr(model, "load_report", None)):
         note(report)
@@ -39,7 +38,7 @@ def initial_files(config: Config, model: nn.Module, dataset: Dataset, note: Call
     return {MODEL_FILE: safetensors.torch.save(host_copy(chosen))} if chosen else {}
 
 
-def _fork(config: Config, model: nn.Module, dataset: Dataset, note: Callable[[str], None]) -> dict[str, bytes]:
+def _fork(config: Config, model: nn.Module, dataset: Dataset, note: Note) -> dict[str, bytes]:
     """Copies another run's checkpoint, less what holds only for that run, its data or its batch size."""
     (source,) = config.init.sources()
     run, checkpoint = open_checkpoint(source, "latest", lambda _: True, note)

@@ -4,7 +4,7 @@ import contextlib
 import re
 import tempfile
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,19 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.config.section import SettingError
+from raytrain.data.arrays import Array
 from raytrain.data.files.decoding import lines_of, read_text
 from raytrain.data.files.sources import Source, find_sources
+from raytrain.data.notes import Note
 from raytrain.data.prepared.dataset import Dataset
-from raytrain.data.prepared.shards import Array
 from raytrain.data.text.tokenizers.base import Tokenizer
 from raytrain.errors import InputError
 
 _COVERAGE_TOKENS = 1 << 22
 
 
-def load_embedding(
-    path: str, encoding: str, model: nn.Module, dataset: Dataset, note: Callable[[str], None]
-) -> tuple[str, Tensor]:
+def load_embedding(path: str, encoding: str, model: nn.Module, dataset: Dataset, note: Note) -> tuple[str, Tensor]:
     """Returns the name of the model's embedding matrix (vocabulary, width), and a copy with the file's vectors in it.
 
     A word without a vector of its own takes that of its lower case, or else keeps its initial weights.
@@ -63,7 +62,7 @@ def _find_embedding(model: nn.Module, size: int) -> tuple[str, nn.Embedding]:
     raise SettingError("vectors", "need a model with an nn.Embedding of the vocabulary's size. Remove them.")
 
 
-def _read(file: Source, encoding: str, wanted: set[str], width: int, note: Callable[[str], None]) -> dict[str, Array]:
+def _read(file: Source, encoding: str, wanted: set[str], width: int, note: Note) -> dict[str, Array]:
     """Checks the form of every line, and returns the first vector of each `wanted` word."""
     vectors: dict[str, Array] = {}
     is_first = True
@@ -102,7 +101,7 @@ def _malformed(where: str, width: int) -> InputError:
     return InputError(f"{where}: this line is not a word and {width} numbers. Remove it, or download the file again.")
 
 
-def _lines(file: Source, encoding: str, note: Callable[[str], None]) -> Iterator[tuple[int, str]]:
+def _lines(file: Source, encoding: str, note: Note) -> Iterator[tuple[int, str]]:
     """Yields the numbered lines that can be decoded. Published files have a few words cut within a character."""
     file.download(note)
     unreadable = []
