@@ -1,4 +1,4 @@
-"""Sending a run to a cluster from elsewhere."""
+"""`submit` and `k8s`, which send a run to a cluster from elsewhere."""
 
 import functools
 import os
@@ -9,10 +9,10 @@ from typing import Any
 from raytrain.config.loading import ConfigSource, load_config
 from raytrain.config.origins import Origins
 from raytrain.config.parsing import Override, parse_file
+from raytrain.launch.remote.job_bundle import yaml_text
 from raytrain.launch.remote.kuberay import manifests, patched
-from raytrain.launch.remote.pods import Site
+from raytrain.launch.remote.pods import ManifestOptions
 from raytrain.launch.remote.submission import Submitted, submit_job
-from raytrain.launch.remote.yaml_text import yaml_text
 from raytrain.tracking.terminal import Terminal
 
 FileOrMapping = str | os.PathLike[str] | Mapping[str, Any]
@@ -50,13 +50,17 @@ def k8s(
     prepare: bool = False,
     allow_change: bool = False,
     quiet: bool = False,
-    **site: Any,
+    **options: Any,
 ) -> str:
-    """The YAML of a RayJob and its ConfigMap. Further keywords are the command's options, such as `image`."""
+    """Returns the YAML of a RayJob and its ConfigMap. Further keywords are the command's options, such as `image`."""
     settings = load_config(config, overrides)
-    return yaml_text(*manifests(settings, Site(**site), _mappings(patch), prepare, allow_change, Terminal(quiet).note))
+    objects = manifests(
+        settings, ManifestOptions(**options), _mappings(patch), prepare, allow_change, Terminal(quiet).note
+    )
+    return yaml_text(*objects)
 
 
 def _mappings(given: Layers) -> list[Mapping[str, Any]]:
-    sources = [given] if isinstance(given, str | os.PathLike | Mapping) else given or []
-    return [each if isinstance(each, Mapping) else parse_file(Path(each), Origins()) for each in sources]
+    if isinstance(given, str | os.PathLike | Mapping):
+        given = [given]
+    return [layer if isinstance(layer, Mapping) else parse_file(Path(layer), Origins()) for layer in given or []]

@@ -1,4 +1,4 @@
-"""Asking after a run, from any machine that reaches its folder."""
+"""`status`, `stop`, `verify` and `sync`, which work from any machine that reaches the run folder."""
 
 import os
 import time
@@ -14,7 +14,9 @@ from raytrain.config.parsing import Override, parse_overrides
 from raytrain.config.settings import Config, TrackingSettings
 from raytrain.errors import InputError
 from raytrain.launch.stopping import stop_run
+from raytrain.periodic import ticks
 from raytrain.redaction import is_masked, redact_settings
+from raytrain.runs.attempts import Attempt, AttemptRecord
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.journal import JournalReader
 from raytrain.runs.status import Status, read_status
@@ -31,27 +33,34 @@ _LOST_SECONDS = 10
 
 
 def status(run: str | os.PathLike[str], follow: bool = False) -> Status:
-    """Where a run stands. With `follow`, shows its progress first, until it is no longer running."""
+    """Returns where a run stands. With `follow`, shows its progress first, until it is no longer running."""
     folder = RunFolder.open(run)
     current = read_status(folder)
-    if not follow or current.state != "running":
-        return current
-    terminal, journal = Terminal(), JournalReader(folder, max(1, current.attempts))
-    seen_running = time.monotonic()
+    return _follow(folder, current) if follow and current.state == "running" else current
+
+
+def _follow(folder: RunFolder, current: Status) -> Status:
+    terminal = Terminal()
+    journal = JournalReader(folder, max(1, current.attempts))
+    shown_waiting = None
+    running_at = time.monotonic()
     with terminal.live(), RETRY_POLICY.lasting(_OUTAGE_SECONDS):
-        for entry in deque((each for each in journal.new_entries() if "train/lr" in each.metrics), maxlen=1):
-            terminal.show(entry)
-        waiting = None
-        while current.state == "running" or (
-            current.state == "lost" and time.monotonic() - seen_running < _LOST_SECONDS
-        ):
-            if current.waiting and current.waiting != waiting:
-                terminal.waiting(current.waiting)
-            time.sleep(0.5 if folder.location.is_local else 2)
-            waiting, before, current = current.waiting, current.state, read_status(folder)
-            seen_running = time.monotonic() if before == "running" else seen_running
+        # Of what has happened so far, only the last training step is shown.
+        if steps := deque((entry for entry in journal.new_entries() if "train/lr" in entry.metrics), maxlen=1):
+            terminal.show(steps[0])
+        for _ in ticks(0.5 if folder.location.is_local else 2):
+            was_running = current.state == "running"
+            current = read_status(folder)
+            if was_running:
+                running_at = time.monotonic()  # After the read, which may have waited out an outage.
             for entry in journal.new_entries():
                 terminal.show(entry, restarts=True)
+            may_be_running = current.state == "lost" and time.monotonic() - running_at < _LOST_SECONDS
+            if current.state != "running" and not may_be_running:
+                break
+            if current.waiting and current.waiting != shown_waiting:
+                terminal.waiting(current.waiting)
+            shown_waiting = current.waiting
     return current
 
 
@@ -72,20 +81,20 @@ def sync(run: str | os.PathLike[str], *overrides: Override) -> dict[str, Any]:
     """Sends MLflow whatever it lacks of a run. Overrides such as "tracking.uri=..." name another server."""
     folder = RunFolder.open(run)
     address, settings = tracking_settings(folder, overrides)
-    newest = folder.attempts.newest()
-    if newest and newest[0].state() == "running" and newest[1].config["tracking"]["uri"] == settings.uri:
+    attempt, record = _newest_attempt(folder)
+    if attempt.state() == "running" and record.config["tracking"]["uri"] == settings.uri:
         raise InputError(f"{folder} is running, and its driver sends to MLflow by itself. Sync it after it has ended.")
     return {"run": str(folder), **deliver_all(address, folder, settings)}
 
 
 def tracking_settings(folder: RunFolder, overrides: Iterable[Override]) -> tuple[TrackingAddress, TrackingSettings]:
-    """Where the run has logged, unless the overrides say otherwise."""
-    if (newest := folder.attempts.newest()) is None:
-        raise InputError(f"{folder} has not trained yet, so there is nothing to send. Train it first.")
-    changes = parse_overrides(overrides, origins := Origins())
+    """Returns where and how the run has logged, with the overrides applied."""
+    _, record = _newest_attempt(folder)
+    origins = Origins()
+    changes = parse_overrides(overrides, origins)
     if other := changes.keys() - {"tracking"}:
         raise InputError(f"This command takes only tracking settings, and {min(other)} is not one. Remove it.")
-    stored = check_stored(newest[1].config, folder).values()
+    stored = check_stored(record.config, folder).values()
     own_uri = redact_settings(stored["tracking"]["uri"] or "")
     # A password is never stored, and a stranger's folder must not send this machine's variables anywhere.
     is_partial = is_masked(own_uri) or bool(variables_in(own_uri))
@@ -97,3 +106,9 @@ def tracking_settings(folder: RunFolder, overrides: Iterable[Override]) -> tuple
     if (address := TrackingAddress.of(config)) is None:
         raise InputError("Tracking is off. Name an MLflow server, as in tracking.uri=http://HOST:5000.")
     return address, config.tracking
+
+
+def _newest_attempt(folder: RunFolder) -> tuple[Attempt, AttemptRecord]:
+    if (newest := folder.attempts.newest()) is None:
+        raise InputError(f"{folder} has not trained yet, so there is nothing to send. Train it first.")
+    return newest

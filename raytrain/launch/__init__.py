@@ -1,1 +1,1 @@
-"""The driver: checks before step 1, and the ways to start workers."""
+"""The driver: its checks before step 1, and the launchers that start its workers."""

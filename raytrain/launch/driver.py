@@ -1,4 +1,4 @@
-"""`raytrain train`, from the checks to the last word."""
+"""The driver of `raytrain train`: it plans the run, hands it to a launcher, and records and tracks how it goes."""
 
 import contextlib
 import os
@@ -15,11 +15,10 @@ from raytrain.launch.launcher import Launcher
 from raytrain.launch.on_ray.launcher import RayLauncher
 from raytrain.launch.outputs import with_lasting_output
 from raytrain.launch.planning import planned
-from raytrain.launch.stopping import stoppable
 from raytrain.runs.attempts import Ending
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.journal import JournalReader
-from raytrain.runs.status import Status, read_status
+from raytrain.runs.status import Status, final_status, read_status
 from raytrain.storage.location import Location
 from raytrain.storage.retries import RETRY_POLICY
 from raytrain.tracking.address import TrackingAddress
@@ -31,40 +30,45 @@ _LAUNCHERS: dict[str, type[Launcher]] = {"ray": RayLauncher, "local": LocalLaunc
 
 
 def is_first_rank() -> bool:
-    """Under torchrun every rank runs the command, and only one should speak."""
+    """Returns whether this process should print. Under torchrun, every rank runs the command."""
     return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
 def drive(config: Config, fresh: bool, allow_change: bool, terminal: Terminal) -> Status:
-    config, interrupts = with_lasting_output(config, terminal.note), Interrupts()
+    """Trains or resumes a run to its end, and returns its status."""
+    config = with_lasting_output(config, terminal.note)
+    interrupts = Interrupts()
     require_tensorboard(config)
     kind = "torchrun" if "TORCHELASTIC_RUN_ID" in os.environ else config.cluster.launcher
     launcher = _LAUNCHERS[kind](config, terminal, interrupts)
     with interrupts.handling(), launcher.opened():
         if isinstance(launcher, TorchrunLauncher) and launcher.rank > 0:
-            launcher.assist()
+            launcher.follow_rank_0()
         else:
             with terminal.live():
                 driver = _Driver(config, launcher, terminal)
-                with stoppable(driver.run, driver.launch, interrupts):
+                with interrupts.stoppable(driver.run, driver.launch):
                     driver.train(fresh, allow_change)
     if interrupts.signal:
         raise Interrupted(interrupts.signal)
     with RETRY_POLICY.lasting(config.cluster.outage_seconds):
-        status = read_status(RunFolder(Location.of(config.run.dir)))
-    return status if status.attempts else Status(run=status.run, state="stopped")
+        return final_status(read_status(RunFolder(Location.of(config.run.dir))))
 
 
 class _Driver:
+    """One launch of a run, which may make several attempts."""
+
     def __init__(self, config: Config, launcher: Launcher, terminal: Terminal) -> None:
-        self.config, self.launcher, self.terminal = config, launcher, terminal
+        self.config = config
+        self.launcher = launcher
+        self.terminal = terminal
         self.run = RunFolder(Location.of(config.run.dir))
         self.address = TrackingAddress.of(config)
         self.launch = uuid.uuid4().hex
 
     def train(self, fresh: bool, allow_change: bool) -> None:
         with contextlib.ExitStack() as stack:
-            with planned(self.config, self.terminal, fresh, allow_change, meanwhile=self.launcher.warm_up) as plan:
+            with planned(self.config, self.terminal, fresh, allow_change, warm_up=self.launcher.warm_up) as plan:
                 if plan.finished:
                     step = read_status(self.run).step
                     self.terminal.note(
@@ -97,6 +101,7 @@ class _Driver:
             self.terminal.note(f"Saved at step {status.checkpoint_step}. The same command resumes.")
 
     def _end(self, ending: Ending, error: str | None = None) -> None:
+        """Records the outcome of this launch's last attempt, if it has one."""
         with contextlib.suppress(StorageError):
             for attempt in reversed(self.run.attempts.all()):
                 if (record := attempt.record()) and record.launch == self.launch:
@@ -105,16 +110,17 @@ class _Driver:
 
     @contextlib.contextmanager
     def _tracked(self) -> Iterator[None]:
-        settings, warn = self.config.tracking, self.terminal.warn
-        board = TensorBoardFiles(self.run, warn) if settings.tensorboard else None
+        """Sends the run's journal to TensorBoard and MLflow during the block."""
+        settings = self.config.tracking
+        warn = self.terminal.warn
+        event_files = TensorBoardFiles(self.run, warn) if settings.tensorboard else None
         delivery = Delivery(self.address, self.run, settings, self.launch, warn) if self.address else None
         try:
             yield
         finally:
-            if board:
-                board.close()
-                self.terminal.note(
-                    f"See the curves in TensorBoard: {shlex.join(['tensorboard', '--logdir', str(board.folder)])}"
-                )
+            if event_files:
+                event_files.close()
+                command = shlex.join(["tensorboard", "--logdir", str(event_files.folder)])
+                self.terminal.note(f"See the curves in TensorBoard: {command}")
             if delivery and (view := delivery.close()):
                 self.terminal.note(f"See the curves in MLflow: {view}")

@@ -11,8 +11,8 @@ from raytrain.engine.job import Job, WorkerContext
 from raytrain.launch.failures import WorkerFailure
 from raytrain.launch.interrupts import Interrupts
 from raytrain.launch.launcher import Launcher
-from raytrain.launch.machine import unusable_gpus, usable_gpus
-from raytrain.launch.slices import Slices, Slicing, gpus_turned_off, idle_devices, idle_workers
+from raytrain.launch.machine import gpus_turned_off, idle_devices, unusable_gpus, usable_gpus
+from raytrain.launch.slices import Slices, Slicing
 from raytrain.tracking.terminal import Terminal
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class LocalLauncher(Launcher):
-    """This process is the one worker."""
+    """Trains in this process, as the only worker."""
 
     group: "Group"
 
@@ -30,7 +30,7 @@ class LocalLauncher(Launcher):
         from raytrain.engine.runtime import local_device
 
         self.group = Group(local_device(self.config), alone=True)
-        self._tell_of_idle_gpus(1, "cluster.launcher=ray cluster.workers=auto")
+        self._report_idle_gpus(1, "cluster.launcher=ray cluster.workers=auto")
         yield slicing(1)
 
     def run(self, job: Job) -> None:
@@ -40,13 +40,15 @@ class LocalLauncher(Launcher):
             from raytrain.engine.worker import run_attempt
 
         self.interrupts.deferred = True
+        context = WorkerContext(lambda: "stop" if self.interrupts.requested() else None)
         try:
-            run_attempt(job, self.group, WorkerContext(lambda: "stop" if self.interrupts.requested() else None))
+            run_attempt(job, self.group, context)
         except Exception as error:
             raise WorkerFailure.of(error, f"Worker {self.group.rank}").as_error() from error
 
-    def _tell_of_idle_gpus(self, workers_here: int, setting: str) -> None:
-        wanted, gpus = self.config.cluster.gpus_per_worker, usable_gpus()
+    def _report_idle_gpus(self, workers_here: int, setting: str) -> None:
+        wanted = self.config.cluster.gpus_per_worker
+        gpus = usable_gpus()
         if wanted is None and (unusable := unusable_gpus()):
             self.terminal.warn(unusable)
         elif wanted == 0 and gpus:
@@ -56,7 +58,7 @@ class LocalLauncher(Launcher):
 
 
 class TorchrunLauncher(LocalLauncher):
-    """Rank 0 is also the driver. The other ranks wait for its job."""
+    """Trains as one of torchrun's ranks. Rank 0 is also the driver, and the other ranks wait for its job."""
 
     def __init__(self, config: Config, terminal: Terminal, interrupts: Interrupts) -> None:
         super().__init__(config, terminal, interrupts)
@@ -64,7 +66,9 @@ class TorchrunLauncher(LocalLauncher):
             count = "auto" if config.cluster.workers == "auto" else config.cluster.max_workers
             example = f"torchrun --standalone --nproc-per-node {count} -m raytrain train CONFIG"
             raise config.mistake("cluster.launcher", f"is torchrun, but torchrun did not start this. Run: {example}")
-        self.rank, self.workers = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.rank = int(os.environ["RANK"])
+        self._world_size = int(os.environ["WORLD_SIZE"])
+        self._local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self._job_sent = False
         self._mid_attempt = False
 
@@ -77,7 +81,7 @@ class TorchrunLauncher(LocalLauncher):
         from raytrain.engine.runtime import local_device
 
         device = local_device(self.config, int(os.environ.get("LOCAL_RANK", self.rank)))
-        own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+        own_gpu = device.type == "cuda" and self._local_world_size <= torch.cuda.device_count()
         timeout = self.config.cluster.collective_timeout
         with contextlib.ExitStack() as cleanup:
             if not dist.is_initialized():
@@ -89,10 +93,9 @@ class TorchrunLauncher(LocalLauncher):
 
     @contextlib.contextmanager
     def ready(self, slicing: Slicing) -> Iterator[Slices]:
-        slices = slicing(self.workers)
-        if idle := idle_workers(slices, self.workers):
-            self.terminal.warn(idle)
-        self._tell_of_idle_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), "torchrun --nproc-per-node gpu")
+        slices = slicing(self._world_size)
+        slices.warn_of_idle_workers(self._world_size, self.terminal.warn)
+        self._report_idle_gpus(self._local_world_size, "torchrun --nproc-per-node gpu")
         yield slices
 
     def run(self, job: Job) -> None:
@@ -100,8 +103,8 @@ class TorchrunLauncher(LocalLauncher):
         self.group.broadcast_bytes(job.to_bytes())
         self._attempt(job)
 
-    def assist(self) -> None:
-        """The whole work of a rank other than 0."""
+    def follow_rank_0(self) -> None:
+        """Receives the job from rank 0 and trains it, which is all that the other ranks do."""
         if content := self.group.broadcast_bytes():
             self._attempt(Job.model_validate_json(content))
 
@@ -111,13 +114,13 @@ class TorchrunLauncher(LocalLauncher):
         self._mid_attempt = False
 
     def _leave_process_group(self) -> None:
-        """After a failure the others are in a collective, and NCCL would wait for them before the error is shown."""
         import torch.distributed as dist
 
+        # After a failure the others are in a collective, and NCCL would wait for them before the error is shown.
         if not self._mid_attempt:
             dist.destroy_process_group()
 
     def _release_waiting_ranks(self) -> None:
-        """They leave quietly, so that rank 0's message is the only one."""
+        """Lets the other ranks leave quietly if no job comes, so that rank 0's message is the only one."""
         if self.rank == 0 and not self._job_sent:
             self.group.broadcast_bytes(b"")

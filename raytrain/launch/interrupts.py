@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request to save and stop."""
+"""Turns Ctrl-C, SIGTERM and an early `raytrain stop` into a request that the driver save and stop."""
 
 import contextlib
 import signal
@@ -7,21 +7,26 @@ from collections.abc import Iterator
 from types import FrameType
 
 from raytrain.errors import Interrupted
+from raytrain.runs.driver_heartbeat import DriverHeartbeat
+from raytrain.runs.folder import RunFolder
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Interrupts:
+    """Remembers the first signal that a command receives, and raises `Interrupted` unless that is deferred."""
+
     def __init__(self) -> None:
         self.signal: int | None = None
         self.deferred = False
-        """Until there is something to save, a signal ends the command at once."""
+        """Set once there is something to save. Until then, a signal ends the command at once."""
 
     def requested(self) -> bool:
         return self.signal is not None
 
     @contextlib.contextmanager
     def handling(self) -> Iterator[None]:
+        """Installs the signal handlers for the block, and then puts the caller's back."""
         previous = [signal.getsignal(number) for number in _SIGNALS]
         self.install()
         try:
@@ -36,11 +41,34 @@ class Interrupts:
             for number in _SIGNALS:
                 signal.signal(number, self._receive)
 
+    @contextlib.contextmanager
+    def stoppable(self, run: RunFolder, launch: str) -> Iterator[None]:
+        """Until the command has an attempt, `raytrain stop` ends the block as Ctrl-C would, but as a success."""
+        driver = threading.current_thread()
+
+        def interrupt() -> None:
+            if driver is not threading.main_thread():  # No signal reaches it, so it stops when its workers first ask.
+                self.signal = signal.SIGINT
+            elif driver.ident and not self.requested():
+                signal.pthread_kill(driver.ident, signal.SIGINT)
+
+        if not run.location.is_local:
+            run.location.names()  # This imports the store's client, which two threads must not do at once.
+        heartbeat = DriverHeartbeat(run, launch, starting=True, on_stop=interrupt)
+        try:
+            with heartbeat:
+                yield
+        except Interrupted:
+            if not heartbeat.stop_requested:
+                raise
+        if heartbeat.stop_requested:
+            self.signal = None
+
     def _receive(self, number: int, _: FrameType | None) -> None:
         # Supervisors repeat SIGTERM. A person who repeats Ctrl-C means it.
-        insists = self.signal == number == signal.SIGINT
+        is_second_ctrl_c = self.signal == number == signal.SIGINT
         self.signal = self.signal or number
-        if insists or not self.deferred:
+        if is_second_ctrl_c or not self.deferred:
             raise Interrupted(number)
 
 

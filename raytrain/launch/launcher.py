@@ -1,4 +1,4 @@
-"""What the driver needs of a way to start workers."""
+"""The base class of the launchers."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -12,13 +12,15 @@ from raytrain.tracking.terminal import Terminal
 
 
 class Launcher(ABC):
-    """A way to start workers."""
+    """A way to start workers. The driver calls `opened`, perhaps `warm_up`, then `ready` and `run`."""
 
     def __init__(self, config: Config, terminal: Terminal, interrupts: Interrupts) -> None:
-        self.config, self.terminal, self.interrupts = config, terminal, interrupts
+        self.config = config
+        self.terminal = terminal
+        self.interrupts = interrupts
 
     def opened(self) -> contextlib.AbstractContextManager[Any]:
-        """Holds what lasts for the whole command."""
+        """Returns a context that holds what the launcher needs for the whole command."""
         return contextlib.nullcontext()
 
     def warm_up(self, slicing: Slicing) -> None:  # noqa: B027
@@ -26,8 +28,8 @@ class Launcher(ABC):
 
     @abstractmethod
     def ready(self, slicing: Slicing) -> contextlib.AbstractContextManager[Slices]:
-        """Finds room for the workers, and holds it. The run folder is not touched before this succeeds."""
+        """Reserves the workers' resources for the block. The run folder is not touched before this succeeds."""
 
     @abstractmethod
     def run(self, job: Job) -> None:
-        """Returns when the job has finished or stopped."""
+        """Trains the job, and returns when it has finished or stopped."""

@@ -1,14 +1,16 @@
-"""What this machine can train on. Ray's own count takes in GPUs that are not CUDA's, such as Apple's."""
+"""Counts the cores and GPUs that this machine can train on, and explains those that go unused."""
 
 import os
 
 import psutil
 
 from raytrain.collector import collector_paused
+from raytrain.launch.on_ray.internals import cpu_quota
 from raytrain.tracking.formatting import counted
 
 
 def usable_gpus() -> int:
+    """Returns torch's count. Ray's takes in GPUs that are not CUDA's, such as Apple's."""
     with collector_paused():
         import torch
 
@@ -16,16 +18,15 @@ def usable_gpus() -> int:
 
 
 def cores() -> int:
-    """Those that this process may run on, within its container's quota."""
+    """Returns how many cores this process may run on, within its container's quota."""
     with collector_paused():
-        from ray._private.utils import get_num_cpus
-
+        quota = cpu_quota()
     allowed = len(psutil.Process().cpu_affinity()) if hasattr(psutil.Process, "cpu_affinity") else os.cpu_count()
-    return max(1, min(allowed or 1, int(get_num_cpus(override_docker_cpu_warning=True))))
+    return max(1, min(allowed or 1, quota))
 
 
 def cuda_problem() -> str | None:
-    """Why torch can use no GPU here, and the way out."""
+    """Says why torch can use no GPU here and what to do about it, or returns None if it can."""
     import torch
 
     try:
@@ -39,7 +40,7 @@ def cuda_problem() -> str | None:
 
 
 def unusable_gpus() -> str | None:
-    """Says so if this machine has NVIDIA GPUs, not hidden on purpose, and torch can use none."""
+    """Returns a warning if this machine has NVIDIA GPUs, not hidden on purpose, and torch can use none."""
     if usable_gpus() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     import pynvml
@@ -50,3 +51,11 @@ def unusable_gpus() -> str | None:
     except pynvml.NVMLError:
         return None
     return f"This machine has {counted(present, 'GPU')} that {cuda_problem()}" if present else None
+
+
+def idle_devices(idle: int, total: int, device: str) -> str:
+    return f"{idle} of {counted(total, device)} {'stays' if idle == 1 else 'stay'} idle."
+
+
+def gpus_turned_off(gpus: int) -> str:
+    return f"{idle_devices(gpus, gpus, 'GPU')} cluster.gpus_per_worker=1 would train there."

@@ -1,4 +1,4 @@
-"""Every check that comes before step 1. Nothing is written until they have all passed and `Plan.begin` is called."""
+"""Runs every check that comes before step 1. Nothing is written until all have passed and `Plan.begin` is called."""
 
 import contextlib
 import functools
@@ -16,18 +16,8 @@ from raytrain.engine.job import Job
 from raytrain.launch.named_files import named_files, require_same_files
 from raytrain.launch.on_ray.preparing import parallel_map
 from raytrain.launch.outputs import as_workers_see, job_folder
-from raytrain.launch.ownership import config_file, require_own_run, require_same_code, require_same_result
-from raytrain.launch.preflight import Preflight, run_preflight
-from raytrain.launch.resume import (
-    History,
-    Saved,
-    describe,
-    is_finished,
-    read_history,
-    require_resumable,
-    run_data,
-    training_changes,
-)
+from raytrain.launch.preflight import Preflight, require_learning, run_preflight
+from raytrain.launch.resume import ExistingRun, SavedState, config_file, resumed_data
 from raytrain.launch.slices import Slices, Slicing
 from raytrain.runs.attempts import DataOrigin
 from raytrain.runs.code import keep_code, require_keepable
@@ -42,11 +32,11 @@ from raytrain.user_code.importer import importable
 
 @dataclass(frozen=True)
 class Plan:
-    """A run that has passed its checks."""
+    """A run that has passed its checks, with all that is needed to start or resume it."""
 
     config: Config
     run: RunFolder
-    history: History | None
+    existing: ExistingRun | None
     """None for a run that starts anew."""
     store: DataStore
     data: Prepared
@@ -54,20 +44,24 @@ class Plan:
     """None if those that the run has recorded still stand."""
     code: Code
     preflight: Preflight
+    schedule_steps: int
     slicing: Slicing
     finished: bool
 
     def begin(self, launch: str, slices: Slices, terminal: Terminal) -> Job:
+        """Writes the prepared data and the run folder, and returns the job for the workers."""
         data = self.store.publish(self.data)
-        record = self._update_run(self.history.record) if self.history else self._create_run(terminal)
+        record = self._update_run(self.existing.record) if self.existing else self._create_run(terminal)
         keep_code(self.run.location, self.code)
         stored = self.config.stored_values()
-        unneeded = ["init", "tracking", *["data"] * (not isinstance(self.config.data, Custom))]
+        # Ray may log the job. Workers read no source and reach no tracker, so they need neither's credentials.
+        redacted = ["init", "tracking"]
+        if not isinstance(self.config.data, Custom):
+            redacted.append("data")
         return Job(
             launch=launch,
             driver=Process.current(),
-            # Ray may log the job. Workers read no source and reach no tracker, so they need neither's credentials.
-            config={**self.config.values(), **{section: stored[section] for section in unneeded}},
+            config=self.config.values() | {section: stored[section] for section in redacted},
             run=self.run.location.url,
             run_id=record.id,
             data=DataOrigin(location=data.dataset.location.url, stamp=data.stamp),
@@ -81,7 +75,7 @@ class Plan:
 
     def _update_run(self, old: RunRecord) -> RunRecord:
         record = old.model_copy()
-        record.schedule_steps = old.schedule_steps or self.preflight.steps  # 0 if it was only evaluated so far.
+        record.schedule_steps = self.schedule_steps
         if self.named_files is not None:
             record.named_files = self.named_files
         if record != old:
@@ -96,7 +90,7 @@ class Plan:
             created=time.time(),
             config=self.config.stored_values(),
             fingerprint=self.data.dataset.fingerprint,
-            schedule_steps=self.preflight.steps,
+            schedule_steps=self.schedule_steps,
             folder=os.getcwd(),
             config_file=config_file(self.config),
             reader_version=READER_VERSION,
@@ -112,84 +106,88 @@ def planned(
     terminal: Terminal,
     fresh: bool = False,
     allow_change: bool = False,
-    trial: bool = False,
-    meanwhile: Callable[[Slicing], None] = lambda _: None,
+    dry_run: bool = False,
+    warm_up: Callable[[Slicing], None] = lambda _: None,
 ) -> Iterator[Plan]:
-    """A `trial` is planned as a new run, whatever the folder holds. The user's code imports during the block.
+    """Runs the checks, and yields the plan. The user's code can be imported during the block.
 
-    `meanwhile` is called after the quick checks and before the slow ones, if the run is likely to train.
+    A `dry_run` is planned as a new run, whatever the folder holds. `warm_up` is called after the quick checks and
+    before the slow ones, if the run is likely to train.
     """
     began = time.time()
     run = RunFolder(Location.of(config.run.dir))
     code = code_of(config)
-    history = read_history(config, run, fresh)
+    existing = ExistingRun.find(config, run, fresh)
     require_keepable(None if fresh else run.location, code)
     # A folder that never reached a checkpoint has nothing to protect.
-    resumed = history if history and (history.live or run.checkpoints.ever_saved()) else None
-    if resumed and trial:
-        if changes := training_changes(resumed.config, config):
-            terminal.warn(
-                f"{describe(run, changes)} So `raytrain train` would not simply resume it. Use a new run.dir."
-            )
-        history = resumed = None
-    saved = Saved.of(run, resumed) if resumed else None
+    resumed = existing if existing and (existing.is_live or run.checkpoints.ever_saved()) else None
+    if resumed and dry_run:
+        if changes := resumed.describe(resumed.training_changes):
+            terminal.warn(f"{changes} So `raytrain train` would not simply resume it. Use a new run.dir.")
+        existing = None
+        resumed = None
+    saved = SavedState.of(resumed) if resumed else None
     edited = saved.edited_modules(run, code) if saved else []
     if resumed:
-        _require_resumable(config, run, resumed, edited, allow_change)
-    if not history or (resumed and not resumed.has_ended):
-        meanwhile(_slicing(config, history))
+        _require_resumable(config, resumed, edited, allow_change)
+    if not existing or (resumed and not resumed.has_ended):
+        warm_up(_slicing(config, existing))
+
     store = DataStore(config, terminal.note, functools.partial(parallel_map, config, terminal.note))
-    with importable(code, config.folders), run_data(config, run, resumed, store, terminal) as data:
+    staged = resumed_data(config, resumed, store, terminal) if resumed else store.staged()
+    with importable(code, config.folders), staged as data:
         preflight = run_preflight(config, data.dataset, run.checkpoints if saved else None, terminal)
-        if history and not resumed and not _is_same_start(config, history, data, preflight):
-            history = None
-        finished = history is not None and is_finished(config, run, preflight.batches_per_step)
+        if existing and not resumed and not _is_same_start(config, existing, data, preflight):
+            existing = None
+        finished = existing is not None and existing.is_finished(config, preflight.batches_per_step)
         if resumed and finished:
-            require_same_result(config, run, resumed.config, edited)
+            resumed.require_same_result(config, edited)
         elif saved and saved.code and edited:
             terminal.warn(
                 f"{', '.join(edited)} changed since step {saved.progress.step}, and the run goes on with the new code. "
                 f"The old is in {run.location / 'code' / saved.code.digest}."
             )
-        _require_learning(config, history, saved, preflight)
-        has_other_files = not resumed or allow_change or not resumed.record.named_files
-        files = named_files(config, began) if has_other_files and not finished and not trial else None
-        yield Plan(config, run, history, store, data, files, code, preflight, _slicing(config, history), finished)
+        schedule_steps = preflight.steps
+        if existing and existing.record.schedule_steps:  # It is 0 if the run was only evaluated so far.
+            schedule_steps = existing.record.schedule_steps
+        require_learning(config, preflight, schedule_steps, _added_steps(config, existing, saved, preflight))
+        keeps_digests = resumed and resumed.record.named_files and not allow_change
+        digests = None if keeps_digests or finished or dry_run else named_files(config, began)
+        slicing = _slicing(config, existing)
+        yield Plan(config, run, existing, store, data, digests, code, preflight, schedule_steps, slicing, finished)
 
 
-def _require_resumable(config: Config, run: RunFolder, history: History, edited: list[str], allow_change: bool) -> None:
-    require_own_run(config, run, history, edited)
-    require_resumable(run, history.config, config, allow_change)
+def _require_resumable(config: Config, run: ExistingRun, edited: list[str], allow_change: bool) -> None:
+    run.require_same_config_file(config, edited)
+    run.require_compatible_settings(allow_change)
     if not allow_change:
-        require_same_files(config, run, history)
-    if history.has_ended and not allow_change:
-        require_same_code(run, edited)
-    if run.location.is_local and not history.live:
-        run.checkpoints.load_latest(lambda _: None)  # Rank 0 would also find that none is sound, but later.
+        require_same_files(config, run)
+        if run.has_ended:
+            run.require_same_code(edited)
+    if run.folder.location.is_local and not run.is_live:
+        run.folder.checkpoints.load_latest(lambda _: None)  # Rank 0 would also find that none is intact, but later.
 
 
-def _is_same_start(config: Config, history: History, data: Prepared, preflight: Preflight) -> bool:
-    record = history.record
-    is_same = record.fingerprint == data.dataset.fingerprint and record.schedule_steps == preflight.steps
-    return is_same and record.config_file == config_file(config) and not training_changes(history.config, config)
+def _is_same_start(config: Config, run: ExistingRun, data: Prepared, preflight: Preflight) -> bool:
+    """Returns whether this command would start just the run that is there, which has saved nothing."""
+    return (
+        run.record.fingerprint == data.dataset.fingerprint
+        and run.record.schedule_steps == preflight.steps
+        and run.record.config_file == config_file(config)
+        and not run.training_changes
+    )
 
 
-def _require_learning(config: Config, history: History | None, saved: Saved | None, preflight: Preflight) -> None:
-    from raytrain.launch.rates import require_learning
-    from raytrain.optim.schedules import Span
-
-    per_step = preflight.batches_per_step
-    added = range(preflight.first_step, preflight.steps)
-    if history and saved:
-        progress = saved.progress.model_copy()
-        progress.fit_epoch(preflight.batches_per_epoch)
-        is_changed = bool(training_changes(history.config, config))
-        asked = progress.step if is_changed else progress.last_step(history.config, per_step)
-        added = range(asked, progress.last_step(config, per_step))
-    length = (history.record.schedule_steps if history else 0) or preflight.steps
-    require_learning(config, preflight.phases, Span(length, preflight.batches_per_epoch / per_step), added)
+def _added_steps(config: Config, run: ExistingRun | None, saved: SavedState | None, preflight: Preflight) -> range:
+    """Returns the steps that no earlier command has asked for under these settings."""
+    if not run or not saved:
+        return range(preflight.first_step, preflight.steps)
+    progress = saved.progress.model_copy()
+    progress.fit_epoch(preflight.batches_per_epoch)
+    asked = progress.step if run.training_changes else progress.last_step(run.config, preflight.batches_per_step)
+    return range(asked, progress.last_step(config, preflight.batches_per_step))
 
 
-def _slicing(config: Config, history: History | None) -> Slicing:
-    recorded = history.last.slice_size if history and history.last else None
+def _slicing(config: Config, run: ExistingRun | None) -> Slicing:
+    recorded = run.last_attempt.slice_size if run and run.last_attempt else None
     return functools.partial(Slices.of, config, recorded=recorded)

@@ -1,32 +1,44 @@
-"""Builds the task once in the driver, where a mistake is cheap."""
+"""The preflight: builds the task, batches and schedules once in the driver, where a mistake is cheap.
+
+torch is imported inside the functions, so that the quicker checks, and the start of Ray, need not wait for it.
+"""
 
 import json
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from raytrain.collector import collector_paused
+from raytrain.config.importing import resolve
 from raytrain.config.settings import Config
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.progress import ARCHITECTURE_FILE, STATE_FILE, Progress
 from raytrain.runs.checkpoints import Checkpoints
 from raytrain.tracking.terminal import Terminal
+from raytrain.user_code.tracebacks import own_faults_explained
+
+if TYPE_CHECKING:
+    from raytrain.optim.schedules import Schedule
+
+_MAX_SCHEDULE_PROBES = 1000
 
 
 @dataclass(frozen=True)
 class Preflight:
-    """What building the task has shown."""
+    """What the driver has learned of a run by building its task."""
 
     phases: list[str]
     batches_per_epoch: int
     batches_per_step: int
     first_step: int
-    """0, unless it is a fork."""
+    """0, unless the run is a fork."""
     steps: int
     """The last step, for a run that starts now."""
     initial: dict[str, bytes]
+    """The files that `init` gives a new run to start from."""
 
 
 def run_preflight(config: Config, dataset: Dataset, saved: Checkpoints | None, terminal: Terminal) -> Preflight:
-    """`saved` are the run's checkpoints, if it has any. Then nothing that it started from is needed."""
+    """Builds what a worker would. If the run has `saved` checkpoints, nothing that it started from is needed."""
     with collector_paused():
         from raytrain.engine.building import best_metric, build_batches, build_optimizer, build_task
         from raytrain.optim.schedules import Span
@@ -35,50 +47,88 @@ def run_preflight(config: Config, dataset: Dataset, saved: Checkpoints | None, t
 
     _require_splits(config, dataset)
     with generators_restored():
-        task = build_task(config, dataset.schema, CPU, _architecture(config, saved))
-        per_epoch, per_step = (
-            build_batches(config, task, dataset).per_epoch,
-            max(each.repeats for each in task.phases()),
-        )
+        task = build_task(config, dataset.schema, CPU, _saved_architecture(config, saved))
+        per_epoch = build_batches(config, task, dataset).per_epoch
+        per_step = max(phase.repeats for phase in task.phases())
         initial = {} if saved else initial_files(config, task.model, dataset, terminal.note)
     _require_metric(config, dataset, best_metric(config, task) is not None)
-    progress = (
-        Progress.model_validate_json(initial[STATE_FILE])
-        if STATE_FILE in initial
-        else Progress(batches_per_epoch=per_epoch)
-    )
+    if STATE_FILE in initial:
+        progress = Progress.model_validate_json(initial[STATE_FILE])
+    else:
+        progress = Progress(batches_per_epoch=per_epoch)
     progress.fit_epoch(per_epoch)
-    if (steps := progress.last_step(config, per_step)) == progress.step > 0:
+    steps = progress.last_step(config, per_step)
+    if steps == progress.step > 0:
         key = "train.steps" if config.train.steps is not None else "train.epochs"
         raise config.mistake(key, f"counts what the forked run has done too, and it is at step {steps}. Raise it.")
     for phase in task.phases():
         if config.optimizer.for_phase(phase.name).references():  # A built-in one would only cost seconds of imports.
-            build_optimizer(
-                config, phase.name, task.model, dict(phase.module.named_parameters()), Span(steps, per_epoch / per_step)
-            )
+            parameters = dict(phase.module.named_parameters())
+            build_optimizer(config, phase.name, task.model, parameters, Span(steps, per_epoch / per_step))
     return Preflight([phase.name for phase in task.phases()], per_epoch, per_step, progress.step, steps, initial)
 
 
-def _architecture(config: Config, saved: Checkpoints | None) -> dict[str, object] | None:
-    checkpoint = (
-        saved.load_latest(lambda _: None, ARCHITECTURE_FILE.__eq__)
-        if saved and config.model.kind == "huggingface"
-        else None
-    )
+def _saved_architecture(config: Config, saved: Checkpoints | None) -> dict[str, object] | None:
+    if not saved or config.model.kind != "huggingface":
+        return None
+    checkpoint = saved.load_latest(lambda _: None, lambda name: name == ARCHITECTURE_FILE)
     return dict(json.loads(checkpoint.files[ARCHITECTURE_FILE])) if checkpoint else None
 
 
 def _require_splits(config: Config, dataset: Dataset) -> None:
     for key in ("splits", "final_splits"):
-        for split in set(getattr(config.eval, key) or ()) - dataset.splits.keys():
-            raise config.mistake(f"eval.{key}", f"has {split}, and the data has no such split. Set data.{split}.")
+        for split in getattr(config.eval, key) or ():
+            if split not in dataset.splits:
+                raise config.mistake(f"eval.{key}", f"has {split}, and the data has no such split. Set data.{split}.")
 
 
 def _require_metric(config: Config, dataset: Dataset, has_metric: bool) -> None:
-    average = config.optimizer.average
-    needs = {"eval.patience": config.eval.patience, "optimizer.average": average and average.kind == "triggered"}
-    for key in (key for key, is_set in needs.items() if is_set):
-        if not has_metric or "valid" not in dataset.splits or "valid" not in config.eval.scheduled:
-            raise config.mistake(
-                key, "follows a validation metric, and this run has none. Set data.valid, or remove it."
-            )
+    if has_metric and "valid" in dataset.splits and "valid" in config.eval.scheduled:
+        return
+    problem = "follows a validation metric, and this run has none. Set data.valid, or remove it."
+    if config.eval.patience:
+        raise config.mistake("eval.patience", problem)
+    if config.optimizer.average and config.optimizer.average.kind == "triggered":
+        raise config.mistake("optimizer.average", problem)
+
+
+def require_learning(config: Config, preflight: Preflight, schedule_steps: int, added: range) -> None:
+    """Refuses steps that would change no weight, because every phase's learning rate has fallen to 0.
+
+    `added` are the steps that no earlier command has asked for.
+    """
+    from raytrain.engine.building import explained
+    from raytrain.optim.schedules import Span
+
+    span = Span(schedule_steps, preflight.batches_per_epoch / preflight.batches_per_step)
+    schedules = []
+    for phase in preflight.phases:
+        settings = config.optimizer.for_phase(phase)
+        with explained(config, "optimizer.schedule."):
+            schedules.append(resolve(settings.schedule.target)(settings.schedule, span, settings.lr))
+    length = max(schedule.steps for schedule in schedules)
+    _require_rate(config, schedules, added, length)
+    beyond = range(max(length, added.start), added.stop)
+    if 2 * len(beyond) > len(added):  # A short tail after the schedule's end is only a rounded length.
+        _require_rate(config, schedules, beyond, length)
+
+
+def _require_rate(config: Config, schedules: "list[Schedule[Any]]", steps: range, length: int) -> None:
+    with own_faults_explained("optimizer.schedule"):
+        if not steps or not all(_is_zero(schedule, steps) for schedule in schedules):
+            return
+    advice = "Give it a higher rate there"
+    if steps.stop > length:
+        advice = f"It is {length:,} steps long. Stretch it with optimizer.schedule.steps={steps.stop}"
+    raise config.mistake(
+        "optimizer.schedule",
+        f"has fallen to 0 for steps {steps.start + 1:,} to {steps.stop:,}, so they would learn nothing. {advice}. "
+        "A run that has begun takes that with --allow-change.",
+    )
+
+
+def _is_zero(schedule: "Schedule[Any]", steps: range) -> bool:
+    from raytrain.optim.schedules import SPENT
+
+    probes = [*steps[:: len(steps) // _MAX_SCHEDULE_PROBES + 1], steps[-1]]
+    return all(schedule.shape(step, int(step / schedule.span.epoch_steps)) <= SPENT for step in probes)

@@ -1,4 +1,4 @@
-"""What a run folder holds already, as a new command finds it."""
+"""The rules of a resume: what a run folder holds, and which changes to its settings, code and data it accepts."""
 
 import ast
 import contextlib
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from raytrain.config.checking import check_stored
-from raytrain.config.comparing import Changes, differences
+from raytrain.config.comparing import Changes, differences, scoring_changes
 from raytrain.config.data import SPLITS, STORAGE_KEYS
 from raytrain.config.section import Custom
 from raytrain.config.settings import Config, show
@@ -17,79 +17,143 @@ from raytrain.engine.progress import STATE_FILE, Progress
 from raytrain.errors import InputError, StorageError
 from raytrain.runs.attempts import AttemptRecord
 from raytrain.runs.code import CODE_FILE, CodeRecord
+from raytrain.runs.driver_heartbeat import live_driver
 from raytrain.runs.folder import RunFolder, RunRecord
-from raytrain.runs.waiting import Waiting
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError
 from raytrain.tracking.terminal import Terminal
 from raytrain.user_code.code import Code
 
+# The prefixes of the keys that a run can never change, and of those that it can with --allow-change.
+# A Dataset's arguments often hold a path, which differs on another machine.
+_FIXED = ("model.", "data.", "train.batch_size", "run.seed", "init.")
+_GUARDED = ("optimizer.", "task.", "data.args.", *(f"data.{split}." for split in SPLITS))
+# The splits may be named differently, as long as their content is the same. That is checked by fingerprint.
+_FREE = (*(f"data.{key}" for key in (*STORAGE_KEYS, *SPLITS)), "task.sample_tokens")
+# These choose which figures a finished run reports.
+_REPORTING = ("eval.metric", "eval.mode", "eval.splits", "eval.final_splits")
+
+NEW_RUN = "Use a new run.dir, or pass --fresh to set the old run aside."
+
 
 @dataclass(frozen=True)
-class History:
-    """What the run folder holds."""
+class ExistingRun:
+    """The run that a command finds in its folder, and how the command's config differs from that run's."""
 
+    folder: RunFolder
     record: RunRecord
-    last: AttemptRecord | None
+    last_attempt: AttemptRecord | None
     config: Config
-    """The latest that it was trained with."""
-    live: bool
+    """The latest settings that it was trained with."""
+    changes: Changes
+    training_changes: Changes
+    """Those of the changes that make a different model."""
+    is_live: bool
     has_ended: bool
     """Whether its last attempt reached the limit that it had then."""
 
-
-@dataclass(frozen=True)
-class Saved:
-    """How far the newest checkpoint has come, and with which code."""
-
-    progress: Progress
-    code: CodeRecord | None
-
     @classmethod
-    def of(cls, run: RunFolder, history: History) -> "Saved | None":
-        checkpoint = run.checkpoints.load_latest(lambda _: None, (STATE_FILE, CODE_FILE).__contains__)
-        if checkpoint is None:
+    def find(cls, config: Config, folder: RunFolder, fresh: bool) -> "ExistingRun | None":
+        """Returns None if the command starts anew. Refuses a folder that it could not or must not write in."""
+        _require_writable(config, folder.location)
+        parts = folder.parts()
+        if parts and "run.json" not in parts and not (fresh and "attempts" in parts):
+            problem = f"is {folder}, which has {parts[0]} in it and no run.json."
+            raise config.mistake("run.dir", f"{problem} Choose another folder, or restore that file.")
+        attempt, last_attempt = folder.attempts.newest() or (None, None)
+        state = attempt.state() if attempt else None
+        is_live = state == "running" or live_driver(folder) is not None
+        if fresh and is_live:
+            raise InputError(
+                f"{folder} is being trained. End that with `raytrain stop {folder}` before you pass --fresh."
+            )
+        if fresh or (record := folder.record()) is None:
             return None
-        code = CodeRecord.model_validate_json(checkpoint.files[CODE_FILE]) if CODE_FILE in checkpoint.files else None
-        if history.has_ended and history.last and history.last.code:
-            code = history.last.code  # An attempt that only ran the final test has saved nothing.
-        progress = Progress.model_validate_json(checkpoint.files[STATE_FILE])
-        return cls(progress, code)
+        stored = check_stored((last_attempt or record).config, folder)
+        changes = differences(stored, config)
+        training_changes = {key: pair for key, pair in changes.items() if _affects_training(config, key)}
+        return cls(folder, record, last_attempt, stored, changes, training_changes, is_live, state == "finished")
 
-    def edited_modules(self, run: RunFolder, code: Code) -> list[str]:
-        """Comments and layout are no edit."""
-        if self.code is None or not code.sources or self.code.digest == code.digest:
-            return []
-        with contextlib.suppress(DamagedError):
-            old = self.code.load(run.location)
-            return [path for path in code.changed_since(old) if _syntax(old, path) != _syntax(code, path)]
-        return ["The code"]
+    @property
+    def new_run_advice(self) -> str:
+        return f"{NEW_RUN} A new run can start from its weights, with init.source={self.folder}."
 
-
-def _syntax(code: Code, path: str) -> str:
-    text = code.sources.get(path, "")
-    with contextlib.suppress(SyntaxError, ValueError):
-        return ast.dump(ast.parse(text))
-    return text
-
-
-def read_history(config: Config, run: RunFolder, fresh: bool) -> History | None:
-    _require_writable(config, run.location)
-    parts = run.parts()
-    if parts and "run.json" not in parts and not (fresh and "attempts" in parts):
-        raise config.mistake(
-            "run.dir",
-            f"is {run}, which has {parts[0]} in it and no run.json. Choose another folder, or restore that file.",
+    def describe(self, changes: Changes) -> str:
+        return "\n".join(
+            f"{self.folder} was trained with {key}={show(old)}, and this config says {show(new)}."
+            for key, (old, new) in changes.items()
         )
-    newest = run.attempts.newest()
-    state = newest[0].state() if newest else None
-    live = state == "running" or Waiting.of(run) is not None
-    if fresh and live:
-        raise InputError(f"{run} is being trained. End that with `raytrain stop {run}` before you pass --fresh.")
-    if fresh or (record := run.record()) is None:
-        return None
-    last = newest[1] if newest else None
-    return History(record, last, check_stored((last or record).config, run), live, state == "finished")
+
+    def is_finished(self, config: Config, batches_per_step: int) -> bool:
+        """Returns whether it has ended at the config's last step, and its newest checkpoint is intact."""
+        newest = self.folder.attempts.newest()
+        checkpoints = self.folder.checkpoints
+        name = next((name for name, _ in checkpoints.committed()), None)
+        if not newest or newest[0].state() != "finished" or not name or name != checkpoints.folders()[0]:
+            return False
+        try:
+            state = checkpoints.load(name, lambda file: file == STATE_FILE).files[STATE_FILE]
+            progress = Progress.model_validate_json(state)
+            return progress.last_step(config, batches_per_step) == progress.step and bool(checkpoints.load(name))
+        except DamagedError:
+            return False
+
+    def require_same_config_file(self, config: Config, edited: list[str]) -> None:
+        """Refuses another config of the same name, which gets the same default `run.dir`."""
+        first = self.record.config_file
+        current = config_file(config)
+        if not config.has_default_run_dir or first is None or current in (None, first):
+            return
+        is_shipped = not os.path.splitext(first)[1]
+        if (is_shipped or os.path.exists(first)) and (edited or self.changes):
+            owner = f"the shipped config {first}" if is_shipped else first
+            raise InputError(
+                f"{self.folder} is the run of {owner}, and {current} only has the same name. "
+                f"Give it a run.dir of its own, or set run.dir={self.folder} to go on with that run."
+            )
+
+    def require_compatible_settings(self, allow_change: bool) -> None:
+        if fixed := {key: pair for key, pair in self.training_changes.items() if not key.startswith(_GUARDED)}:
+            is_about_init = any(key.startswith("init.") for key in fixed)
+            raise InputError(f"{self.describe(fixed)} {NEW_RUN if is_about_init else self.new_run_advice}")
+        if self.training_changes and not allow_change:
+            raise InputError(
+                f"{self.describe(self.training_changes)} To compare settings, give each a run.dir of its own. "
+                "To go on with this run under the new ones, pass --allow-change."
+            )
+
+    def require_same_code(self, edited: list[str]) -> None:
+        if edited:
+            raise InputError(
+                f"{self.folder} has finished, and {', '.join(edited)} has changed since. {self.new_run_advice} "
+                "To train on with the new code, raise train.steps or train.epochs and pass --allow-change."
+            )
+
+    def require_same_result(self, config: Config, edited: list[str]) -> None:
+        """Refuses to report a finished run's figures as those of other code or settings."""
+        self.require_same_code(edited)
+        if self.training_changes:
+            raise InputError(
+                f"{self.describe(self.training_changes)} It has finished, so no step would use that. "
+                f"Raise train.steps or train.epochs too. {self.new_run_advice}"
+            )
+        reporting = {key: pair for key, pair in self.changes.items() if key in _REPORTING}
+        if changes := scoring_changes(self.config, config) | reporting:
+            raise InputError(
+                f"{self.describe(changes)} It has finished, so its figures are those of the old settings. "
+                f"Give the new ones to `raytrain eval {self.folder}`, or raise train.steps or train.epochs."
+            )
+
+
+def config_file(config: Config) -> str | None:
+    """Returns the config's path from the current folder, as the default `run.dir` is, so that both can move."""
+    return os.path.relpath(config.file) if config.file and os.path.isabs(config.file) else config.file
+
+
+def _affects_training(config: Config, key: str) -> bool:
+    if key.startswith("init.") and not config.init.source and not config.init.vectors:
+        return False  # `init` has done its work, so it may be left out.
+    return key.startswith(_FIXED + _GUARDED) and key not in _FREE
 
 
 def _require_writable(config: Config, location: Location) -> None:
@@ -101,114 +165,88 @@ def _require_writable(config: Config, location: Location) -> None:
         raise config.mistake("run.dir", f"needs {location} to be a folder that you may write in. Choose another.")
 
 
-def is_finished(config: Config, run: RunFolder, batches_per_step: int) -> bool:
-    newest = run.attempts.newest()
-    name = next((name for name, _ in run.checkpoints.committed()), None)
-    if not newest or newest[0].state() != "finished" or not name or name != run.checkpoints.folders()[0]:
-        return False
-    try:
-        progress = Progress.model_validate_json(run.checkpoints.load(name, STATE_FILE.__eq__).files[STATE_FILE])
-        return progress.last_step(config, batches_per_step) == progress.step and bool(run.checkpoints.load(name))
-    except DamagedError:
-        return False
-
-
-_FIXED = ("model.", "data.", "train.batch_size", "run.seed", "init.")
-# A Dataset's arguments often hold a path, which differs on another machine.
-_GUARDED = ("optimizer.", "task.", "data.args.", *(f"data.{split}." for split in SPLITS))
-# The splits may be named differently, as long as their content is the same. That is checked by fingerprint.
-_FREE = (*(f"data.{key}" for key in (*STORAGE_KEYS, *SPLITS)), "task.sample_tokens")
-
-NEW_RUN = "Use a new run.dir, or pass --fresh to set the old run aside."
-
-
-def ways_on(run: RunFolder) -> str:
-    return f"{NEW_RUN} A new run can start from its weights, with init.source={run}."
-
-
-def describe(run: RunFolder, changes: Changes) -> str:
-    return "\n".join(
-        f"{run} was trained with {key}={show(old)}, and this config says {show(new)}."
-        for key, (old, new) in changes.items()
-    )
-
-
-def training_changes(old: Config, new: Config) -> Changes:
-    """The changes that make a different model."""
-    changes = differences(old, new)
-    if not new.init.source and not new.init.vectors:  # It has done its work.
-        changes = {key: pair for key, pair in changes.items() if not key.startswith("init.")}
-    return {key: pair for key, pair in changes.items() if key.startswith(_FIXED + _GUARDED) and key not in _FREE}
-
-
-def require_resumable(run: RunFolder, old: Config, new: Config, allow_change: bool) -> None:
-    changes = training_changes(old, new)
-    if fixed := {key: pair for key, pair in changes.items() if not key.startswith(_GUARDED)}:
-        is_about_init = any(key.startswith("init.") for key in fixed)
-        raise InputError(f"{describe(run, fixed)} {NEW_RUN if is_about_init else ways_on(run)}")
-    if changes and not allow_change:
-        raise InputError(
-            f"{describe(run, changes)} To compare settings, give each a run.dir of its own. "
-            "To go on with this run under the new ones, pass --allow-change."
-        )
-
-
 @dataclass(frozen=True)
-class _Sources:
-    """What has become of a run's source files."""
+class SavedState:
+    """How far a run's newest checkpoint has come, and with which code."""
 
-    stamp: str | None
-    """The newest that is known to stand for the run's data."""
-    change: str | None = None
+    progress: Progress
+    code: CodeRecord | None
+
+    @classmethod
+    def of(cls, run: ExistingRun) -> "SavedState | None":
+        checkpoint = run.folder.checkpoints.load_latest(lambda _: None, lambda file: file in (STATE_FILE, CODE_FILE))
+        if checkpoint is None:
+            return None
+        code = CodeRecord.model_validate_json(checkpoint.files[CODE_FILE]) if CODE_FILE in checkpoint.files else None
+        if run.has_ended and run.last_attempt and run.last_attempt.code:
+            code = run.last_attempt.code  # An attempt that only ran the final test has saved nothing.
+        return cls(Progress.model_validate_json(checkpoint.files[STATE_FILE]), code)
+
+    def edited_modules(self, folder: RunFolder, code: Code) -> list[str]:
+        """Returns the modules that have changed since, other than in comments and layout."""
+        if self.code is None or not code.sources or self.code.digest == code.digest:
+            return []
+        with contextlib.suppress(DamagedError):
+            old = self.code.load(folder.location)
+            return [path for path in code.changed_since(old) if _syntax(old, path) != _syntax(code, path)]
+        return ["The code"]
+
+
+def _syntax(code: Code, path: str) -> str:
+    text = code.sources.get(path, "")
+    with contextlib.suppress(SyntaxError, ValueError):
+        return ast.dump(ast.parse(text))
+    return text
 
 
 @contextlib.contextmanager
-def run_data(
-    config: Config, run: RunFolder, history: History | None, store: DataStore, terminal: Terminal
-) -> Iterator[Prepared]:
-    """An interrupted run goes on with the data that it began on. A finished one stands only for unchanged files."""
-    changes = differences(history.config, config) if history else {}
-    renamed = {key: pair for key, pair in changes.items() if key.removeprefix("data.") in SPLITS}
-    if history and not renamed:
-        elsewhere = [Location(history.last.data.location)] if history.last else []
-        if dataset := store.find(history.record.fingerprint, *elsewhere):
-            sources = _examine(config, history, store, terminal)
-            if sources.change and history.has_ended:
-                raise InputError(f"{run} has finished, and its data files {sources.change}. {ways_on(run)}")
-            if sources.change:
-                terminal.warn(f"The data files {sources.change}. {run} goes on with the data that it began on.")
-            yield Prepared(dataset, sources.stamp)
-            return
+def resumed_data(config: Config, run: ExistingRun, store: DataStore, terminal: Terminal) -> Iterator[Prepared]:
+    """Yields the data that the run began on. A finished run is refused if its files have changed since."""
+    renamed = {key: pair for key, pair in run.changes.items() if key.removeprefix("data.") in SPLITS}
+    elsewhere = [Location(run.last_attempt.data.location)] if run.last_attempt else []
+    if not renamed and (dataset := store.find(run.record.fingerprint, *elsewhere)):
+        stamp, change = _check_sources(config, run, store, terminal)
+        if change and run.has_ended:
+            raise InputError(f"{run.folder} has finished, and its data files {change}. {run.new_run_advice}")
+        if change:
+            terminal.warn(f"The data files {change}. {run.folder} goes on with the data that it began on.")
+        yield Prepared(dataset, stamp)
+        return
     with store.staged() as data:
-        if history and data.dataset.fingerprint != history.record.fingerprint:
-            raise InputError(f"{describe(run, renamed) or _lost(run, store)} The data is not the same. {NEW_RUN}")
+        if data.dataset.fingerprint != run.record.fingerprint:
+            lost = (
+                f"The prepared data of {run.folder} is not in {store.location} (data.dir), "
+                "and its files now give other rows."
+            )
+            raise InputError(f"{run.describe(renamed) if renamed else lost} The data is not the same. {NEW_RUN}")
         yield data
 
 
-def _examine(config: Config, history: History, store: DataStore, terminal: Terminal) -> _Sources:
-    """Sources that are gone are no change: a run may have moved without them. Nothing slow holds up a resume."""
-    known = history.last.data.stamp if history.last else None
-    names = [name for listed in config.data.sources().values() for name in listed]
-    if not history.has_ended and (isinstance(config.data, Custom) or any(name.startswith(WEB) for name in names)):
-        return _Sources(known)
+def _check_sources(
+    config: Config, run: ExistingRun, store: DataStore, terminal: Terminal
+) -> tuple[str | None, str | None]:
+    """Returns the newest stamp of the source files that stands for the run's data, and how they changed, if they did.
+
+    Sources that are gone are no change, since a run may have moved without them. Nothing slow holds up a resume.
+    """
+    known = run.last_attempt.data.stamp if run.last_attempt else None
+    is_on_the_web = any(name.startswith(WEB) for names in config.data.sources().values() for name in names)
+    if not run.has_ended and (isinstance(config.data, Custom) or is_on_the_web):
+        return known, None
     try:
         if known and store.stamp() == known:
-            return _Sources(known)
-        if history.has_ended or not store.is_large():
+            return known, None
+        if run.has_ended or not store.is_large():
             # Files that were only copied or touched have a new stamp and the old content.
             with store.staged() as current:
-                if current.dataset.fingerprint == history.record.fingerprint:
-                    return _Sources(current.stamp)
-            if history.record.reader_version == READER_VERSION:
-                return _Sources(known, "have changed")
+                if current.dataset.fingerprint == run.record.fingerprint:
+                    return current.stamp, None
+            if run.record.reader_version == READER_VERSION:
+                return known, "have changed"
     except StorageError as error:
         terminal.warn(f"The data files cannot be checked, so the run keeps the data that it began on. {error}")
-        return _Sources(known)
+        return known, None
     except InputError:
         pass
     # The rows cannot be compared, or another release read them. That leaves the files' times.
-    return _Sources(known, "have been changed or copied" if store.was_written_since(history.record.created) else None)
-
-
-def _lost(run: RunFolder, store: DataStore) -> str:
-    return f"The prepared data of {run} is not in {store.location} (data.dir), and its files now give other rows."
+    return known, "have been changed or copied" if store.was_written_since(run.record.created) else None

@@ -1,4 +1,4 @@
-"""The rows that `eval` scores: files as they are now, or else what the run prepared."""
+"""Chooses the rows that `eval` scores: files as they are now, or else what the run prepared."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ from raytrain.user_dataset.datasets import origins
 def scored_data(
     run: RunFolder, trained: Trained, split: str, is_named: bool, note: Callable[[str], None]
 ) -> Iterator[Dataset]:
-    """`is_named` says that the command names the split's files."""
+    """Yields a dataset that has the split. `is_named` says that the command names the split's files."""
     store = DataStore(trained.config, note)
     record = run.record()
     assert record is not None
@@ -41,7 +41,7 @@ def scored_data(
 
 
 def _is_read_otherwise(trained: Trained, split: str) -> bool:
-    """Whether an override says how to read the split, which the prepared data would ignore."""
+    """Returns whether an override says how to read the split, which the prepared data would ignore."""
     settings = trained.config.data
     changed = {key.split(".")[1] for key in differences(trained.stored, trained.config) if key.startswith("data.")}
     reading = sorted(changed - {*SPLITS, *STORAGE_KEYS})
@@ -54,9 +54,9 @@ def _is_read_otherwise(trained: Trained, split: str) -> bool:
 
 
 def _names_its_own_files(run: RunFolder, record: RunRecord, trained: Trained, split: str) -> bool:
-    """In another folder, a relative path may find another project's file. Training rows are those that were trained."""
+    """Returns whether the split's paths lead to the run's files. From another folder, a relative one may not."""
     names = trained.config.data.sources().get(split)
-    if split == "train" or not names:
+    if split == "train" or not names:  # The training rows are always those that were trained on.
         return False
     first_dir = trained.stored.run.dir
     is_at_home = record.folder == os.getcwd() or (_is_relative(first_dir) and Location.of(first_dir) == run.location)
@@ -76,6 +76,7 @@ def _may_have_changed(store: DataStore, record: RunRecord, origin: DataOrigin | 
 
 @contextlib.contextmanager
 def _prepared(run: RunFolder, record: RunRecord, origin: DataOrigin | None, store: DataStore) -> Iterator[Dataset]:
+    """Yields the data that the run was trained on, and prepares it again if it is gone."""
     elsewhere = [Location(origin.location)] if origin else []
     if dataset := store.find(record.fingerprint, *elsewhere):
         yield dataset

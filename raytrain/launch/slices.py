@@ -1,4 +1,4 @@
-"""How a batch is cut, which limits the workers that it can keep busy."""
+"""How a batch is cut into slices (micro-batches), which limits the workers that it can keep busy."""
 
 import math
 from collections.abc import Callable
@@ -10,14 +10,14 @@ from raytrain.tracking.formatting import counted
 
 @dataclass(frozen=True)
 class Slices:
-    """The slices of a full batch."""
+    """The size of a full batch, and of the slices that it is cut into."""
 
     batch_size: int
     size: int
 
     @classmethod
     def of(cls, config: Config, workers: int, recorded: int | None = None) -> "Slices":
-        """The number of workers decides only for a run that has neither set nor recorded its slice size."""
+        """Cuts the batch. The number of workers decides only if the slice size is neither set nor `recorded`."""
         batch_size = config.train.batch_size
         size = config.train.micro_batch_size or recorded or math.ceil(batch_size / workers)
         return cls(batch_size, min(size, batch_size))
@@ -29,27 +29,17 @@ class Slices:
     def __str__(self) -> str:
         return f"a batch of {self.batch_size} makes {counted(self.count, 'slice')} of {self.size}"
 
-    def how_to_use(self, devices: int) -> str:
-        """The setting that would give work to more workers, up to that many."""
+    def advice_for(self, devices: int) -> str:
+        """Names the setting that would give work to more workers, up to that many."""
         finer = Slices(self.batch_size, math.ceil(self.batch_size / devices))
         if finer.count > self.count:
             return f"train.micro_batch_size={finer.size} has work for {finer.count} workers, and trains other weights."
         return f"train.batch_size={self.size * devices} has work for {devices} workers, in a new run."
 
+    def warn_of_idle_workers(self, workers: int, warn: Callable[[str], None]) -> None:
+        if workers > self.count:
+            warn(f"{workers - self.count} of {workers} workers will be idle, as {self}. {self.advice_for(workers)}")
+
 
 Slicing = Callable[[int], Slices]
-"""A run's slices, if it starts on that many workers."""
-
-
-def idle_workers(slices: Slices, workers: int) -> str | None:
-    if workers <= slices.count:
-        return None
-    return f"{workers - slices.count} of {workers} workers will be idle, as {slices}. {slices.how_to_use(workers)}"
-
-
-def idle_devices(idle: int, total: int, device: str) -> str:
-    return f"{idle} of {counted(total, device)} {'stays' if idle == 1 else 'stay'} idle."
-
-
-def gpus_turned_off(gpus: int) -> str:
-    return f"{idle_devices(gpus, gpus, 'GPU')} cluster.gpus_per_worker=1 would train there."
+"""Gives a run's slices, if it starts on that many workers."""

@@ -1,43 +1,18 @@
 """Stops a run wherever it stands: pending on a cluster, starting, waiting for workers or training."""
 
-import contextlib
-import signal
-import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Literal
 
-from raytrain.errors import InputError, Interrupted, RaytrainError, StorageError
-from raytrain.launch.interrupts import Interrupts
+from raytrain.errors import InputError, RaytrainError, StorageError
 from raytrain.launch.remote.dashboard import Dashboard
+from raytrain.periodic import ticks
+from raytrain.runs.driver_heartbeat import WAITING, request_stop, starting_drivers
 from raytrain.runs.folder import RunFolder
-from raytrain.runs.starting import Starting, StartingNotice
-from raytrain.runs.status import Status, read_status
-from raytrain.runs.waiting import Waiting
+from raytrain.runs.status import Status, final_status, read_status
 
 _PENDING = "For a job that has not started, give --address its Ray dashboard, or on KubeRay delete the RayJob."
 
-
-@contextlib.contextmanager
-def stoppable(run: RunFolder, launch: str, interrupts: Interrupts) -> Iterator[None]:
-    """Until the command has an attempt, `raytrain stop` ends the block as Ctrl-C would, but as a success."""
-    driver = threading.current_thread()
-
-    def interrupt() -> None:
-        if driver is not threading.main_thread():  # No signal reaches it, so it stops when its workers first ask.
-            interrupts.signal = signal.SIGINT
-        elif driver.ident and not interrupts.requested():
-            signal.pthread_kill(driver.ident, signal.SIGINT)
-
-    notice = StartingNotice(run, launch, interrupt)
-    try:
-        with notice.kept_up():
-            yield
-    except Interrupted:
-        if not notice.stop_requested:
-            raise
-    if notice.stop_requested:
-        interrupts.signal = None
+Stage = Literal["starting", "training"] | None
 
 
 def stop_run(run: RunFolder, address: str | None, note: Callable[[str], None]) -> Status:
@@ -45,65 +20,70 @@ def stop_run(run: RunFolder, address: str | None, note: Callable[[str], None]) -
     # First, since a job may leave the queue while the run saves.
     jobs.stop(running_too=False)
     try:
-        reached = _stop_commands(run)
+        stage = _stop_drivers(run)
     except StorageError:
         jobs.stop(running_too=True)  # Its SIGTERM saves too.
         if not jobs.stopped:
             raise
-        return Status(run=str(run), state="stopped")
-    if not reached:
+        return final_status(Status(run=str(run)))
+    if not stage:
         jobs.stop(running_too=True)
     status = read_status(run)
-    if jobs.problem and (address or not reached):
-        raise InputError(f"A job for {run} may still be pending. {jobs.problem}")
-    if not reached and not jobs.stopped:
-        if run.record() is None:
-            raise InputError(f"{run} has no run.json, and no command is starting a run there. {_PENDING}")
-        outcome = f"Nothing was stopped: {run} is {status.state}, at step {status.step}. {_PENDING}"
-        newest = run.attempts.newest()
-        if status.state == "lost" and not (newest and newest[1].driver.is_known_dead()):  # It may only be silent.
-            raise RaytrainError(outcome)
-        note(outcome)
-    if reached == "training" and status.state == "lost":
+    if jobs.error and (address or not stage):
+        raise InputError(f"A job for {run} may still be pending. {jobs.error}")
+    if not stage and not jobs.stopped:
+        _report_nothing_stopped(run, status, note)
+    if stage == "training" and status.state == "lost":
         raise RaytrainError(f"{run} fell silent before it had stopped. See whether its command still runs.")
-    return status if status.attempts else Status(run=str(run), state="stopped")
+    return final_status(status)
 
 
-def _stop_commands(run: RunFolder) -> Literal["starting", "training"] | None:
-    """Returns how far the run had come, if any command was at work on it."""
-    reached: Literal["starting", "training"] | None = None
-    while True:
-        # A command withdraws this sign only after it has given the next.
-        starting = Starting.all_in(run)
+def _stop_drivers(run: RunFolder) -> Stage:
+    """Asks every driver of the run to stop until none is left. Returns how far they had come, if there were any."""
+    stage: Stage = None
+    for _ in ticks(0.25):
+        # First, since a driver withdraws this heartbeat only after it has an attempt.
+        starting = starting_drivers(run)
         if not starting and read_status(run).state != "running":
-            return reached
-        reached = reached or "starting"
-        for command in starting:
-            command.request_stop(run)
-        if waiting := Waiting.of(run):
-            waiting.request_stop(run)
-        if (newest := run.attempts.newest()) and newest[0].state() == "running":
-            reached = "training"
-            if not newest[0].stop_requested():
-                newest[0].request_stop()
-        time.sleep(0.25)
+            break
+        stage = stage or "starting"
+        for name in (*starting, WAITING):
+            request_stop(run, name)
+        if newest := run.attempts.newest():
+            attempt, _record = newest
+            if attempt.state() == "running":
+                stage = "training"
+                if not attempt.stop_requested():
+                    attempt.request_stop()
+    return stage
+
+
+def _report_nothing_stopped(run: RunFolder, status: Status, note: Callable[[str], None]) -> None:
+    if run.record() is None:
+        raise InputError(f"{run} has no run.json, and no command is starting a run there. {_PENDING}")
+    message = f"Nothing was stopped: {run} is {status.state}, at step {status.step}. {_PENDING}"
+    newest = run.attempts.newest()
+    if status.state == "lost" and not (newest and newest[1].driver.is_known_dead()):  # It may only be silent.
+        raise RaytrainError(message)
+    note(message)
 
 
 class _Jobs:
-    """The run's jobs. A cluster that does not answer must not keep the run folder from being tried."""
+    """Stops the run's Ray jobs. It keeps an error for later, so that the run folder is tried in any case."""
 
     def __init__(self, run: RunFolder, address: str | None, note: Callable[[str], None]) -> None:
-        self._run, self._note = run, note
-        self._dashboard = Dashboard(address) if address else Dashboard.of(run.location)
+        self._run = run.location
+        self._note = note
+        self._dashboard = Dashboard(address) if address else Dashboard.of(self._run)
         self.stopped: set[str] = set()
-        self.problem: InputError | None = None
+        self.error: InputError | None = None
 
     def stop(self, running_too: bool) -> None:
-        if self._dashboard is None or self.problem:
+        if self._dashboard is None or self.error:
             return
         try:
-            for job_id in sorted(set(self._dashboard.stop_jobs(self._run.location, running_too)) - self.stopped):
+            for job_id in sorted(set(self._dashboard.stop_jobs(self._run, running_too)) - self.stopped):
                 self.stopped.add(job_id)
                 self._note(f"Stopped the job {job_id}.")
         except InputError as error:
-            self.problem = error
+            self.error = error

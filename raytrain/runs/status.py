@@ -1,4 +1,4 @@
-"""Where a run stands, from its folder alone."""
+"""Reads where a run stands from its folder alone."""
 
 from typing import Any
 
@@ -6,24 +6,24 @@ from pydantic import BaseModel
 
 from raytrain.runs.attempts import State
 from raytrain.runs.checkpoints import CheckpointName
+from raytrain.runs.driver_heartbeat import live_driver
 from raytrain.runs.folder import RunFolder
-from raytrain.runs.waiting import Waiting
 
 
 class Status(BaseModel):
-    """Fields read as attributes or as keys: `status.step` is `status["step"]`."""
+    """Where a run stands. Its fields read as attributes or as keys: `status.step` is `status["step"]`."""
 
     run: str
     state: State = "lost"
     step: int = 0
     epoch: int = 0
-    """Whole epochs done."""
+    """The number of whole epochs done."""
     checkpoint_step: int | None = None
     best_step: int | None = None
     attempts: int = 0
     workers: int | None = None
     weights_sha256: str | None = None
-    """Of the latest checkpoint's model."""
+    """The digest of the latest checkpoint's model."""
     metrics: dict[str, float] = {}
     error: str | None = None
     waiting: str | None = None
@@ -34,19 +34,36 @@ class Status(BaseModel):
 
 
 def read_status(run: RunFolder) -> Status:
-    waiting = Waiting.of(run)  # First, since it is withdrawn only after the next attempt is claimed.
+    waiting = live_driver(run)  # First, since it is withdrawn only after the next attempt is claimed.
     attempts = run.attempts.all()
     status = Status(run=str(run), attempts=len(attempts))
     if newest := run.attempts.newest():
         attempt, record = newest
-        status.state, status.workers = attempt.state(), record.workers
-        status.error = outcome.error if (outcome := attempt.outcome()) else None
-    if waiting and not (newest and newest[1].launch == waiting.launch and newest[0].outcome()):
-        status.state, status.waiting, status.error = "running", waiting.text, None
-    if beat := next(filter(None, (attempt.heartbeat() for attempt in reversed(attempts))), None):
-        status.step, status.epoch, status.metrics = beat.step, beat.epoch, beat.metrics
+        status.state = attempt.state()
+        status.workers = record.workers
+        if outcome := attempt.outcome():
+            status.error = outcome.error
+            if waiting and waiting.launch == record.launch:
+                waiting = None  # That driver has ended the run, and is on its way out.
+    if waiting:
+        status.state = "running"
+        status.waiting = waiting.text
+        status.error = None
+    for attempt in reversed(attempts):
+        if heartbeat := attempt.heartbeat():
+            status.step = heartbeat.step
+            status.epoch = heartbeat.epoch
+            status.metrics = heartbeat.metrics
+            break
     if manifest := run.checkpoints.newest():
-        status.checkpoint_step, status.weights_sha256 = manifest.step, manifest.weights_sha256
-        status.best_step = best.step if (best := CheckpointName.parse(manifest.best or "")) else None
+        status.checkpoint_step = manifest.step
+        status.weights_sha256 = manifest.weights_sha256
+        if best := CheckpointName.parse(manifest.best or ""):
+            status.best_step = best.step
         status.step, status.epoch = max((status.step, status.epoch), (manifest.step, manifest.epoch))
     return status
+
+
+def final_status(status: Status) -> Status:
+    """Returns what a command reports as it ends: a run that was stopped before its first attempt is not `lost`."""
+    return status if status.attempts else Status(run=status.run, state="stopped")

@@ -1,4 +1,4 @@
-"""How a worker's error is sorted, worded and left."""
+"""How a worker's error is classified and worded, and what the worker leaves behind."""
 
 import subprocess
 import sys
@@ -19,28 +19,29 @@ from tests.support.toys import toy
 # Every collection hands the GIL to a thread whose stack keeps changing.
 WATCHER = """
 import gc, random, sys, threading, time
-from raytrain.launch.failures import place_of
+from raytrain.launch.failures import current_line
 
 def descend(depth):
     return depth and random.choice([descend, aside])(depth - 1)
 
 def aside(depth, first=1, second=2):
-    return sum(descend(each) for each in [depth])
+    return sum(descend(level) for level in [depth])
 
 def train():
     while True:
         descend(random.randrange(40))
 
 sys.setswitchinterval(1e-5)
-(thread := threading.Thread(target=train, daemon=True)).start()
+thread = threading.Thread(target=train, daemon=True)
+thread.start()
 gc.callbacks.append(lambda *_: threading.get_ident() == thread.ident or time.sleep(1e-4))
 gc.set_threshold(1)
-print(*{place_of(thread.ident).split()[0] for _ in range(1000) if not time.sleep(1e-4)})
+print(*{current_line(thread.ident).split()[0] for _ in range(1000) if not time.sleep(1e-4)})
 gc.disable()
 """
 
 
-def test_reading_a_running_threads_place_survives_garbage_collections():
+def test_reading_a_running_threads_line_survives_garbage_collections():
     result = subprocess.run([sys.executable, "-c", WATCHER], capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
     assert result.stdout.split()
@@ -78,14 +79,14 @@ def test_a_users_error_is_shown_as_theirs_whatever_it_says(text):
         ("DistNetworkError", "failed to recv, got 0 bytes\nat Utils.hpp", "lost contact with another worker"),
     ],
 )
-def test_torchs_errors_are_sorted_by_type_and_keep_their_whole_text(error, text, opening):
+def test_torchs_errors_are_classified_by_type_and_keep_their_whole_text(error, text, opening):
     message = message_of(error, text)
     assert message.startswith(f"Worker 0 {opening}")
     assert message.endswith(text)
 
 
 @pytest.mark.parametrize(("code", "kind"), [(2, "OutOfMemoryError"), (214, "AcceleratorError")])
-def test_the_cuda_drivers_errors_are_sorted_by_their_code(code, kind):
+def test_the_cuda_drivers_errors_are_classified_by_their_code(code, kind):
     error = torch.AcceleratorError("CUDA error")
     error.error_code = code
     assert WorkerFailure.of(error, "Worker 0").kind == kind
@@ -114,37 +115,43 @@ class DieBefore:
 
 @pytest.mark.usefixtures("corpus")
 @pytest.mark.parametrize(("method", "exact"), [("step", True), ("step", False), ("evaluate_and_save", True)])
-def test_a_peer_that_really_dies_is_lost_contact_in_each_kind_of_collective(method, exact):
+def test_a_peer_that_really_dies_is_a_lost_peer_in_each_kind_of_collective(method, exact):
     error, killed = train_on(2, f"train.exact={exact}", setup=DieBefore(method))
     assert killed is None
     assert str(error).startswith("Worker 0 lost contact with another worker:\n")
     assert "by peer" in str(error)
 
 
-def note_each_destruction(rank):
+def record_destruction(rank):
     destroy = dist.destroy_process_group
-    dist.destroy_process_group = lambda: Path(f"destroyed-{rank}").touch() or destroy()
+
+    def recorded():
+        Path(f"destroyed-{rank}").touch()
+        destroy()
+
+    dist.destroy_process_group = recorded
 
 
 def test_only_a_rank_that_has_not_failed_destroys_its_process_group():
-    (error,) = train_on(1, config=toy("Faulty", rank=0), setup=note_each_destruction)
+    (error,) = train_on(1, config=toy("Faulty", rank=0), setup=record_destruction)
     assert "the task's own bug" in str(error)
     assert not Path("destroyed-0").exists()
-    finish_on(1, "run.dir=sound", config=toy("Shrinking"), setup=note_each_destruction)
+    finish_on(1, "run.dir=unbroken", config=toy("Shrinking"), setup=record_destruction)
     assert Path("destroyed-0").exists()
 
 
 def as_beside_nccl(rank):
     """Writes down the timeouts that torch has given the default group and the side group."""
-    dist.get_backend, new_group = lambda: "nccl", dist.new_group
+    dist.get_backend = lambda: "nccl"
+    new_group = dist.new_group
 
-    def noted(**options):
+    def recorded(**options):
         groups = dist.group.WORLD, new_group(**options)
         timeouts = [group._get_backend(torch.device("cpu")).options._timeout for group in groups]
         Path(f"timeouts-{rank}").write_text(repr(timeouts))
         return groups[1]
 
-    dist.new_group = noted
+    dist.new_group = recorded
 
 
 def test_both_process_groups_outlast_the_outage_that_a_run_may_wait_for():

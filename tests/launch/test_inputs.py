@@ -51,7 +51,8 @@ def test_a_run_whose_prepared_data_is_gone_takes_no_other():
 
 def test_a_finished_run_stands_for_touched_files_and_not_for_changed_ones(anywhere):
     source = Location.of(anywhere) / "train.txt"
-    source.write(text := Path("train.txt").read_bytes())
+    text = Path("train.txt").read_bytes()
+    source.write(text)
     names = {"data.train": source.url, "data.valid": "valid.txt"}
     first = train(names, "train.steps=2")
     source.write(text + b"\n")
@@ -105,12 +106,12 @@ def experiment(folder, factor, **more):
     return f"{folder}/config.yaml"
 
 
-def test_a_finished_run_takes_edited_code_only_for_more_steps_and_with_leave():
+def test_a_finished_run_takes_edited_code_only_for_more_steps_and_with_allow_change():
     first = train(config=experiment("a", 1))
     assert train(config=experiment("a", "(1)  # The full rate.")) == first
     config = experiment("a", 0.5)
-    for steps, leave in ((2, False), (2, True), (3, False)):
-        assert "rate.py has changed since" in refusal(f"train.steps={steps}", config=config, allow_change=leave)
+    for steps, allowed in ((2, False), (2, True), (3, False)):
+        assert "rate.py has changed since" in refusal(f"train.steps={steps}", config=config, allow_change=allowed)
     assert train("train.steps=3", config=config, allow_change=True).step == 3
     assert curve("train/lr", "runs/config") == {1: 1e-3, 2: 1e-3, 3: 5e-4}
 
@@ -132,7 +133,7 @@ def scans(folder, seed):
     return {**LSTM, "data": data, "task": "classifier", "model": "softmax", "train": {"steps": 2, "batch_size": 4}}
 
 
-def test_a_dataset_may_move_but_other_files_of_the_same_length_need_leave():
+def test_a_dataset_may_move_but_other_files_of_the_same_length_need_allow_change():
     train(config=scans("first", 0))
     assert "data.train=first, and this config says other" in refusal("train.steps=3", config=scans("other", 1))
     assert train("train.steps=3", config=scans("copy", 0)).step == 3

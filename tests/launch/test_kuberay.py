@@ -15,7 +15,7 @@ from ruamel.yaml import YAML
 
 import raytrain
 from raytrain.config.loading import load_config, shipped_configs
-from raytrain.launch.remote.yaml_text import yaml_text
+from raytrain.launch.remote.job_bundle import yaml_text
 from tests.support.kubernetes import accepted, api_server, mount, pods_of
 from tests.support.runs import ROOT, cli
 
@@ -38,19 +38,23 @@ def mounting(path, volumes=CLAIM, workers=True):
         containers = [{"name": name, "volumeMounts": [{"name": "runs", "mountPath": path}]}]
         return {"template": {"spec": {**volumes, "containers": containers}}}
 
-    groups = [{"groupName": "workers", **template("ray-worker")}] * workers
+    groups = [{"groupName": "workers", **template("ray-worker")}] if workers else []
     return {"spec": {"rayClusterSpec": {"headGroupSpec": template("ray-head"), "workerGroupSpecs": groups}}}
 
 
 def require_valid(kubectl, text):
     """Pods are checked too, since the definitions hold only their shape."""
     found = accepted(kubectl, text)
-    for each in (each for each in found if each["kind"] in ("RayJob", "RayCluster")):
-        pods = [{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": pod} for pod in pods_of(each)]
+    for resource in found:
+        if resource["kind"] not in ("RayJob", "RayCluster"):
+            continue
+        pods = [
+            {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": pod} for pod in pods_of(resource)
+        ]
         accepted(kubectl, yaml_text(*pods))
-        assert re.fullmatch(r"[a-z]([-a-z0-9]{0,45}[a-z0-9])?", each["metadata"]["name"])
-        assert {pod.get("restartPolicy", "Never") for pod in pods_of(each)} == {"Never"}
-        assert len({pod["containers"][0]["image"] for pod in pods_of(each)}) == 1
+        assert re.fullmatch(r"[a-z]([-a-z0-9]{0,45}[a-z0-9])?", resource["metadata"]["name"])
+        assert {pod.get("restartPolicy", "Never") for pod in pods_of(resource)} == {"Never"}
+        assert len({pod["containers"][0]["image"] for pod in pods_of(resource)}) == 1
     return found
 
 
@@ -83,7 +87,7 @@ def test_each_option_renders_a_valid_job(kubectl, overrides, options):
 
 def test_the_shipped_manifests_are_valid(kubectl):
     built = kubectl("kustomize", str(ROOT / "cluster"))
-    kinds = {each["kind"] for each in require_valid(kubectl, built.stdout)}
+    kinds = {resource["kind"] for resource in require_valid(kubectl, built.stdout)}
     assert kinds == {"Deployment", "PersistentVolumeClaim", "RayCluster", "Service"}
     require_valid(kubectl, (ROOT / "cluster" / "rayjob.yaml").read_text())
 
@@ -105,7 +109,7 @@ def test_the_shipped_cluster_and_image_have_the_tested_ray():
 )
 def test_an_install_keeps_an_images_own_torch_and_takes_no_untested_ray(package, accepted, refused):
     wanted = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
-    allowed = next(each.specifier for each in wanted if each.name == package)
+    allowed = next(requirement.specifier for requirement in wanted if requirement.name == package)
     assert list(allowed.filter([*accepted, refused])) == accepted
 
 
@@ -114,7 +118,8 @@ def test_the_image_takes_torch_for_the_cuda_that_it_is_given_and_finds_the_drive
     """A shell runs its variables and its first pip command."""
     lines = (ROOT / "cluster" / "Dockerfile").read_text().replace("\\\n", "").splitlines()
     script = ['pip() { echo "$@"; }', *(line[4:] for line in lines if line.startswith(("ARG ", "ENV ")))]
-    script += [f"CUDA={cuda}"] if cuda else []
+    if cuda:
+        script.append(f"CUDA={cuda}")
     script += [next(line[4:] for line in lines if line.startswith("RUN pip")), 'echo "$LD_LIBRARY_PATH"']
     pip, libraries = subprocess.check_output(["sh", "-c", "\n".join(script)], text=True).splitlines()
     assert ("torch" in pip.split(), pip.rpartition("/")[2]) == (True, index)
@@ -150,7 +155,8 @@ def test_text_and_modules_arrive_unchanged(kubectl):
 def test_any_text_is_text_in_both_versions_of_yaml(values):
     import yaml
 
-    assert yaml.safe_load(text := yaml_text(values)) == values == YAML(typ="safe", pure=True).load(text)
+    text = yaml_text(values)
+    assert yaml.safe_load(text) == values == YAML(typ="safe", pure=True).load(text)
 
 
 @pytest.mark.parametrize(
@@ -179,10 +185,10 @@ def test_no_job_rents_more_gpus_than_it_has_slices_or_waits_for_more_than_it_ren
     settings = {"train.batch_size": 10 * slices, "cluster.workers": workers}
     config_map, job = rendered(settings, gpus_per_node=per_node)
     (group,) = job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
-    in_each = int(pods_of(job)[1]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
+    gpus_per_pod = int(pods_of(job)[1]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
     sent = load_config(YAML(typ="safe").load(config_map["data"]["raytrain-job.yaml"])).cluster
-    assert group["maxReplicas"] * in_each == min(slices, load_config("ptb-small", [settings]).cluster.max_workers)
-    assert group["minReplicas"] * in_each >= sent.min_workers
+    assert group["maxReplicas"] * gpus_per_pod == min(slices, load_config("ptb-small", [settings]).cluster.max_workers)
+    assert group["minReplicas"] * gpus_per_pod >= sent.min_workers
 
 
 def test_a_job_that_gets_fewer_workers_than_it_asked_for_says_why(capsys):
@@ -201,12 +207,12 @@ def test_the_head_takes_no_gpu_and_no_spot_node_and_the_job_never_falls_back_to_
     head, worker = pods_of(job)
     assert "nvidia" not in json.dumps(head)
     assert "tolerations" not in head
-    assert "cloud.google.com/gke-spot" in [each["key"] for each in worker["tolerations"]]
+    assert "cloud.google.com/gke-spot" in [toleration["key"] for toleration in worker["tolerations"]]
     assert job["spec"]["rayClusterSpec"]["headGroupSpec"]["rayStartParams"] == {"num-cpus": "0", "num-gpus": "0"}
     assert YAML(typ="safe").load(config_map["data"]["raytrain-job.yaml"])["cluster"]["gpus_per_worker"] == 1
     for pod in (head, worker):
         assert pod["containers"][0]["envFrom"] == [{"secretRef": {"name": "s3"}}]
-        assert "/dev/shm" in [each["mountPath"] for each in pod["containers"][0]["volumeMounts"]]
+        assert "/dev/shm" in [mounted["mountPath"] for mounted in pod["containers"][0]["volumeMounts"]]
 
 
 def test_a_second_secret_or_patch_adds_to_the_first():
@@ -229,7 +235,7 @@ def test_the_job_that_prepares_has_no_gpus():
 def test_a_patch_adds_to_what_is_there():
     config_map, job = rendered("run.dir=/mnt/runs/a", patch={**mounting("/mnt/runs"), "metadata": {"namespace": "ml"}})
     worker = pods_of(job)[1]
-    assert [each["name"] for each in worker["volumes"]] == ["job", "shared-memory", "runs"]
+    assert [volume["name"] for volume in worker["volumes"]] == ["job", "shared-memory", "runs"]
     assert worker["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
     assert config_map["metadata"]["namespace"] == "ml"
     assert "dir: /mnt/runs/prepared" in config_map["data"]["raytrain-job.yaml"]

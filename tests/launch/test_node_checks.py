@@ -1,3 +1,5 @@
+"""What is checked on a node before a worker starts there."""
+
 from pathlib import Path
 
 import pytest
@@ -6,7 +8,7 @@ from raytrain.config.loading import load_config
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.job import WorkerContext
 from raytrain.engine.worker import run_attempt
-from raytrain.launch.node_checks import problem_here, versions
+from raytrain.launch.on_ray.node_checks import check_node, versions
 from raytrain.launch.planning import planned
 from raytrain.rng import CPU
 from raytrain.tracking.terminal import Terminal
@@ -20,7 +22,7 @@ def job(corpus):
 
 
 def problem(job, needs_gpu=False, **expected):
-    return problem_here(job.to_bytes(), {**versions(), **expected}, needs_gpu, patient=False)
+    return check_node(job.to_bytes(), {**versions(), **expected}, needs_gpu, retry_storage=False)
 
 
 def test_another_version_is_named(job):
@@ -49,7 +51,8 @@ def test_a_gpu_that_torch_cannot_use_is_refused_in_torchs_words(job, monkeypatch
 
 
 def test_a_module_beside_the_config_need_not_be_on_the_node(corpus):
-    (module := Path("nets.py")).write_text("from tests.support.toys import Bigram\n")
+    module = Path("nets.py")
+    module.write_text("from tests.support.toys import Bigram\n")
     with planned(load_config(LSTM, ["model=nets:Bigram"]), Terminal(quiet=True)) as plan:
         job = plan.begin("launch", plan.slicing(1), Terminal(quiet=True))
     module.unlink()

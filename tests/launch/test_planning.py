@@ -56,7 +56,7 @@ def test_a_change_to_the_model_data_batch_or_seed_is_refused_by_name(override, m
 
 
 @pytest.mark.parametrize("override", ["optimizer.lr=0.5", "optimizer.kind=momentum", "task.window=60"])
-def test_a_change_to_the_optimizer_or_task_needs_leave_once(override):
+def test_a_change_to_the_optimizer_or_task_needs_allow_change_once(override):
     train("train.steps=20")
     assert "--allow-change" in refusal(override)
     assert train(override, "train.steps=22", allow_change=True).step == 22
@@ -72,7 +72,8 @@ def test_limits_intervals_and_tracking_may_change():
 
 
 def test_a_finished_run_is_left_as_it_is(capsys):
-    finished, before = train(), snapshot()
+    finished = train()
+    before = snapshot()
     assert train() == train("train.steps=5") == finished
     assert snapshot() == before
     assert "run has finished" in capsys.readouterr().err

@@ -78,7 +78,8 @@ def test_a_working_folder_goes_without_its_files_of_keys_unless_one_is_asked_for
     }
     plain = {"vocabulary.json": '{\n "password": 812,\n "eos_token": "<|endoftext|>"\n}', "notes.md": "The key: speed."}
     write(keys | plain)
-    assert sent(folder=".", note=(notes := []).append) == {*CORPUS, *plain}
+    notes = []
+    assert sent(folder=".", note=notes.append) == {*CORPUS, *plain}
     assert all(name in notes[0] for name in keys)
     write({".rayignore": "!site.json"})
     assert sent(folder=".") == {*CORPUS, *plain, "site.json"}
@@ -158,15 +159,17 @@ def test_a_job_that_cannot_work_is_refused(monkeypatch, overrides, options, mess
 
 
 def test_nothing_is_written_into_rays_copy_of_the_working_folder(workspace, monkeypatch):
-    (copy := workspace / "session/runtime_resources/working_dir_files/_ray_pkg_0").mkdir(parents=True)
+    copy = workspace / "session/runtime_resources/working_dir_files/_ray_pkg_0"
+    copy.mkdir(parents=True)
     monkeypatch.chdir(copy)
-    lasting = f"run.dir={workspace}/runs/a"
-    for overrides in ([], [lasting, "data.dir=here"], [lasting, "tracking.uri=sqlite:///m.db"]):
+    outside = f"run.dir={workspace}/runs/a"
+    for overrides in ([], [outside, "data.dir=here"], [outside, "tracking.uri=sqlite:///m.db"]):
         with pytest.raises(raytrain.InputError, match="temporary folder"):
             raytrain.train("demo", *overrides)
     with pytest.raises(raytrain.InputError, match="temporary folder"):
         raytrain.prepare("demo")
-    config = with_lasting_output(load_config("demo", [lasting]), (notes := []).append)
+    notes = []
+    config = with_lasting_output(load_config("demo", [outside]), notes.append)
     assert (config.data.dir, config.tracking.uri) == (f"{workspace}/runs/prepared", "none")
     assert "raytrain sync" in notes[0]
     assert [as_workers_see(folder, str(copy)) for folder in (f"{copy}/configs", "/opt")] == ["configs", "/opt"]

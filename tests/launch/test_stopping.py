@@ -8,8 +8,8 @@ import pytest
 
 import raytrain
 from raytrain.errors import StorageError
+from raytrain.runs.driver_heartbeat import DriverHeartbeat
 from raytrain.runs.folder import RunFolder
-from raytrain.runs.starting import StartingNotice
 from raytrain.storage.location import Location
 from tests.support.runs import COMMAND, LSTM, train
 from tests.support.servers import free_port, wait_for
@@ -50,8 +50,8 @@ def test_stop_says_when_it_has_stopped_nothing(capsys):
 
 
 def test_a_request_that_cannot_be_written_is_an_error():
-    with StartingNotice(RunFolder(Location.of("run")), "a", lambda: None).kept_up():
-        wait_for(Path("run/.starting-a.json").exists, "the notice")
-        Path("run/.starting-a.stop").mkdir()
+    with DriverHeartbeat(RunFolder(Location.of("run")), "a", starting=True):
+        wait_for(Path("run/.starting-a.json").exists, "the heartbeat")
+        Path("run/.starting-a-stop").mkdir()
         with pytest.raises(StorageError, match="Cannot write"):
             raytrain.stop("run")

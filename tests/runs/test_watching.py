@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import raytrain
+from raytrain.runs.driver_heartbeat import DriverHeartbeat
 from raytrain.runs.folder import RunFolder
-from raytrain.runs.waiting import WaitingNotice
 from tests.support.ranks import KillAfter, train_on
 from tests.support.runs import COMMAND, LSTM, cli, snapshot, train
 from tests.support.servers import wait_for
@@ -22,7 +22,7 @@ def folder(step):
 
 
 def states():
-    return {each["step"]: each["state"] for each in raytrain.verify("run")["checkpoints"]}
+    return {checkpoint["step"]: checkpoint["state"] for checkpoint in raytrain.verify("run")["checkpoints"]}
 
 
 def test_verify_finds_each_kind_of_damage_and_changes_nothing():
@@ -71,14 +71,13 @@ def test_follow_shows_progress_until_stop_ends_the_run(anywhere):
 
 def test_a_driver_without_workers_is_running_and_can_be_stopped():
     train_on(1, "checkpoint.every_steps=5", setup=KillAfter(7))
-    notice = WaitingNotice(RunFolder.open("run"), "another launch")
-    notice.text = "Waiting for room"
-    with notice.kept_up():
-        assert wait_for(lambda: raytrain.status("run").waiting, "the notice") == "Waiting for room"
+    with DriverHeartbeat(RunFolder.open("run"), "another launch") as heartbeat:
+        heartbeat.text = "Waiting for room"
+        assert wait_for(lambda: raytrain.status("run").waiting, "the heartbeat") == "Waiting for room"
         assert raytrain.status("run").state == "running"
         with pytest.raises(raytrain.InputError, match="is being trained"):
             train(fresh=True)
         stopping = subprocess.Popen([*COMMAND, "stop", "run"], stdout=subprocess.DEVNULL)
-        wait_for(lambda: notice.stop_requested, "the request")
+        wait_for(lambda: heartbeat.stop_requested, "the request")
     assert stopping.wait() == 0
     assert not list(Path("run").glob("waiting*"))

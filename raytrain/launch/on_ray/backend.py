@@ -1,5 +1,7 @@
-"""Joins the workers in a process group. Ray's own backend for torch would make the controller import torch, and would
-destroy the group after a failure, which can hang under NCCL."""
+"""The Ray Train backend that joins the workers in a torch process group.
+
+Ray's own would make the controller import torch, and destroy the group after a failure, which can hang under NCCL.
+"""
 
 import os
 import socket
@@ -13,12 +15,12 @@ from ray.train.backend import Backend, BackendConfig
 from raytrain.collector import collector_paused
 
 _store: Any = None
-"""On rank 0, where the ranks meet."""
+"""The rendezvous store, in rank 0's process."""
 
 
 @dataclass
 class ProcessGroupConfig(BackendConfig):
-    """Stands where a `TorchConfig` would."""
+    """The settings of the process group. The trainer takes them in place of a `TorchConfig`."""
 
     backend: str
     timeout: timedelta
@@ -29,7 +31,7 @@ class ProcessGroupConfig(BackendConfig):
 
 
 class _ProcessGroupBackend(Backend):
-    """It does nothing at the end, since Ray ends the workers' processes."""
+    """Sets up the process group. It tears nothing down, since Ray ends the workers' processes."""
 
     share_cuda_visible_devices = True  # NCCL reaches only the GPUs that it sees.
 
@@ -39,7 +41,10 @@ class _ProcessGroupBackend(Backend):
 
 
 def _prepare(config: ProcessGroupConfig) -> tuple[str, int]:
-    """Rank 0 opens the store before the others call, as one that called too soon would rest before it tried again."""
+    """Imports torch, and on rank 0 opens the store and returns its address.
+
+    The store is open before the others connect, since a rank that came too soon would sleep before it tried again.
+    """
     global _store
     with collector_paused():
         import ray.train.torch
@@ -51,10 +56,12 @@ def _prepare(config: ProcessGroupConfig) -> tuple[str, int]:
     address = ray.util.get_node_ip_address()
     if ray.train.get_context().get_world_rank() > 0:
         return address, 0
-    port, descriptor = 0, None
+    port = 0
+    descriptor = None
     if address.startswith("127."):  # By itself, the store would listen on every address.
         listener = socket.create_server((address, 0))
-        port, descriptor = listener.getsockname()[1], listener.detach()
+        port = listener.getsockname()[1]
+        descriptor = listener.detach()
     _store = TCPStore(
         address, port, is_master=True, timeout=config.timeout, wait_for_workers=False, master_listen_fd=descriptor
     )
@@ -62,7 +69,7 @@ def _prepare(config: ProcessGroupConfig) -> tuple[str, int]:
 
 
 def _join(address: str, port: int, config: ProcessGroupConfig) -> None:
-    """Sets the variables that torchrun would, as users' code may read them."""
+    """Joins the process group, and sets the variables that torchrun would, as users' code may read them."""
     import torch
     from ray.train.torch import get_device
     from torch.distributed import TCPStore  # type: ignore[attr-defined]

@@ -5,19 +5,19 @@ import contextlib
 import ctypes
 import logging
 import os
-import socket
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from raytrain.errors import InputError
-from raytrain.launch.on_ray.answers import ANSWERS, UnansweredError
+from raytrain.launch.on_ray.nodes import accepts_connections
 from raytrain.launch.on_ray.private import PrivateRay, private_ray
+from raytrain.launch.on_ray.timeouts import RAY_CALLS, RayTimeoutError
 
 # Read by Ray Train's controller. Its defaults take seconds to notice a dead worker.
 _CONTROLLER_VARIABLES = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "10",  # For its room alone, which the driver has just seen free.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "10",  # For resources that the driver has just seen free.
     "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": "inf",  # The driver watches for hangs, and for drain notices.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
 }
@@ -36,24 +36,25 @@ _LOCAL_VARIABLES = {
 
 
 class Connection:
-    """The way to this command's Ray: the caller's own session, a cluster, or a private instance."""
+    """Connects to the caller's own Ray session, a cluster or a private instance. `cleanup` undoes all of it."""
 
     def __init__(self, cleanup: contextlib.ExitStack) -> None:
         self.borrowed = _is_connected()
-        """The caller has called `ray.init`, so Ray's job outlasts this command."""
+        """Whether the caller has called `ray.init`, so that Ray's job outlasts this command."""
         self._address = cluster_address()
         self._cleanup = cleanup
         # A job's own runtime environment is in os.environ by now, and Ray refuses a second value for any of its keys.
         self._variables = {name: value for name, value in _CONTROLLER_VARIABLES.items() if name not in os.environ}
-        cleanup.enter_context(_defaults({**self._variables, **_DRIVER_VARIABLES}))
+        cleanup.enter_context(_default_variables({**self._variables, **_DRIVER_VARIABLES}))
         self.private: PrivateRay | None = None
         """It must be started before `connect`."""
         if self._address is None:
-            cleanup.enter_context(_defaults(_LOCAL_VARIABLES))
+            cleanup.enter_context(_default_variables(_LOCAL_VARIABLES))
             self.private = cleanup.enter_context(private_ray())
 
     @property
     def activity(self) -> str:
+        """What to tell the user while `connect` runs."""
         if self.borrowed:
             return "Joining the Ray session that is open..."
         return "Starting a local Ray instance..." if self.private else f"Joining the Ray cluster at {self._address}..."
@@ -68,25 +69,19 @@ class Connection:
                 handler.setStream(sys.stderr)
         if self.borrowed:
             return
-        self._cleanup.callback(_leave)
+        self._cleanup.callback(_disconnect)
         if self.private:
             ray.init(self.private.address())
         else:
             _join(str(self._address), self._variables)
 
 
-@contextlib.contextmanager
-def connection() -> Iterator[Connection]:
-    with contextlib.ExitStack() as cleanup:
-        yield Connection(cleanup)
-
-
-def _leave() -> None:
+def _disconnect() -> None:
     import ray
 
     try:
-        ANSWERS.awaited(ray.shutdown)()
-    except UnansweredError:
+        RAY_CALLS.with_timeout(ray.shutdown)()
+    except RayTimeoutError:
         atexit.unregister(ray.shutdown)
         # Ray's threads run on, and C++'s destructors would crash under them. glibc can skip those and keep the status.
         libc = ctypes.CDLL(None)
@@ -99,7 +94,7 @@ def _is_connected() -> bool:
 
 
 def cluster_address() -> str | None:
-    """Of the cluster that this command would join."""
+    """Returns the address of the cluster that this command would join, or None if it would start its own."""
     if _is_connected():
         return "auto"
     address = os.environ.get("RAY_ADDRESS") or _running_cluster()
@@ -112,7 +107,7 @@ def _join(address: str, variables: dict[str, str]) -> None:
     advice = "Correct RAY_ADDRESS, or unset it to train on this machine."
     if address.startswith("ray://"):
         raise InputError("Ray Train does not run through Ray Client (ray://). Run this command with `ray job submit`.")
-    if address != "auto" and "://" not in address and not _answers(address):
+    if address != "auto" and "://" not in address and not _is_listening(address):
         raise InputError(f"No Ray cluster answers at {address}. {advice}")
     try:
         ray.init(address, runtime_env={"env_vars": variables})
@@ -121,23 +116,24 @@ def _join(address: str, variables: dict[str, str]) -> None:
 
 
 def _running_cluster() -> str | None:
-    """The cluster that `ray start` left on this machine. Its address file outlives it."""
-    root = os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR")) or "/tmp"
+    """Returns the address of the cluster that `ray start` left on this machine. Its address file outlives it."""
+    root = os.environ.get("RAY_TMPDIR")
+    if not root and sys.platform == "linux":
+        root = os.environ.get("TMPDIR")
     with contextlib.suppress(OSError):
-        address = Path(root, "ray", "ray_current_cluster").read_text().strip()
-        return address if _answers(address) else None
+        address = Path(root or "/tmp", "ray", "ray_current_cluster").read_text().strip()
+        return address if _is_listening(address) else None
     return None
 
 
-def _answers(address: str) -> bool:
+def _is_listening(address: str) -> bool:
     host, _, port = address.rpartition(":")
-    with contextlib.suppress(OSError, ValueError), socket.create_connection((host.strip("[]"), int(port)), timeout=5):
-        return True
-    return False
+    return accepts_connections(host.strip("[]"), port, timeout=5)
 
 
 @contextlib.contextmanager
-def _defaults(variables: dict[str, str]) -> Iterator[None]:
+def _default_variables(variables: dict[str, str]) -> Iterator[None]:
+    """Sets those of the environment variables that are unset, for the block."""
     added = {name: value for name, value in variables.items() if name not in os.environ}
     os.environ.update(added)
     try:

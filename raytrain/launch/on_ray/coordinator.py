@@ -1,6 +1,6 @@
-"""The actor where the driver, Ray Train's controller and the workers leave word for each other.
+"""The actor through which the driver commands Ray Train's controller and the workers, and they report back.
 
-It carries nothing that a resume needs. It exists because it still works while storage is down.
+It holds nothing that a resume needs. It exists because it still works while storage is down.
 """
 
 import time
@@ -12,35 +12,40 @@ from raytrain.launch.failures import WorkerFailure
 if TYPE_CHECKING:
     from raytrain.runs.attempts import Ending
 
-BOARD_VARIABLE = "RAYTRAIN_IS_BOARD"
-"""Set in the board's process on a private Ray, which then does not import Ray Train."""
+COORDINATOR_VARIABLE = "RAYTRAIN_IS_COORDINATOR"
+"""Set in the coordinator's process on a private Ray, which then does not import Ray Train."""
 
 Action = Literal["train", "stop", "regroup", "abort", "end"]
+"""`stop` and `regroup` let the workers save. `abort` ends them at once, and `end` ends the controller too."""
 
 
 @dataclass(frozen=True)
 class Command:
-    """`stop` and `regroup` let the workers save. `abort` ends them at once, and `end` ends the controller too."""
+    """What the driver wants the current worker group to do."""
 
     group: int = 0
-    """Counts the groups of workers that this command has started."""
+    """Counts the worker groups that this driver has started."""
     action: Action = "train"
-    size: int = 0
-    selector: dict[str, str] = field(default_factory=dict)
+    num_workers: int = 0
+    label_selector: dict[str, str] = field(default_factory=dict)
     reason: str | None = None
+    """Why the group before this one ended."""
 
 
 @dataclass(frozen=True)
 class WorkerStatus:
+    """A worker's heartbeat, which says how far it has come and, in the last one, how it ended."""
+
     group: int
     rank: int
     node_id: str
     node: str
     step: int | None = None
     beats: int = 0
+    """Grows whenever the training thread makes progress."""
     activity: str = "waiting"
-    place: str = ""
-    """The line that it is running."""
+    line: str = ""
+    """The line of code that it is running, if it has made no progress of late."""
     ending: "Ending | Literal['regrouped'] | None" = None
     failure: WorkerFailure | None = None
 
@@ -48,48 +53,57 @@ class WorkerStatus:
         return f"Worker {self.rank} on {self.node}"
 
 
-@dataclass(frozen=True)
-class ControllerNote:
-    ended: int = 0
+@dataclass
+class ControllerStatus:
+    """The heartbeat of Ray Train's controller, which says what became of the last group that it started."""
+
+    ended_group: int = 0
     """The last group whose workers are all gone."""
     dead_ranks: tuple[int, ...] = ()
-    start_problem: str | None = None
-    lost_room: bool = False
+    start_error: str | None = None
+    died_at_start: bool = False
+    """Whether that error is the death of a worker's process."""
+    placement_timed_out: bool = False
+    """Whether the resources that the driver had freed for the group were gone."""
 
 
 @dataclass(frozen=True)
 class GroupStatus:
-    controller: ControllerNote | None
+    """The latest heartbeats of the controller and of each rank, and how long ago they came."""
+
+    controller: ControllerStatus | None
     workers: dict[int, WorkerStatus]
     silent_seconds: dict[int, float]
     controller_silent_seconds: float = 0
 
 
 class Coordinator:
+    """Keeps the driver's latest command and everyone else's latest heartbeat, and trades the one for the other."""
+
     def __init__(self) -> None:
-        self._orders = Command()
-        self._controller: ControllerNote | None = None
-        self._controller_at = time.monotonic()
+        self._command = Command()
+        self._controller: ControllerStatus | None = None
+        self._controller_seen_at = time.monotonic()
         self._workers: dict[int, tuple[WorkerStatus, float]] = {}
 
-    def orders(self) -> Command:
-        return self._orders
+    def command(self) -> Command:
+        return self._command
 
-    def from_worker(self, note: WorkerStatus) -> Command:
-        if note.group == self._orders.group:
-            self._workers[note.rank] = note, time.monotonic()
-        return self._orders
+    def from_worker(self, status: WorkerStatus) -> Command:
+        if status.group == self._command.group:
+            self._workers[status.rank] = status, time.monotonic()
+        return self._command
 
-    def from_controller(self, note: ControllerNote) -> Command:
-        self._controller = note
-        self._controller_at = time.monotonic()
-        return self._orders
+    def from_controller(self, status: ControllerStatus) -> Command:
+        self._controller = status
+        self._controller_seen_at = time.monotonic()
+        return self._command
 
-    def from_driver(self, orders: Command) -> GroupStatus:
-        if orders.group != self._orders.group:
+    def from_driver(self, command: Command) -> GroupStatus:
+        if command.group != self._command.group:
             self._workers = {}
-        self._orders = orders
-        notes = {rank: note for rank, (note, _) in sorted(self._workers.items())}
+        self._command = command
+        workers = {rank: status for rank, (status, _) in sorted(self._workers.items())}
         now = time.monotonic()
-        silences = {rank: now - at for rank, (_, at) in self._workers.items()}
-        return GroupStatus(self._controller, notes, silences, now - self._controller_at)
+        silent_seconds = {rank: now - seen_at for rank, (_, seen_at) in self._workers.items()}
+        return GroupStatus(self._controller, workers, silent_seconds, now - self._controller_seen_at)

@@ -1,4 +1,4 @@
-"""Takes Ray's chatter, and what workers print, off the terminal."""
+"""The log file that takes Ray's messages, and what workers print, off the terminal."""
 
 import contextlib
 import io
@@ -16,7 +16,7 @@ from raytrain.storage.location import Location
 
 
 class RayLog(io.TextIOBase):
-    """Held in memory until there is a run folder to keep it in."""
+    """A text stream that is held in memory until there is a run folder to keep it in."""
 
     def __init__(self) -> None:
         self.location: Location | None = None
@@ -36,7 +36,7 @@ class RayLog(io.TextIOBase):
 
     @contextlib.contextmanager
     def kept_in(self, run: Location) -> Iterator[None]:
-        """A local log can be read as it grows. A remote one is uploaded at the end."""
+        """Moves the log into the run folder. A local log can be read as it grows; a remote one is uploaded last."""
         self.location = run / "logs" / f"ray-{time.strftime('%Y%m%d-%H%M%S')}.log"
         with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
             path = Path(self.location.url) if run.is_local else Path(scratch, "ray.log")
@@ -44,7 +44,8 @@ class RayLog(io.TextIOBase):
                 path.parent.mkdir(exist_ok=True)
                 file = path.open("a", encoding="utf-8", errors="replace")
             earlier = self._swap(file)
-            self.write(earlier.getvalue() if isinstance(earlier, io.StringIO) else "")
+            if isinstance(earlier, io.StringIO):
+                self.write(earlier.getvalue())
             try:
                 yield
             finally:
@@ -57,5 +58,6 @@ class RayLog(io.TextIOBase):
 
     def _swap(self, file: TextIO) -> TextIO:
         with self._lock:
-            earlier, self._file = self._file, file
+            earlier = self._file
+            self._file = file
         return earlier

@@ -3,8 +3,9 @@
 import os
 
 from raytrain.collector import collector_paused
-from raytrain.launch.on_ray.coordinator import BOARD_VARIABLE
+from raytrain.launch.on_ray.coordinator import COORDINATOR_VARIABLE
+from raytrain.launch.on_ray.internals import controller_classes
 
-if BOARD_VARIABLE not in os.environ:
+if COORDINATOR_VARIABLE not in os.environ:
     with collector_paused():
-        import raytrain.launch.on_ray.controller  # noqa: F401
+        controller_classes()

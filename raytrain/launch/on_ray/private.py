@@ -8,29 +8,29 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO
 
 import psutil
 
 from raytrain.errors import TrainingError
+from raytrain.launch.on_ray import internals
 
 
 class PrivateRay:
-    """The driver's end of `head.py`."""
+    """Tells the head's process which resources to start with, and reads back its address."""
 
     def __init__(self, process: "subprocess.Popen[str]", log: IO[str]) -> None:
         assert process.stdin is not None
         assert process.stdout is not None
-        self._orders = process.stdin
-        self._answers = process.stdout
+        self._to_head = process.stdin
+        self._from_head = process.stdout
         self._log = log
 
     def start_for_tasks(self, cpus: int) -> None:
         self._start(cpus, 0, {})
 
     def start_for_training(self, workers: int, threads: int, gpus: int) -> None:
-        """Ray starts a process for each of its CPUs at once, so it gets one for each worker and the controller."""
+        # Ray starts a process for each of its CPUs at once, so it gets one for each worker and the controller.
         processes = workers + 1
         variables = {
             "RAY_enable_worker_prestart": "1",
@@ -42,14 +42,14 @@ class PrivateRay:
         self._start(processes, gpus, variables)
 
     def _start(self, cpus: int, gpus: int, variables: dict[str, str]) -> None:
-        """It does not wait."""
-        order = json.dumps({"cpus": cpus, "gpus": gpus, "variables": variables})
+        """Sends the head its resources, without waiting for it to start."""
+        request = json.dumps({"cpus": cpus, "gpus": gpus, "variables": variables})
         with contextlib.suppress(BrokenPipeError):  # `address` says why.
-            print(order, file=self._orders, flush=True)
+            print(request, file=self._to_head, flush=True)
 
     def address(self) -> str:
-        """Waits until it has started."""
-        if address := self._answers.readline().strip():
+        """Waits until the head has started, and returns its address."""
+        if address := self._from_head.readline().strip():
             return address
         self._log.seek(0)
         cause = self._log.read().strip().rpartition("\n")[2] or "It was killed."
@@ -58,20 +58,21 @@ class PrivateRay:
 
 @contextlib.contextmanager
 def private_ray() -> Iterator[PrivateRay]:
+    """Starts the head's process. When the block ends, it kills Ray's processes and removes their files."""
     with contextlib.ExitStack() as cleanup:
         # Ray puts sockets in this folder, and a socket's path has about 100 bytes at most.
         short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 25 else "/tmp"
         folder = tempfile.mkdtemp(prefix="ray-", dir=short)
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         log = cleanup.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
-        command = [sys.executable, "-P", str(Path(__file__).with_name("head.py")), folder]
+        command = [sys.executable, "-P", internals.__file__, folder]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True)
-        cleanup.callback(_end, process)
+        cleanup.callback(_kill_tree, process)
         yield PrivateRay(process, log)
 
 
-def _end(process: "subprocess.Popen[str]") -> None:
-    """It holds nothing that is worth the seconds of an orderly end."""
+def _kill_tree(process: "subprocess.Popen[str]") -> None:
+    """Kills the head and its descendants, which hold nothing that is worth the seconds of an orderly shutdown."""
     with contextlib.suppress(psutil.NoSuchProcess):
         head = psutil.Process(process.pid)
         for member in [head, *head.children(recursive=True)]:

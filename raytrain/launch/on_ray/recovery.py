@@ -1,119 +1,141 @@
-"""Judges a group of workers: whether it hangs, why it ended, and whether to start another."""
+"""Diagnoses a worker group: whether it hangs, why it ended, and whether to start another."""
 
 import time
+from dataclasses import dataclass
 
 from raytrain.config.cluster import ClusterSettings
 from raytrain.errors import TrainingError
 from raytrain.launch.failures import WorkerFailure
-from raytrain.launch.on_ray.answers import ANSWER_SECONDS, UnansweredError
 from raytrain.launch.on_ray.coordinator import GroupStatus, WorkerStatus
+from raytrain.launch.on_ray.timeouts import TIMEOUT_SECONDS, RayTimeoutError
 
 # Importing, building and loading take this long on a slow machine, however quick the steps are.
 START_SECONDS = 300
-# A worker that is saving still answers, however long it takes.
-SILENT_SECONDS = 10
+# A worker that is saving still sends heartbeats, however long it takes.
+_SILENT_SECONDS = 10
 _RESUMES = "The same command resumes from the last checkpoint."
 
 
-class HangWatch:
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+@dataclass(frozen=True)
+class Fault:
+    """Why a worker group has to be replaced."""
+
+    reason: str
+    worker_died: bool = False
+
+
+class HangWatchdog:
+    """Notices a worker that sends no heartbeat, and a group whose heartbeats show no progress."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
         self._beats: dict[int, int] = {}
-        self._moved_at = time.monotonic()
+        self._progressed_at = time.monotonic()
 
-    def hang(self, news: GroupStatus) -> str | None:
+    def check(self, status: GroupStatus) -> Fault | None:
         """Names the workers that have held up the others for too long."""
-        notes = list(news.workers.values())
-        begun = all(note.step is not None for note in notes)
-        limit = self._seconds if begun else max(self._seconds, START_SECONDS)
-        silent = [note for note in notes if news.silent_seconds[note.rank] > limit and not note.ending]
+        workers = list(status.workers.values())
+        have_begun = all(worker.step is not None for worker in workers)
+        timeout = self._timeout if have_begun else max(self._timeout, START_SECONDS)
+        silent = [worker for worker in workers if status.silent_seconds[worker.rank] > timeout and not worker.ending]
         if silent:
-            return f"{_names(silent)} has not answered for {limit:g} s{_at(silent[0].step)}."
-        beats = {note.rank: note.beats for note in notes}
-        # Storage has a time limit of its own.
-        if beats != self._beats or not notes or any(note.activity == "storing" for note in notes):
-            self._beats, self._moved_at = beats, time.monotonic()
-        # The grace lets a frozen worker, which stopped answering at about the same time, be named as that.
-        if time.monotonic() - self._moved_at <= limit + 1:
+            return Fault(f"{_names(silent)} has not answered for {timeout:g} s{_at(silent[0].step)}.")
+        beats = {worker.rank: worker.beats for worker in workers}
+        # Storage has a timeout of its own.
+        if beats != self._beats or not workers or any(worker.activity == "storing" for worker in workers):
+            self._beats = beats
+            self._progressed_at = time.monotonic()
+        # The extra second lets a frozen worker, which fell silent at about the same time, be named as that.
+        if time.monotonic() - self._progressed_at <= timeout + 1:
             return None
-        stuck = [note for note in notes if note.activity == "working"] or notes
-        return f"{_names(stuck)} has been stuck for {limit:g} s{_at(stuck[0].step)}, in {stuck[0].place}."
+        stuck = [worker for worker in workers if worker.activity == "working"] or workers
+        return Fault(f"{_names(stuck)} has been stuck for {timeout:g} s{_at(stuck[0].step)}, in {stuck[0].line}.")
 
 
-class ControllerWatch:
-    """Workers train without Ray Train's controller, but only it can end them and start others."""
+class ControllerWatchdog:
+    """Notices that Ray Train's controller is frozen, which matters only once workers must be ended or replaced."""
 
     def __init__(self) -> None:
         self._needed_since: float | None = None
 
-    def require_answer(self, news: GroupStatus, aborting: bool) -> None:
-        has_left = any(note.ending or note.failure for note in news.workers.values())
-        has_gone_silent = any(seconds > SILENT_SECONDS for seconds in news.silent_seconds.values())
-        if not (aborting or has_left or has_gone_silent):
+    def check(self, status: GroupStatus, aborting: bool) -> None:
+        """Raises if the controller is needed, and has been silent for too long."""
+        has_left = any(worker.ending or worker.failure for worker in status.workers.values())
+        if not (aborting or has_left or has_silent_worker(status)):
             self._needed_since = None
         elif self._needed_since is None:
             self._needed_since = time.monotonic()
         # It is silent as it starts the workers too, so that time does not count.
-        elif min(news.controller_silent_seconds, time.monotonic() - self._needed_since) > ANSWER_SECONDS:
-            raise_own_failure(news)
-            raise UnansweredError("Ray Train's controller", news.controller_silent_seconds)
+        elif min(status.controller_silent_seconds, time.monotonic() - self._needed_since) > TIMEOUT_SECONDS:
+            raise_worker_failure(status)
+            raise RayTimeoutError("Ray Train's controller", status.controller_silent_seconds)
 
 
 class Restarts:
+    """Decides whether a failed group is worth replacing, within `cluster.max_restarts`."""
+
     def __init__(self, cluster: ClusterSettings) -> None:
-        self._limit, self._used = cluster.max_restarts, 0
+        self._limit = cluster.max_restarts
+        self._used = 0
         self._seen: set[object] = set()
 
-    def after_failure(self, news: GroupStatus, lost_nodes: list[str]) -> str:
+    def diagnose(self, status: GroupStatus, lost_nodes: list[str]) -> Fault:
         """Says why the group ended. Raises if another would end in the same way."""
-        assert news.controller is not None
-        for note in news.workers.values():
-            if note.failure and not note.failure.in_collective:
-                return self._retry(note, note.failure)
+        controller = status.controller
+        assert controller is not None
+        for worker in status.workers.values():
+            if worker.failure and not worker.failure.in_collective:
+                return Fault(self._retry_or_raise(worker, worker.failure))
         if lost_nodes:
-            return f"Lost the node{'s' * (len(lost_nodes) > 1)} {', '.join(lost_nodes)}."
-        if problem := news.controller.start_problem:
-            if self._recurs(problem.rpartition("\n")[2]):  # The lines before may hold process ids.
-                raise TrainingError(f"The workers cannot start: {problem}\nRay's log has more. {_RESUMES}")
-            return f"The workers did not start: {problem}"
-        if dead := [note for rank, note in news.workers.items() if rank in news.controller.dead_ranks]:
-            return f"{_names(dead)} died{_at(dead[0].step)}."
-        if news.controller.dead_ranks or not news.workers:
-            return "A worker died as it started."
+            return Fault(f"Lost the {'nodes' if len(lost_nodes) > 1 else 'node'} {', '.join(lost_nodes)}.")
+        if error := controller.start_error:
+            if self._recurs(error.rpartition("\n")[2]):  # Ray's earlier lines may hold process ids.
+                raise TrainingError(f"The workers cannot start: {error}\nRay's log has more. {_RESUMES}")
+            return Fault(f"The workers did not start: {error}", controller.died_at_start)
+        if dead := [worker for worker in status.workers.values() if worker.rank in controller.dead_ranks]:
+            return Fault(f"{_names(dead)} died{_at(dead[0].step)}.", worker_died=True)
+        if controller.dead_ranks or not status.workers:
+            return Fault("A worker died as it started.", worker_died=True)
         # The others may notice a death before Ray does, so the first worker to fall silent is the cause.
-        first = max(news.workers.values(), key=lambda note: news.silent_seconds[note.rank])
+        first = max(status.workers.values(), key=lambda worker: status.silent_seconds[worker.rank])
         if first.failure:
-            return f"{first.failure.message}\n{self._retry(first, first.failure)}"
-        return f"{first} died{_at(first.step)}."
+            return Fault(f"{first.failure.message}\n{self._retry_or_raise(first, first.failure)}")
+        return Fault(f"{first} died{_at(first.step)}.", worker_died=True)
 
-    def spend(self, reason: str) -> str:
+    def spend(self, fault: Fault) -> str:
+        """Counts a restart and returns its announcement. Raises if none is left."""
         if self._used == self._limit:
-            hint = " It may have run out of memory." if " died" in reason else ""
+            hint = " It may have run out of memory." if fault.worker_died else ""
             raise TrainingError(
-                f"{reason}{hint} cluster.max_restarts={self._limit} allows no more restarts. {_RESUMES}"
+                f"{fault.reason}{hint} cluster.max_restarts={self._limit} allows no more restarts. {_RESUMES}"
             )
         self._used += 1
-        return f"{reason} Restart {self._used} of {self._limit}."
+        return f"{fault.reason} Restart {self._used} of {self._limit}."
 
-    def _retry(self, note: WorkerStatus, failure: WorkerFailure) -> str:
+    def _retry_or_raise(self, worker: WorkerStatus, failure: WorkerFailure) -> str:
         if not failure.retryable or self._recurs((failure.kind, failure.step)) or self._used == self._limit:
             raise failure.as_error()
-        return f"{note} raised {failure.kind}{_at(failure.step)}. If it recurs there, the run fails with it."
+        return f"{worker} raised {failure.kind}{_at(failure.step)}. If it recurs there, the run fails with it."
 
-    def _recurs(self, fault: object) -> bool:
-        seen = fault in self._seen
-        self._seen.add(fault)
+    def _recurs(self, signature: object) -> bool:
+        seen = signature in self._seen
+        self._seen.add(signature)
         return seen
 
 
-def raise_own_failure(news: GroupStatus) -> None:
-    for note in news.workers.values():
-        if note.failure and not note.failure.in_collective:
-            raise note.failure.as_error()
+def has_silent_worker(status: GroupStatus) -> bool:
+    return any(seconds > _SILENT_SECONDS for seconds in status.silent_seconds.values())
 
 
-def _names(notes: list[WorkerStatus]) -> str:
-    return f"{notes[0]}{f', like {len(notes) - 1} more,' if len(notes) > 1 else ''}"
+def raise_worker_failure(status: GroupStatus) -> None:
+    """Raises the first error of a worker that another worker's end would not explain, if there is one."""
+    for worker in status.workers.values():
+        if worker.failure and not worker.failure.in_collective:
+            raise worker.failure.as_error()
+
+
+def _names(workers: list[WorkerStatus]) -> str:
+    return f"{workers[0]}, like {len(workers) - 1} more," if len(workers) > 1 else str(workers[0])
 
 
 def _at(step: int | None) -> str:

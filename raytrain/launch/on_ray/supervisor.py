@@ -1,4 +1,4 @@
-"""Starts one group of workers after another, until the run ends."""
+"""The driver's loop under Ray, which starts one worker group after another until the run ends."""
 
 import contextlib
 import signal
@@ -11,179 +11,202 @@ import ray
 
 from raytrain.errors import TrainingError
 from raytrain.launch.interrupts import Interrupts
-from raytrain.launch.on_ray.answers import ANSWERS, UnansweredError
-from raytrain.launch.on_ray.capacity import Capacity
+from raytrain.launch.on_ray.capacity import QUIET_WAIT_SECONDS, Capacity
 from raytrain.launch.on_ray.coordinator import Action, Command, GroupStatus
-from raytrain.launch.on_ray.nodes import WorkerResources, draining_nodes
+from raytrain.launch.on_ray.internals import draining_nodes
 from raytrain.launch.on_ray.recovery import (
-    SILENT_SECONDS,
     START_SECONDS,
-    ControllerWatch,
-    HangWatch,
+    ControllerWatchdog,
+    Fault,
+    HangWatchdog,
     Restarts,
-    raise_own_failure,
+    has_silent_worker,
+    raise_worker_failure,
 )
-from raytrain.runs.waiting import WaitingNotice
+from raytrain.launch.on_ray.timeouts import RAY_CALLS, RayTimeoutError
+from raytrain.periodic import ticks
+from raytrain.runs.driver_heartbeat import DriverHeartbeat
 from raytrain.tracking.terminal import Terminal
 
-_POLL_SECONDS, _POLL_SECONDS_IN_TRAINING = 0.1, 0.5
+_POLL_SECONDS = 0.1
+_POLL_SECONDS_IN_TRAINING = 0.5
+_NOT_STARTING = "The workers have their room, and do not start. Ray's log, in the run folder, may say why."
 
 
-class _Over(Exception):
+class _RunEnded(Exception):
     """The run has finished or stopped."""
 
 
 class Supervisor:
+    """Waits for capacity, starts a worker group, watches it, and decides what follows when it has ended."""
+
     def __init__(
         self,
-        needs: WorkerResources,
-        vacancies: Capacity,
-        board: Any,
-        notice: WaitingNotice,
+        capacity: Capacity,
+        coordinator: Any,
+        heartbeat: DriverHeartbeat,
         terminal: Terminal,
         interrupts: Interrupts,
         require_controller: Callable[[], None],
     ) -> None:
-        self._needs, self._cluster, self._vacancies, self._board = needs, needs.cluster, vacancies, board
-        self._notice, self._terminal, self._interrupts = notice, terminal, interrupts
+        self._capacity = capacity
+        self._resources = capacity.reservations.resources
+        self._cluster = self._resources.cluster
+        self._coordinator = coordinator
+        self._heartbeat = heartbeat
+        self._terminal = terminal
+        self._interrupts = interrupts
         self._require_controller = require_controller
-        self._restarts, self._orders = Restarts(needs.cluster), Command()
+        self._restarts = Restarts(self._cluster)
+        self._command = Command()
+        self._reason: str | None = None
+        """Why the workers were last replaced. The next group records it."""
         self._draining: set[str] = set()
         self._giving_up = False
         self._had_workers_at = time.monotonic()
 
     def run(self) -> None:
         try:
-            self._train()
-        except UnansweredError:
-            # The board reaches the workers without Ray's head, so they may still save.
+            with contextlib.suppress(_RunEnded):
+                while True:
+                    self._start_group()
+                    self._watch_group()
+        except RayTimeoutError:
+            # The coordinator reaches the workers without Ray's head, so they may still save.
             self._giving_up = True
-            if self._orders.size and self._orders.action in ("train", "stop"):
-                with contextlib.suppress(_Over, UnansweredError):
-                    self._watch()
+            if self._command.num_workers and self._command.action in ("train", "stop"):
+                with contextlib.suppress(_RunEnded, RayTimeoutError):
+                    self._watch_group()
             raise
 
-    def _train(self) -> None:
-        reason = None
-        with contextlib.suppress(_Over):
-            while True:
-                size = self._find_room()
-                self._say(f"Starting {self._needs.workers(size)}...")
-                self._orders = Command(self._orders.group + 1, "train", size, self._vacancies.hand_over(), reason)
-                reason = self._watch() or reason
+    def _start_group(self) -> None:
+        reservations = self._capacity.reservations
+        self._heartbeat.text = "Looking for room for the workers..."
+        reservations.wait_until(
+            self._can_start,
+            timeout=max(QUIET_WAIT_SECONDS, self._cluster.wait_seconds - self._seconds_without_workers()),
+            announce=lambda: self._show_waiting(self._resources.waiting_message()),
+            is_pending=lambda: not self._capacity.granted,
+        )
+        workers = self._capacity.granted
+        self._show_waiting(f"Starting {self._resources.describe(workers)}...")
+        self._capacity.release()
+        self._command = Command(self._command.group + 1, "train", workers, reservations.label_selector, self._reason)
 
-    def _find_room(self) -> int:
-        cluster, started = self._cluster, time.monotonic()
-        self._notice.text = "Looking for room for the workers..."
-        while not (size := self._vacancies.count(running=0)) or not self._news().controller:
-            self._require_controller()
-            if self._stopping():
-                raise _Over
-            waited = time.monotonic() - self._had_workers_at
-            if not self._vacancies.held and time.monotonic() - started > 2:
-                self._say(self._needs.waiting())
-                if waited > cluster.wait_seconds:
-                    raise self._needs.not_met()
-            if waited > cluster.wait_seconds + cluster.outage_seconds + START_SECONDS:
-                raise _not_starting()
-            time.sleep(_POLL_SECONDS)
-        return size
+    def _can_start(self) -> bool:
+        if self._capacity.count(running=0) and self._poll().controller:
+            return True
+        self._require_controller()
+        if self._should_stop():
+            raise _RunEnded
+        if self._seconds_without_workers() > self._cluster.wait_seconds + self._cluster.outage_seconds + START_SECONDS:
+            raise TrainingError(_NOT_STARTING)
+        return False
 
-    def _watch(self) -> str | None:
-        """Follows one group until its workers are gone, and says why they went."""
-        hangs, started, reason = HangWatch(self._cluster.hang_seconds), time.monotonic(), None
-        controller = ControllerWatch()
-        while True:
-            news = self._news()
-            if any(note.ending in ("finished", "stopped") for note in news.workers.values()):
-                raise _Over
-            if news.workers:
+    def _watch_group(self) -> None:
+        """Follows the current group until its workers are gone."""
+        hangs = HangWatchdog(self._cluster.hang_seconds)
+        controller = ControllerWatchdog()
+        next_poll = 0.0
+        for waited in ticks(_POLL_SECONDS):
+            if waited < next_poll:
+                continue
+            status = self._poll()
+            if any(worker.ending in ("finished", "stopped") for worker in status.workers.values()):
+                raise _RunEnded
+            if status.workers:
                 self._had_workers_at = time.monotonic()
-            elif time.monotonic() - started > max(START_SECONDS, self._cluster.hang_seconds):
-                raise _not_starting()
-            if news.controller and news.controller.ended == self._orders.group:
-                return self._after_group(news, reason)
+            elif waited > max(START_SECONDS, self._cluster.hang_seconds):
+                raise TrainingError(_NOT_STARTING)
+            if status.controller and status.controller.ended_group == self._command.group:
+                self._after_group(status)
+                return
             self._require_controller()
-            controller.require_answer(news, self._orders.action == "abort")
-            training = self._orders.action == "train" and any(note.step is not None for note in news.workers.values())
+            controller.check(status, aborting=self._command.action == "abort")
+            has_begun = any(worker.step is not None for worker in status.workers.values())
+            training = has_begun and self._command.action == "train"
             if training:
-                self._notice.text = None
-            hang = hangs.hang(news)
-            if self._stopping():
-                self._stop(news, hang is not None)
-            elif hang and self._orders.action != "abort":
-                reason = self._announce("abort", self._restarts.spend(hang))
-            elif self._orders.action == "train":
-                reason = self._regroup_if_due(news, training)
-            time.sleep(_POLL_SECONDS_IN_TRAINING if training else _POLL_SECONDS)
+                self._heartbeat.text = None
+                next_poll = waited + _POLL_SECONDS_IN_TRAINING
+            hang = hangs.check(status)
+            if self._should_stop():
+                self._stop(status, hung=hang is not None)
+            elif hang and self._command.action != "abort":
+                self._restart(hang)
+            elif self._command.action == "train":
+                self._regroup_if_due(status, training)
 
-    def _regroup_if_due(self, news: GroupStatus, training: bool) -> str | None:
-        if leaving := sorted({note.node for note in news.workers.values() if note.node_id in self._draining}):
-            return self._announce("regroup", f"{', '.join(leaving)} will be taken away. Saving, to go on without it.")
-        size = self._orders.size
-        if training and size < self._needs.most and (more := self._vacancies.count(running=size)):
-            return self._announce("regroup", f"There is room for {size + more} workers. Saving, to go on with them.")
-        return None
+    def _regroup_if_due(self, status: GroupStatus, training: bool) -> None:
+        running = self._command.num_workers
+        if leaving := sorted({worker.node for worker in status.workers.values() if worker.node_id in self._draining}):
+            self._regroup(f"{', '.join(leaving)} will be taken away. Saving, to go on without it.")
+        elif training and running < self._resources.max_workers and (more := self._capacity.count(running)):
+            self._regroup(f"There is room for {running + more} workers. Saving, to go on with them.")
 
-    def _after_group(self, news: GroupStatus, reason: str | None) -> str | None:
-        assert news.controller is not None
-        self._vacancies.hand_over()
-        if self._stopping():
-            raise_own_failure(news)
-            raise _Over
-        if news.controller.lost_room:
-            if time.monotonic() - self._had_workers_at > self._cluster.wait_seconds:
-                raise self._needs.not_met()
-            return reason
+    def _after_group(self, status: GroupStatus) -> None:
+        """Ends the run, or prepares for the next group. An end that the driver did not ask for costs a restart."""
+        assert status.controller is not None
+        self._capacity.release()
+        if self._should_stop():
+            raise_worker_failure(status)
+            raise _RunEnded
+        if status.controller.placement_timed_out:
+            if self._seconds_without_workers() > self._cluster.wait_seconds:
+                raise self._resources.timeout_error()
+            return
         self._had_workers_at = time.monotonic()
-        lost = self._vacancies.lost_among({note.node_id: note.node for note in news.workers.values()})
-        saved = any(note.ending for note in news.workers.values())
+        lost = self._capacity.exclude_lost({worker.node_id: worker.node for worker in status.workers.values()})
+        saved = any(worker.ending for worker in status.workers.values())
         # A node under a drain notice may go before the save is done, and that is no fault of the run.
-        if self._orders.action == "abort" or (self._orders.action == "regroup" and (saved or lost)):
-            return reason
-        return self._announce("abort", self._restarts.spend(self._restarts.after_failure(news, lost)))
+        regrouped = self._command.action == "regroup" and (saved or lost)
+        if not regrouped and self._command.action != "abort":
+            self._restart(self._restarts.diagnose(status, lost))
 
-    def _stopping(self) -> bool:
-        """The driver cannot outlive its own node, so a notice there is taken as SIGTERM is."""
+    def _should_stop(self) -> bool:
+        """Looks for a reason to stop. The driver cannot outlive its node, so a drain notice there counts as SIGTERM."""
         if self._giving_up:
             return True
         if not self._interrupts.requested():
-            self._draining = draining_nodes()
+            self._draining = RAY_CALLS.with_timeout(draining_nodes)()
             if ray.get_runtime_context().get_node_id() in self._draining:
                 self._terminal.warn("The driver's node will be taken away. Run the same command on another, to resume.")
                 self._interrupts.signal = signal.SIGTERM
-        return self._interrupts.requested() or self._notice.stop_requested
+        return self._interrupts.requested() or self._heartbeat.stop_requested
 
-    def _stop(self, news: GroupStatus, hung: bool) -> None:
-        silent = max(news.silent_seconds.values(), default=0) > SILENT_SECONDS
-        if not news.workers or hung or silent or self._orders.action == "abort":
-            self._order("end")  # Workers that are still starting see this, and claim no attempt.
-            raise _Over
-        if self._orders.action != "stop":
-            self._order("stop")
-            hint = " Press Ctrl-C again to quit without saving." * (self._interrupts.signal == signal.SIGINT)
+    def _stop(self, status: GroupStatus, hung: bool) -> None:
+        """Asks the workers to save and stop, or ends the run at once if they cannot."""
+        if not status.workers or hung or has_silent_worker(status) or self._command.action == "abort":
+            self._send("end")  # Workers that are still starting see this, and claim no attempt.
+            raise _RunEnded
+        if self._command.action != "stop":
+            self._send("stop")
+            hint = " Press Ctrl-C again to quit without saving." if self._interrupts.signal == signal.SIGINT else ""
             self._terminal.note(f"Saving and stopping.{hint}")
 
-    def _order(self, action: Action) -> None:
-        self._orders = replace(self._orders, action=action)
-        self._news()
+    def _restart(self, fault: Fault) -> None:
+        self._reason = self._restarts.spend(fault)
+        self._send("abort")
+        self._terminal.warn(self._reason)
 
-    def _announce(self, action: Action, reason: str) -> str:
-        self._order(action)
-        (self._terminal.warn if action == "abort" else self._terminal.note)(reason)
-        return reason
+    def _regroup(self, reason: str) -> None:
+        self._reason = reason
+        self._send("regroup")
+        self._terminal.note(reason)
 
-    def _say(self, text: str) -> None:
-        if self._notice.text != text:
-            self._notice.text = text
+    def _send(self, action: Action) -> None:
+        self._command = replace(self._command, action=action)
+        self._poll()
+
+    @RAY_CALLS.with_timeout
+    def _poll(self) -> GroupStatus:
+        """Posts the current command, and returns the latest heartbeats."""
+        status: GroupStatus = ray.get(self._coordinator.from_driver.remote(self._command))
+        return status
+
+    def _show_waiting(self, text: str) -> None:
+        if self._heartbeat.text != text:
+            self._heartbeat.text = text
             self._terminal.waiting(text)
 
-    @ANSWERS.awaited
-    def _news(self) -> GroupStatus:
-        """Also posts the orders."""
-        news: GroupStatus = ray.get(self._board.from_driver.remote(self._orders))
-        return news
-
-
-def _not_starting() -> TrainingError:
-    return TrainingError("The workers have their room, and do not start. Ray's log, in the run folder, may say why.")
+    def _seconds_without_workers(self) -> float:
+        return time.monotonic() - self._had_workers_at

@@ -10,19 +10,20 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from raytrain.engine.job import Job, Request, WorkerContext
-from raytrain.launch.failures import WorkerFailure, place_of
+from raytrain.launch.failures import WorkerFailure, current_line
 from raytrain.launch.on_ray.coordinator import Command, WorkerStatus
-from raytrain.launch.on_ray.nodes import node_names
+from raytrain.launch.on_ray.nodes import node_name
+from raytrain.periodic import Periodic
 from raytrain.storage.retries import RETRY_POLICY
 
 if TYPE_CHECKING:
     from raytrain.engine.distributed.group import Group
 
-_SECONDS_BETWEEN_NOTES = 0.5  # Each note takes milliseconds from a core, which CPU workers then wait for.
+_HEARTBEAT_SECONDS = 0.5  # Each takes milliseconds from a core, which CPU workers then wait for.
 
 
 class Regrouping(Exception):
-    """If the workers returned, Ray Train would take the run as finished."""
+    """Ends a worker whose run goes on with another group. If it returned, Ray Train would take the run as finished."""
 
 
 def train_on_worker(arguments: dict[str, Any]) -> None:
@@ -36,60 +37,67 @@ def train_on_worker(arguments: dict[str, Any]) -> None:
     if (device := get_device()).type == "cuda":
         torch.cuda.set_device(device)  # Each thread has a current device of its own.
     group = Group(device, timeout=arguments["timeout"])
-    contact = _Contact(arguments["board"], group)
+    heartbeat = _WorkerHeartbeat(arguments["coordinator"], group)
+    ending = None
     try:
         with contextlib.suppress(OSError):
             os.chdir(job.folder)
-        link, wanted = (
-            WorkerContext(contact.request, contact.note.node, contact.orders.reason),
-            contact.orders.action != "end",
-        )
-        ending = run_attempt(job, group, link) if wanted else None
+        context = WorkerContext(heartbeat.request, heartbeat.status.node, heartbeat.command.reason)
+        if heartbeat.command.action != "end":
+            ending = run_attempt(job, group, context)
     except Exception as error:
-        contact.close(failure=(failure := WorkerFailure.of(error, str(contact.note), group.tracker.step)))
+        failure = WorkerFailure.of(error, str(heartbeat.status), group.tracker.step)
+        heartbeat.close(failure=failure)
         if failure.in_collective:  # Workers that are alive are heard from again, so the driver can tell who died.
-            time.sleep(2.5 * _SECONDS_BETWEEN_NOTES)
+            time.sleep(2.5 * _HEARTBEAT_SECONDS)
         raise failure from None
-    contact.close(ending=ending or "regrouped")
+    heartbeat.close(ending=ending or "regrouped")
     if ending is None:
         raise Regrouping
 
 
-class _Contact:
-    """Reports from a thread of its own, which goes on while the training thread is stuck."""
+class _WorkerHeartbeat:
+    """Trades this worker's status for the driver's command, from a thread that goes on while training is stuck."""
 
-    def __init__(self, board: Any, group: "Group") -> None:
-        self._board, self._tracker, self._trainer = board, group.tracker, threading.get_ident()
-        self._beats, self._moved_at = 0, time.monotonic()
+    def __init__(self, coordinator: Any, group: "Group") -> None:
+        self._coordinator = coordinator
+        self._tracker = group.tracker
+        self._training_thread = threading.get_ident()
+        self._beats = 0
+        self._progressed_at = time.monotonic()
         node_id = ray.get_runtime_context().get_node_id()
-        self.orders: Command = ray.get(board.orders.remote())
-        self.note = WorkerStatus(self.orders.group, group.rank, node_id, node_names().get(node_id, node_id))
+        self.command: Command = ray.get(coordinator.command.remote())
+        self.status = WorkerStatus(self.command.group, group.rank, node_id, node_name(node_id))
         self._post()
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._keep_up, name="raytrain-contact", daemon=True)
-        self._thread.start()
+        self._thread = Periodic("heartbeat", _HEARTBEAT_SECONDS, self._try_to_post).start()
 
     def request(self) -> Request | None:
-        action = self.orders.action
-        return None if action == "train" else "stop" if action == "stop" else "regroup"
+        if self.command.action == "train":
+            return None
+        return "stop" if self.command.action == "stop" else "regroup"
 
     def close(self, **outcome: Any) -> None:
-        self._closing.set()
-        self._thread.join()
+        """Sends a last status, which has the fields in `outcome` too."""
+        self._thread.close()
         self._post(**outcome)
 
-    def _keep_up(self) -> None:
-        while not self._closing.wait(_SECONDS_BETWEEN_NOTES):
-            with contextlib.suppress(ray.exceptions.RayError):
-                self._post()
+    def _try_to_post(self) -> None:
+        with contextlib.suppress(ray.exceptions.RayError):
+            self._post()
 
     def _post(self, **outcome: Any) -> None:
-        tracker, now = self._tracker, time.monotonic()
-        if tracker.beats != self._beats:
-            self._beats, self._moved_at = tracker.beats, now
-        place = place_of(self._trainer) if now - self._moved_at > _SECONDS_BETWEEN_NOTES else ""
-        activity = "storing" if RETRY_POLICY.is_waiting else tracker.activity
-        note = replace(self.note, step=tracker.step, beats=tracker.beats, activity=activity, place=place, **outcome)
-        orders = ray.get(self._board.from_worker.remote(note))
+        if self._tracker.beats != self._beats:
+            self._beats = self._tracker.beats
+            self._progressed_at = time.monotonic()
+        is_slow = time.monotonic() - self._progressed_at > _HEARTBEAT_SECONDS
+        status = replace(
+            self.status,
+            step=self._tracker.step,
+            beats=self._beats,
+            activity="storing" if RETRY_POLICY.is_waiting else self._tracker.activity,
+            line=current_line(self._training_thread) if is_slow else "",
+            **outcome,
+        )
+        command = ray.get(self._coordinator.from_worker.remote(status))
         # A worker that was frozen may wake up after it has been replaced.
-        self.orders = orders if orders.group == self.note.group else Command(action="end")
+        self.command = command if command.group == status.group else Command(action="end")

@@ -1,16 +1,16 @@
-"""The way to a cluster's job server, and to the jobs there that train a run."""
+"""Reaches a cluster's Jobs API through its dashboard, and stops the jobs there that train a run."""
 
 import contextlib
 import hashlib
 import io
-import logging
 import os
 import re
-import time
 from collections.abc import Iterator
 from typing import Any
 
 from raytrain.errors import InputError
+from raytrain.launch.on_ray.internals import silence_job_client
+from raytrain.periodic import ticks
 from raytrain.storage.cache_folder import cache_folder
 from raytrain.storage.location import Location
 
@@ -20,10 +20,10 @@ _ADDRESS_ADVICE = "Give --address the dashboard's URL, such as http://127.0.0.1:
 
 
 class Dashboard:
-    """A cluster's job server."""
+    """A cluster's dashboard, which serves Ray's Jobs API."""
 
     def __init__(self, address: str | None) -> None:
-        address = address or _usual_address()
+        address = address or _address_from_environment()
         if not address or not re.match(r"https?://", address):
             problem = f"{address} is not the URL of a" if address else "Name the"
             raise InputError(f"{problem} cluster. {_ADDRESS_ADVICE}")
@@ -31,22 +31,22 @@ class Dashboard:
 
     @classmethod
     def of(cls, run: Location) -> "Dashboard | None":
-        """The one that this machine last sent the run to, or else the one that the environment names."""
-        address = (_note_of(run).read() or b"").decode() or _usual_address() or ""
+        """Returns the dashboard that this machine last sent the run to, or else the one that the environment names."""
+        address = (_address_file(run).read() or b"").decode() or _address_from_environment() or ""
         return cls(address) if address.startswith("http") else None
 
     def remember(self, run: Location) -> None:
-        """Not in the run folder: Ray's token goes to this address, so no stranger's folder may choose it."""
-        _note_of(run).write(self.address.encode())
+        """Records on this machine that the run was sent here."""
+        # Not in the run folder: Ray's token goes to this address, so no stranger's folder may choose it.
+        _address_file(run).write(self.address.encode())
 
     @contextlib.contextmanager
     def client(self) -> Iterator[Any]:
-        """Ray's errors in the block are explained."""
+        """Yields a `JobSubmissionClient`, and turns Ray's errors in the block into messages."""
         from ray.exceptions import AuthenticationError
         from ray.job_submission import JobSubmissionClient
 
-        for name in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
-            logging.getLogger(name).setLevel(logging.ERROR)
+        silence_job_client()
         try:
             with contextlib.redirect_stdout(io.StringIO()):
                 with _without_address_variables():
@@ -67,31 +67,34 @@ class Dashboard:
         """Stops the run's pending jobs, and returns their ids. Ray ends each as soon as it comes to start it."""
         states = ("PENDING", "RUNNING") if running_too else ("PENDING",)
         with self.client() as client:
-            jobs = [
-                job.submission_id
-                for job in client.list_jobs()
-                if job.status in states and (name := (job.metadata or {}).get(RUN_KEY)) and Location.of(name) == run
-            ]
+            jobs = [job.submission_id for job in client.list_jobs() if job.status in states and _trains(job, run)]
             for job_id in jobs:
                 # Ray takes no request in the moment before it has made the job's supervisor.
-                while not client.stop_job(job_id) and not client.get_job_status(job_id).is_terminal():
-                    time.sleep(0.5)
-                while client.get_job_status(job_id) == "RUNNING":
-                    time.sleep(0.5)
+                for _ in ticks(0.5):
+                    if client.stop_job(job_id) or client.get_job_status(job_id).is_terminal():
+                        break
+                for _ in ticks(0.5):
+                    if client.get_job_status(job_id) != "RUNNING":
+                        break
         return jobs
 
 
-def _usual_address() -> str | None:
+def _trains(job: Any, run: Location) -> bool:
+    name = (job.metadata or {}).get(RUN_KEY)
+    return Location.of(name) == run if name else False
+
+
+def _address_from_environment() -> str | None:
     return next(filter(None, map(os.environ.get, _ADDRESS_VARIABLES)), None)
 
 
-def _note_of(run: Location) -> Location:
+def _address_file(run: Location) -> Location:
     return Location.of(cache_folder() / "jobs" / hashlib.sha256(os.fsencode(run.url)).hexdigest())
 
 
 @contextlib.contextmanager
 def _without_address_variables() -> Iterator[None]:
-    """The SDK would let them overrule the address that it is given."""
+    """Hides the variables by which the SDK would overrule the address that it is given."""
     hidden = {name: os.environ.pop(name) for name in _ADDRESS_VARIABLES if name in os.environ}
     try:
         yield

@@ -1,26 +1,32 @@
-"""What travels with a job: its settings as one file, the modules that they name, and its command."""
+"""The job bundle: a job's settings as one YAML file, the modules and files that they name, and its command."""
 
+import io
 import os
 import re
 from collections.abc import Iterator
 from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.representer import SafeRepresenter
 
 from raytrain.config.data import FITTED_TOKENIZERS
 from raytrain.config.environment import may_refer, variables_in
 from raytrain.config.importing import code_of
 from raytrain.config.settings import Config, flatten
 from raytrain.data.files.sources import PYTHON_DOCS
-from raytrain.launch.remote.yaml_text import yaml_text
 from raytrain.user_code.credentials import require_no_credentials
 
 CONFIG_FILE = "raytrain-job.yaml"
-_NAMING_FILES = ("init.vectors", "model.name", "data.tokenizer", "data.train", "data.valid", "data.test")
-_DATASET_SPLIT = re.compile(r"data\.(train|valid|test)\.")
 STOP_WAIT_VARIABLE = "RAY_JOB_STOP_WAIT_TIME_S"
+_FILE_KEYS = ("init.vectors", "model.name", "data.tokenizer", "data.train", "data.valid", "data.test")
+_DATASET_SPLIT = re.compile(r"data\.(train|valid|test)\.")
+# The strings that YAML can hold without quotes, and as a block.
+_PLAIN = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z/][\w./:@=+ -]*", re.IGNORECASE | re.ASCII)
+_BLOCK = re.compile(r"[^\s][ -~\n]*\n")
 
 
 def settings_text(config: Config, **sections: dict[str, Any]) -> str:
-    """Every setting, with `extends` and the overrides worked in. So no text of the user's enters a command line."""
+    """Returns every setting as YAML, with `sections` laid over them, so that none has to enter a command line."""
     stored = flatten(config.stored_values())
     for key, value in flatten(config.values()).items():
         if value != stored[key]:
@@ -32,16 +38,16 @@ def settings_text(config: Config, **sections: dict[str, Any]) -> str:
 
 
 def modules(config: Config) -> dict[str, bytes]:
-    """By path below the job's folder: the user's modules that the config names, and those that they import."""
+    """Returns the user's modules that the config names, and those that they import, by path in the job's folder."""
     sources = code_of(config).sources
     require_no_credentials(sources, "the job")
     return {path: text.encode() for path, text in sources.items()}
 
 
 def other_inputs(config: Config) -> dict[str, str]:
-    """Beside the data and the code, the names that may be local files, by the key that holds each."""
-    named = {f"init.source.{index}": each.source for index, each in enumerate(config.init.source)}
-    named |= {key: value for key, value in flatten(config.values()).items() if key in _NAMING_FILES}
+    """Returns the names that may be local files, besides the data's sources and the code, by dotted key."""
+    named = {f"init.source.{index}": init.source for index, init in enumerate(config.init.source)}
+    named |= {key: value for key, value in flatten(config.values()).items() if key in _FILE_KEYS}
     return {
         key: name
         for key, name in named.items()
@@ -50,23 +56,62 @@ def other_inputs(config: Config) -> dict[str, str]:
 
 
 def is_found_by_the_job(name: str) -> bool:
-    """Whether this is no path, or one that only the nodes' variables complete."""
+    """Returns whether this is no path, or one that only the nodes' variables complete."""
     return name == PYTHON_DOCS or "://" in name or bool(variables_in(name))
 
 
-def argument_texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Every text in a tree of settings that is handed to the user's code, with its key. Any may name a file."""
-    if isinstance(value, dict):
+def texts_in(value: Any, *keys: str | int) -> Iterator[tuple[tuple[str | int, ...], str]]:
+    """Yields every string in nested settings, with the keys and list indices that lead to it."""
+    if isinstance(value, str):
+        yield keys, value
+    elif isinstance(value, dict):
         for name, item in value.items():
-            yield from argument_texts(item, f"{key}.{name}".lstrip("."))
+            yield from texts_in(item, *keys, str(name))
     elif isinstance(value, list):
-        for item in value:
-            yield from argument_texts(item, key)
-    elif isinstance(value, str) and (".args." in key or _DATASET_SPLIT.match(key)):
-        yield key, value
+        for index, item in enumerate(value):
+            yield from texts_in(item, *keys, index)
+
+
+def argument_texts(config: Config) -> Iterator[tuple[str, str]]:
+    """Yields every string that is handed to the user's code, with its dotted key. Any may name a file."""
+    for keys, text in texts_in(config.values()):
+        key = ".".join(name for name in keys if isinstance(name, str))
+        if ".args." in key or _DATASET_SPLIT.match(key):
+            yield key, text
 
 
 def command(verb: str, folder: str, **flags: bool) -> str:
-    """With `exec`, the driver itself gets SIGTERM, and its exit status is the job's."""
+    """Returns the job's entrypoint. With `exec`, the driver itself gets SIGTERM, and its exit status is the job's."""
     given = [f"--{name.replace('_', '-')}" for name, is_set in flags.items() if is_set]
     return " ".join(["exec", "raytrain", verb, os.path.normpath(f"{folder}/{CONFIG_FILE}"), *given])
+
+
+class _Representer(SafeRepresenter):
+    """Quotes any string that could be read as something else, and writes no anchors."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> Any:
+        style: str | None = '"'
+        if _PLAIN.fullmatch(text):
+            style = None
+        elif _BLOCK.fullmatch(text) and text.isascii():
+            style = "|"
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Representer.add_representer(str, _Representer.represent_text)
+
+
+def yaml_text(*documents: Any) -> str:
+    """Writes YAML in which text stays text, also for Kubernetes, which reads `no` and `1e3` by YAML 1.1's rules."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Representer = _Representer
+    yaml.default_flow_style = False
+    yaml.width = 1 << 30
+    yaml.allow_unicode = False  # Escapes pass through any locale.
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    text = io.StringIO()
+    yaml.dump_all(documents, text)
+    return text.getvalue()

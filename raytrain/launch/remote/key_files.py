@@ -1,4 +1,4 @@
-"""Tells the files that hold keys from the rest of a folder."""
+"""Recognises the files that hold keys or passwords, by their names or their content."""
 
 import re
 from pathlib import Path
@@ -16,9 +16,10 @@ _NAMES = GitIgnoreSpec.from_lines(
         *("secrets.y*ml", "secrets.json", "secrets.toml", "token", "*[-_]token", "*api[-_]key", "*api[-_]key.txt"),
     ]
 )
-_SETTINGS = (".py", ".ipynb", ".sh", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".properties")
+_SETTINGS_SUFFIXES = (".py", ".ipynb", ".sh", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".properties")
 # Any other file that is larger than a key is data.
-_MOST_BYTES_OF_SETTINGS, _MOST_BYTES = 1 << 18, 1 << 12
+_MAX_BYTES = 1 << 12
+_MAX_SETTINGS_BYTES = 1 << 18
 _ENTRY = re.compile(r"""^[ \t-]*+(?:export )?["']?([\w.-]++)["']? *+[:=] *+["']?([^\s"',]{8,})""", re.MULTILINE)
 
 
@@ -29,7 +30,7 @@ def has_key_name(path: Path) -> bool:
 def holds_keys(path: Path) -> bool:
     if has_key_name(path) or has_key_name(path.resolve()):
         return True
-    if path.stat().st_size > (_MOST_BYTES_OF_SETTINGS if path.suffix in _SETTINGS else _MOST_BYTES):
+    if path.stat().st_size > (_MAX_SETTINGS_BYTES if path.suffix in _SETTINGS_SUFFIXES else _MAX_BYTES):
         return False
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     if path.suffix == ".py":

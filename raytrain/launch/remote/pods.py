@@ -1,4 +1,4 @@
-"""The pods of a job's own Ray cluster, sized from the config."""
+"""Builds the head and worker groups of a RayJob's own cluster, with pods that are sized from the config."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from raytrain.version import __version__
 FOLDER = "/etc/raytrain"
 _QUANTITY = re.compile(r"[1-9]\d*(\.\d+)?[MGT]i?")
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-_GIB_FOR_EACH = 8
+_GIB_PER_PROCESS = 8
 # Time for the pod to end after Ray has drained it.
 _SPARE_SECONDS = 10
 _SPOT_TAINTS = (
@@ -25,8 +25,8 @@ _SPOT_TAINTS = (
 
 
 @dataclass(frozen=True)
-class Site:
-    """What a manifest needs that a config does not say. The fields are the options of `raytrain k8s`."""
+class ManifestOptions:
+    """The options of `raytrain k8s`, which give what a manifest needs and a config does not say."""
 
     image: str = f"raytrain:{__version__}"
     name: str | None = None
@@ -56,7 +56,8 @@ class Site:
             "retries": (r"\d{1,4}", "a number from 0 to 9999"),
         }
         for field, (pattern, advice) in forms.items():
-            for value in self.secrets if field == "secret" else [getattr(self, field)]:
+            values = self.secrets if field == "secret" else [getattr(self, field)]
+            for value in values:
                 if value is not None and not re.fullmatch(pattern, str(value), re.ASCII):
                     raise InputError(f"--{field.replace('_', '-')} cannot be {value!r}. Use {advice}.")
 
@@ -65,82 +66,95 @@ class Site:
         return [self.secret] if isinstance(self.secret, str) else list(dict.fromkeys(self.secret or ()))
 
 
-def head_group(site: Site, volume: dict[str, Any]) -> dict[str, Any]:
-    """It runs the driver, which prepares the data. It takes no worker, and stays off spot nodes."""
-    resources = {"cpu": "2", "memory": f"{_GIB_FOR_EACH}Gi"}
+def head_group(options: ManifestOptions, volume: dict[str, Any]) -> dict[str, Any]:
+    """Returns the head's spec. It runs the driver, which prepares the data; it takes no worker and no spot node."""
+    resources = {"cpu": "2", "memory": f"{_GIB_PER_PROCESS}Gi"}
     return {
         "rayStartParams": {"num-cpus": "0", "num-gpus": "0"},
-        "template": _template("ray-head", site, volume, resources),
+        "template": _template("ray-head", options, volume, resources),
     }
 
 
 def worker_group(
-    cluster: ClusterSettings, gpus: float, loaders: int, site: Site, volume: dict[str, Any]
+    cluster: ClusterSettings, gpus: float, loaders: int, options: ManifestOptions, volume: dict[str, Any]
 ) -> dict[str, Any]:
-    """Each worker has `loaders` processes that read its data."""
-    if site.gpus_per_node and not gpus:
+    """Returns the worker group's spec. Each worker has `loaders` processes that read its data."""
+    if options.gpus_per_node and not gpus:
         raise InputError("--gpus-per-node is set, and cluster.gpus_per_worker is 0. Change one of them.")
-    each = _workers_in_each_pod(cluster.max_workers, gpus, site)
-    cpus = _whole_units(each, cluster.cpus_per_worker)
+    per_pod = _workers_per_pod(cluster.max_workers, gpus, options)
+    cpus = _whole_units(per_pod, cluster.cpus_per_worker)
     # Beyond what Ray hands out: a CPU for each loader, and one for Ray's own processes, saves and reading ahead.
-    resources = {"cpu": str(cpus + each * loaders + 1), "memory": site.memory or f"{_GIB_FOR_EACH * each}Gi"}
+    resources = {
+        "cpu": str(cpus + per_pod * loaders + 1),
+        "memory": options.memory or f"{_GIB_PER_PROCESS * per_pod}Gi",
+    }
+    taints: list[str] = []
     if gpus:
-        resources["nvidia.com/gpu"] = str(_whole_units(each, gpus))
-    template = _template("ray-worker", site, volume, resources)
-    taints = [*(["nvidia.com/gpu"] if gpus else []), *(_SPOT_TAINTS if site.spot else ())]
+        resources["nvidia.com/gpu"] = str(_whole_units(per_pod, gpus))
+        taints.append("nvidia.com/gpu")
+    if options.spot:
+        taints += _SPOT_TAINTS
+    template = _template("ray-worker", options, volume, resources)
     if taints:
         template["spec"]["tolerations"] = [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in taints]
-    fewest, most = math.ceil(cluster.min_workers / each), math.ceil(cluster.max_workers / each)
-    custom = {name: _whole_units(each, amount) for name, amount in cluster.resources.items() if name != "memory"}
-    if cluster.accelerator_type and most > fewest:  # The autoscaler knows a pod that is yet to start only by these.
+    min_pods = math.ceil(cluster.min_workers / per_pod)
+    max_pods = math.ceil(cluster.max_workers / per_pod)
+    custom = {name: _whole_units(per_pod, amount) for name, amount in cluster.resources.items() if name != "memory"}
+    # The autoscaler knows a pod that is yet to start only by these.
+    if cluster.accelerator_type and max_pods > min_pods:
         custom[f"accelerator_type:{cluster.accelerator_type}"] = 1
-    # The operator pastes this into a shell command. The config allows no quote in a resource's name.
-    listed = f"'{json.dumps(custom, separators=(',', ':'))}'"
+    parameters = {"num-cpus": str(cpus)}
+    if custom:  # The operator pastes this into a shell command. The config allows no quote in a resource's name.
+        parameters["resources"] = f"'{json.dumps(custom, separators=(',', ':'))}'"
     return {
         "groupName": "workers",
-        "replicas": fewest,
-        "minReplicas": fewest,
-        "maxReplicas": most,
-        "rayStartParams": {"num-cpus": str(cpus), **({"resources": listed} if custom else {})},
+        "replicas": min_pods,
+        "minReplicas": min_pods,
+        "maxReplicas": max_pods,
+        "rayStartParams": parameters,
         "template": template,
     }
 
 
-def workers_in_a_full_pod(gpus: float, site: Site) -> int:
-    return (site.gpus_per_node or 1) * sharers(gpus) if gpus else 1
+def workers_in_a_full_pod(gpus: float, options: ManifestOptions) -> int:
+    return (options.gpus_per_node or 1) * sharers(gpus) if gpus else 1
 
 
-def _workers_in_each_pod(most: int, gpus: float, site: Site) -> int:
-    """Pods are all alike, so they are as large as can be without a GPU to spare in the last."""
+def _workers_per_pod(workers: int, gpus: float, options: ManifestOptions) -> int:
+    """Returns the most workers in a pod that leave no GPU idle in the last one, since pods are all alike."""
     if not gpus:
         return 1
-    total = _whole_units(most, gpus)
-    in_each = max(count for count in range(1, (site.gpus_per_node or 1) + 1) if total % count == 0)
-    return min(in_each * sharers(gpus), most)
+    total = _whole_units(workers, gpus)
+    gpus_per_pod = max(count for count in range(1, (options.gpus_per_node or 1) + 1) if total % count == 0)
+    return min(gpus_per_pod * sharers(gpus), workers)
 
 
-def _whole_units(workers: int, each: float) -> int:
-    """Ray never splits one worker's fraction over two GPUs."""
-    return math.ceil(workers / sharers(each) if each < 1 else workers * each)
+def _whole_units(workers: int, amount: float) -> int:
+    """Returns the units of a resource that the workers need. Ray never splits one worker's fraction over two."""
+    return math.ceil(workers / sharers(amount) if amount < 1 else workers * amount)
 
 
-def _template(name: str, site: Site, volume: dict[str, Any], resources: dict[str, str]) -> dict[str, Any]:
-    container = {
+def _template(name: str, options: ManifestOptions, volume: dict[str, Any], resources: dict[str, str]) -> dict[str, Any]:
+    container: dict[str, Any] = {
         "name": name,
-        "image": site.image,
-        "env": [{"name": "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "value": str(site.grace_seconds - _SPARE_SECONDS)}],
-        **({"envFrom": [{"secretRef": {"name": each}} for each in site.secrets]} if site.secrets else {}),
-        "resources": {"requests": dict(resources), "limits": dict(resources)},
-        "volumeMounts": [
-            {"name": "job", "mountPath": FOLDER, "readOnly": True},
-            {"name": "shared-memory", "mountPath": "/dev/shm"},
+        "image": options.image,
+        "env": [
+            {"name": "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "value": str(options.grace_seconds - _SPARE_SECONDS)}
         ],
     }
+    if options.secrets:
+        container["envFrom"] = [{"secretRef": {"name": secret}} for secret in options.secrets]
+    container["resources"] = {"requests": dict(resources), "limits": dict(resources)}
+    container["volumeMounts"] = [
+        {"name": "job", "mountPath": FOLDER, "readOnly": True},
+        {"name": "shared-memory", "mountPath": "/dev/shm"},
+    ]
+    account = {"serviceAccountName": options.service_account} if options.service_account else {}
     return {
         "spec": {
-            **({"serviceAccountName": site.service_account} if site.service_account else {}),
+            **account,
             "restartPolicy": "Never",
-            "terminationGracePeriodSeconds": site.grace_seconds,
+            "terminationGracePeriodSeconds": options.grace_seconds,
             "containers": [container],
             "volumes": [
                 {"name": "job", "configMap": volume},

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import re
 import shlex
 import threading
@@ -17,17 +18,20 @@ from raytrain.launch.outputs import require_outside_job_folder
 from raytrain.launch.remote.dashboard import RUN_KEY, Dashboard
 from raytrain.launch.remote.job_bundle import STOP_WAIT_VARIABLE, command
 from raytrain.launch.remote.upload import staged
+from raytrain.periodic import Periodic, ticks
 from raytrain.runs.status import Status
 from raytrain.storage.location import Location
 from raytrain.tracking.terminal import Terminal
 
 _STOP_SECONDS = 120
 _UNREACHABLE_SECONDS = 60
-_CHATTER = re.compile(r"Running entrypoint for job |\d{4}-\d\d-\d\d \S+\s+INFO ")
+# Ray's log is the job's only way back, so the status that `train --json` prints is among its lines.
+_JSON_RESULT = '{"run": '
+_RAYS_LINES = re.compile(r"Running entrypoint for job |\d{4}-\d\d-\d\d \S+\s+INFO ")
 
 
 class Submitted(Status):
-    """The run's status as its job last reported it."""
+    """A run's status as its job last reported it, with that job's id and state."""
 
     job_id: str
     job_status: str
@@ -42,8 +46,10 @@ def submit_job(
     terminal: Terminal,
     **flags: bool,
 ) -> Submitted:
+    """Uploads the job bundle and starts `raytrain train` on it, with `flags` as that command's options."""
     require_outside_job_folder(config, lambda path: not path.startswith(("/", "~")))
-    dashboard, environment = Dashboard(address), _environment(runtime_env)
+    dashboard = Dashboard(address)
+    environment = _environment(runtime_env)
     excludes = environment.pop("excludes", [])
     with staged(config, folder, excludes, terminal.note) as (upload, size), dashboard.client() as client:
         try:  # Before the job exists, so that an interrupt cannot leave one that `stop` does not find.
@@ -57,69 +63,81 @@ def submit_job(
         )
     terminal.note(f"Submitted {job_id} to {dashboard.address}, with {size / 1e3:,.0f} kB of files.")
     run = shlex.quote(config.run.dir)
-    ways = f"`raytrain status {run} --follow` shows it, and `raytrain stop {run}` saves and stops it."
+    advice = f"`raytrain status {run} --follow` shows it, and `raytrain stop {run}` saves and stops it."
     if not wait:
-        terminal.note(ways)
+        terminal.note(advice)
         return Submitted(run=config.run.dir, state="running", job_id=job_id, job_status="PENDING")
     try:
-        return _Following(client, job_id, terminal).to_the_end(config.run.dir)
+        return _JobFollower(client, job_id, terminal).follow(config.run.dir)
     except KeyboardInterrupt:
-        terminal.note(f"The job goes on. {ways}")
+        terminal.note(f"The job goes on. {advice}")
         raise
 
 
-class _Following:
-    def __init__(self, client: Any, job_id: str, terminal: Terminal) -> None:
-        self._client, self._job_id, self._terminal = client, job_id, terminal
-        self._lines: list[str] = []
-        self._result: dict[str, Any] = {}
-        self._showing, self._closed = threading.Lock(), False
+class _JobFollower:
+    """Shows a job's log until the job ends, and picks out the status that its command prints last."""
 
-    def to_the_end(self, run: str) -> Submitted:
+    def __init__(self, client: Any, job_id: str, terminal: Terminal) -> None:
+        self._client = client
+        self._job_id = job_id
+        self._terminal = terminal
+        self._lines_seen = 0
+        self._result: dict[str, Any] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def follow(self, run: str) -> Submitted:
         # In a thread, because a notebook's own event loop is already running.
-        threading.Thread(target=lambda: asyncio.run(self._tail()), name="raytrain-tail", daemon=True).start()
+        tail = Periodic("tail", 1, lambda: asyncio.run(self._tail())).start()
         try:
-            job = self._ended_job()
+            job = self._wait_for_end()
             with contextlib.suppress(OSError, RuntimeError):
                 self._show(self._client.get_job_logs(self._job_id).split("\n")[:-1], 0)
         finally:
             self._closed = True
+            tail.cancel()
         if job.status == "FAILED":
             raise self._failure(job)
         values = {"run": run, "state": "stopped", **self._result}
-        values["metrics"] = {name: float("nan") if v is None else v for name, v in values.get("metrics", {}).items()}
+        metrics = values.get("metrics", {})
+        values["metrics"] = {name: math.nan if value is None else value for name, value in metrics.items()}
         return Submitted(**values, job_id=self._job_id, job_status=job.status.value)
 
-    def _ended_job(self) -> Any:
-        heard = time.monotonic()
-        while time.monotonic() - heard < _UNREACHABLE_SECONDS:
+    def _wait_for_end(self) -> Any:
+        answered_at = time.monotonic()
+        for _ in ticks(1):
+            if time.monotonic() - answered_at >= _UNREACHABLE_SECONDS:
+                break
             with contextlib.suppress(OSError, RuntimeError):
-                if (job := self._client.get_job_info(self._job_id)).status.is_terminal():
+                job = self._client.get_job_info(self._job_id)
+                if job.status.is_terminal():
                     return job
-                heard = time.monotonic()
-            time.sleep(1)
+                answered_at = time.monotonic()
         raise TrainingError(
             f"The cluster has not answered about {self._job_id} for {_UNREACHABLE_SECONDS} s. `raytrain status` tells "
             "whether the run goes on. If it does not, the same command resumes it, on this cluster or another."
         )
 
     async def _tail(self) -> None:
-        while not self._closed:
-            first, rest = 0, ""  # Each connection starts at the log's first line.
-            with contextlib.suppress(Exception):  # The job's status decides; the log is only shown.
-                async for text in self._client.tail_job_logs(self._job_id):
-                    *lines, rest = (rest + text).split("\n")
-                    self._show(lines, first)
-                    first += len(lines)
-            await asyncio.sleep(1)
+        """Shows the log for as long as one connection lasts. Each starts at the log's first line."""
+        first = 0
+        rest = ""
+        with contextlib.suppress(Exception):  # The job's status decides; the log is only shown.
+            async for text in self._client.tail_job_logs(self._job_id):
+                *lines, rest = (rest + text).split("\n")
+                self._show(lines, first)
+                first += len(lines)
 
     def _show(self, lines: list[str], first: int) -> None:
-        with self._showing:
-            for line in () if self._closed else lines[len(self._lines) - first :]:
-                self._lines.append(line)
-                if line.startswith('{"run": '):
+        """Shows those of the lines that are new. They start at the log's line number `first`."""
+        with self._lock:
+            if self._closed:
+                return
+            for line in lines[self._lines_seen - first :]:
+                self._lines_seen += 1
+                if line.startswith(_JSON_RESULT):
                     self._result = json.loads(line)
-                elif not _CHATTER.match(line):
+                elif not _RAYS_LINES.match(line):
                     self._terminal.note(line)
 
     def _failure(self, job: Any) -> RaytrainError:
@@ -135,7 +153,8 @@ class _Following:
 def _environment(given: Mapping[str, Any]) -> dict[str, Any]:
     if "working_dir" in given:
         raise InputError("The runtime environment sets working_dir. Remove it there, and pass --working-dir.")
-    variables, excludes = given.get("env_vars") or {}, given.get("excludes") or []
+    variables = given.get("env_vars") or {}
+    excludes = given.get("excludes") or []
     if not isinstance(variables, Mapping) or not isinstance(excludes, list):
         raise InputError("In a runtime environment, env_vars holds names and values, and excludes a list. Correct it.")
     return {**given, "env_vars": {STOP_WAIT_VARIABLE: str(_STOP_SECONDS), **variables}, "excludes": excludes}

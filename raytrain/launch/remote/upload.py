@@ -32,34 +32,44 @@ _LEFT_OUT = [".*", "__pycache__/", "/prepared/", "mlflow.db*", "mlartifacts/", "
 _LEFT_OUT += ["*.safetensors", "*.ckpt", "*.pt", "*.pth"]
 # A folder that holds one of these is a run, prepared data or a virtual environment.
 _MARKERS = ({"run.json", "attempts"}, {"manifest.json", "schema.json"}, {"pyvenv.cfg"})
+_IGNORE_FILES = (".gitignore", ".rayignore")
 
 Rules = list[tuple[Path, GitIgnoreSpec]]
+"""Sets of ignore rules, each with the folder that its patterns start from."""
 
 
 @contextlib.contextmanager
 def staged(
     config: Config, working_dir: Path | None, excludes: list[str], note: Callable[[str], None]
 ) -> Iterator[tuple[Path, int]]:
-    """A temporary folder of links for Ray to upload, and its size. What the config names is sent, ignored or not."""
+    """Yields a temporary folder of links for Ray to upload, and its size in bytes."""
     if working_dir and not working_dir.is_dir():
         raise InputError(f"The working folder {working_dir} does not exist. Correct --working-dir.")
     folder = Path(os.path.abspath(working_dir or "."))
     written = {CONFIG_FILE: settings_text(config).encode(), **modules(config)}
     with explained("read", str(folder)):
-        chosen = [*_needed(config, folder, bool(working_dir)), *(_rest(folder, excludes, note) if working_dir else ())]
-        files = {name: path for path in chosen if (name := path.relative_to(folder).as_posix()) not in written}
-        size = _size_within_limit(files)
+        paths = list(_needed(config, folder, sends_all=working_dir is not None))
+        if working_dir:
+            paths += _unignored(folder, excludes, note)
+        linked = {name: path for path in paths if (name := path.relative_to(folder).as_posix()) not in written}
+        size = _size_within_limit(linked)
     with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
-        for name in (*files, *written):
-            (copy := Path(scratch, name)).parent.mkdir(parents=True, exist_ok=True)
-            copy.symlink_to(files[name]) if name in files else copy.write_bytes(written[name])
+        for name in (*linked, *written):
+            copy = Path(scratch, name)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if name in linked:
+                copy.symlink_to(linked[name])
+            else:
+                copy.write_bytes(written[name])
         yield Path(scratch), size + sum(map(len, written.values()))
 
 
-def _needed(config: Config, folder: Path, is_whole: bool) -> Iterator[Path]:
-    asked = _spec(folder / ".rayignore")
-    for key, path, is_key in (*_named_inputs(config, folder, is_whole), *_named_data(config, folder)):
-        if is_key and not _is_asked_for(name := path.relative_to(folder).as_posix(), asked):
+def _needed(config: Config, folder: Path, sends_all: bool) -> Iterator[Path]:
+    """Yields the files that the config names, ignored or not. Refuses one that seems to hold keys."""
+    rayignore = _read_rules(folder / ".rayignore")
+    for key, path, has_keys in (*_named_inputs(config, folder, sends_all), *_named_data(config, folder)):
+        name = path.relative_to(folder).as_posix()
+        if has_keys and not _is_asked_for(name, rayignore):
             raise config.mistake(
                 key,
                 f"would send {name}, which looks like a file of keys. Put it on the nodes, and name it by an absolute "
@@ -68,23 +78,27 @@ def _needed(config: Config, folder: Path, is_whole: bool) -> Iterator[Path]:
         yield path
 
 
-def _rest(folder: Path, excludes: list[str], note: Callable[[str], None]) -> list[Path]:
-    asked = _spec(folder / ".rayignore")
+def _unignored(folder: Path, excludes: list[str], note: Callable[[str], None]) -> list[Path]:
+    """Returns the folder's files, without those that are ignored or seem to hold keys."""
+    rayignore = _read_rules(folder / ".rayignore")
     rules = [(folder, GitIgnoreSpec.from_lines([*_LEFT_OUT, *excludes]))]
-    found = {path.relative_to(folder).as_posix(): path for path in _walk(folder, rules, ())}
-    keys = [name for name, path in found.items() if not _is_asked_for(name, asked) and holds_keys(path)]
+    files = {path.relative_to(folder).as_posix(): path for path in _walk(folder, rules, ())}
+    keys = [name for name, path in files.items() if not _is_asked_for(name, rayignore) and holds_keys(path)]
     if keys:
-        names = ", ".join(keys[:10]) + f" and {len(keys) - 10} more" * (len(keys) > 10)
+        names = ", ".join(keys[:10])
+        if len(keys) > 10:
+            names += f" and {len(keys) - 10} more"
         note(f"Left out, for the keys that they seem to hold: {names}. A line !{keys[0]} in .rayignore sends that one.")
-    return [found[name] for name in sorted(found.keys() - keys)]
+    return [files[name] for name in sorted(files.keys() - keys)]
 
 
-def _spec(file: Path) -> GitIgnoreSpec:
+def _read_rules(file: Path) -> GitIgnoreSpec:
     text = file.read_text(encoding="utf-8-sig", errors="replace") if file.is_file() else ""
     return GitIgnoreSpec.from_lines(text.splitlines())
 
 
 def _is_asked_for(name: str, rayignore: GitIgnoreSpec) -> bool:
+    """Returns whether a line such as `!name` matches."""
     return rayignore.check_file(name).include is False
 
 
@@ -92,50 +106,60 @@ def _walk(folder: Path, rules: Rules, ancestors: tuple[Path, ...]) -> Iterator[P
     names = set(os.listdir(folder))
     if folder.resolve() in ancestors or (ancestors and any(marker <= names for marker in _MARKERS)):
         return
-    rules = [*rules, *((folder, _spec(folder / name)) for name in (".gitignore", ".rayignore") if name in names)]
-    for path in (folder / name for name in sorted(names)):
-        slash = "/" * path.is_dir()
-        verdicts = [spec.check_file(path.relative_to(root).as_posix() + slash).include for root, spec in rules]
-        if next((ignored for ignored in reversed(verdicts) if ignored is not None), False):
+    rules = rules + [(folder, _read_rules(folder / name)) for name in _IGNORE_FILES if name in names]
+    for name in sorted(names):
+        path = folder / name
+        if _is_ignored(path, rules):
             continue
-        if slash:
+        if path.is_dir():
             yield from _walk(path, rules, (*ancestors, folder.resolve()))
-        elif path.is_file() and path.name not in (".gitignore", ".rayignore"):
+        elif path.is_file() and name not in _IGNORE_FILES:
             yield path
 
 
-def _named_inputs(config: Config, folder: Path, is_whole: bool) -> Iterator[tuple[str, Path, bool]]:
-    """Each file with the key that names it, and whether it seems to hold keys.
+def _is_ignored(path: Path, rules: Rules) -> bool:
+    """Applies the rules as git does: the last set that matches decides."""
+    slash = "/" if path.is_dir() else ""
+    for root, spec in reversed(rules):
+        ignored = spec.check_file(path.relative_to(root).as_posix() + slash).include
+        if ignored is not None:
+            return ignored
+    return False
+
+
+def _named_inputs(config: Config, folder: Path, sends_all: bool) -> Iterator[tuple[str, Path, bool]]:
+    """Yields each file that a setting names, after that setting's key, and with whether it seems to hold keys.
 
     A relative path is a file to send. An absolute one, like a URL, is looked for on the cluster.
     """
-    named = [*other_inputs(config).items(), *argument_texts(config.values())]
-    for key, name in named:
+    for key, name in (*other_inputs(config).items(), *argument_texts(config)):
         path = Path(os.path.normpath(folder / name))
         if not name or name.startswith(("/", "~")) or not path.is_relative_to(folder):
             continue
         if path == folder:
-            if key.startswith("data.") and not is_whole:
+            if key.startswith("data.") and not sends_all:
                 raise config.mistake(key, f"is {name}, the whole folder. To send all of it, pass --working-dir .")
         elif os.path.isfile(path):
             yield key, path, holds_keys(path)
         else:
-            yield from ((key, each, has_key_name(each)) for each in _files_in(path, folder))
+            for file in filter(Path.is_file, _matches(path, folder)):
+                yield key, file, has_key_name(file)
 
 
-def _files_in(path: Path, folder: Path) -> Iterator[Path]:
-    """Those that are not hidden, in a folder or matching a pattern that begins with one."""
-    first, *others = path.relative_to(folder).parts
+def _matches(path: Path, folder: Path) -> list[Path]:
+    """Returns what is not hidden in a folder, or matches a pattern that begins with a folder."""
     if os.path.isdir(path):
-        found = (os.path.relpath(each, path) for each in files_below(str(path)))
-        yield from (path / each for each in found if "/." not in f"/{each}" and (path / each).is_file())
-    elif others and os.path.isdir(top := folder / first):
-        matches = glob.glob("/".join(others), root_dir=top, recursive=True)
-        yield from (top / each for each in matches if (top / each).is_file())
+        below = (os.path.relpath(file, path) for file in files_below(str(path)))
+        return [path / name for name in below if "/." not in f"/{name}"]
+    first, *pattern = path.relative_to(folder).parts
+    root = folder / first
+    if pattern and os.path.isdir(root):
+        return [root / name for name in glob.glob("/".join(pattern), root_dir=root, recursive=True)]
+    return []
 
 
 def _named_data(config: Config, folder: Path) -> Iterator[tuple[str, Path, bool]]:
-    """Data may be about anything, so only a file's name says that it holds keys."""
+    """Yields the data's files as `_named_inputs` does. Data may be about anything, so only its name can mark keys."""
     for split, names in config.data.sources().items():
         for name in names:
             if is_found_by_the_job(name) or os.path.isabs(os.path.expanduser(name)):
@@ -144,12 +168,14 @@ def _named_data(config: Config, folder: Path) -> Iterator[tuple[str, Path, bool]
                 raise config.mistake(f"data.{split}", f"is {name}, outside the working folder. Move it in, or to S3.")
             try:
                 sources = find_sources({split: [str(folder / name)]})[split]
-                sources += resolve(config.data.companions)(config.data, sources) if config.data.companions else []
+                if config.data.companions:
+                    sources += resolve(config.data.companions)(config.data, sources)
             except SettingError as error:
                 raise config.mistake(f"data.{error.key}", error.problem) from None
-            paths = (Path(source.location.url) for source in sources)
-            inside = (path for path in paths if path.is_relative_to(folder) and path.is_file())
-            yield from ((f"data.{split}", path, has_key_name(path)) for path in inside)
+            for source in sources:
+                path = Path(source.location.url)
+                if path.is_relative_to(folder) and path.is_file():
+                    yield f"data.{split}", path, has_key_name(path)
 
 
 def _size_within_limit(files: dict[str, Path]) -> int:

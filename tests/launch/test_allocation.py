@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import raytrain
 from raytrain.config.loading import load_config, shipped_configs
-from raytrain.launch.on_ray.sizing import Sizing
+from raytrain.launch.on_ray.allocation import Allocation
 from raytrain.launch.slices import Slices
 
 
@@ -17,9 +17,9 @@ def node(gpus, cpus=16, **resources):
     return {"GPU": gpus, "CPU": cpus, **resources}
 
 
-def sizing(nodes, *overrides, config="ptb-small", recorded=None):
+def allocate(nodes, *overrides, config="ptb-small", recorded=None):
     settings = load_config(config, overrides)
-    return Sizing.of(settings.cluster, functools.partial(Slices.of, settings, recorded=recorded), nodes)
+    return Allocation.on_cluster(settings.cluster, functools.partial(Slices.of, settings, recorded=recorded), nodes)
 
 
 TWO_SLICES = "Using 2 workers, one for each slice: a batch of 20 makes 2 slices of 10."
@@ -49,8 +49,8 @@ H100 = {"accelerator_type:H100": 1}
     ],
 )
 def test_the_workers_and_the_reason(nodes, overrides, workers, said):
-    found = sizing(nodes, *overrides)
-    assert (found.workers, found.explanation()) == (workers, said)
+    allocation = allocate(nodes, *overrides)
+    assert (allocation.workers, allocation.explanation()) == (workers, said)
 
 
 @pytest.mark.parametrize(
@@ -76,19 +76,19 @@ def test_the_workers_and_the_reason(nodes, overrides, workers, said):
     ],
 )
 def test_the_setting_that_keeps_gpus_idle_is_named(nodes, overrides, ending):
-    assert sizing(nodes, *overrides).explanation().endswith(ending)
+    assert allocate(nodes, *overrides).explanation().endswith(ending)
 
 
 def test_gpus_that_other_jobs_hold_are_not_called_idle():
-    assert "2 of 8 GPUs stay idle" in sizing([node(8)]).explanation(taken=4)
-    assert "Other jobs hold 4 of the 8 GPUs" in sizing([node(8)], *WIDE).explanation(taken=4)
+    assert "2 of 8 GPUs stay idle" in allocate([node(8)]).explanation(gpus_in_use=4)
+    assert "Other jobs hold 4 of the 8 GPUs" in allocate([node(8)], *WIDE).explanation(gpus_in_use=4)
 
 
 def test_auto_cuts_the_batch_for_the_devices_only_where_nothing_fixes_the_slice_size():
     unset = ["train.micro_batch_size=null"]
-    assert sizing([node(4)], *unset).slices.size == 5
-    assert sizing([node(4)], *unset, recorded=10).slices.size == 10
-    assert sizing([node(4)]).slices.size == 10
+    assert allocate([node(4)], *unset).slices.size == 5
+    assert allocate([node(4)], *unset, recorded=10).slices.size == 10
+    assert allocate([node(4)]).slices.size == 10
 
 
 @given(
@@ -99,11 +99,11 @@ def test_auto_cuts_the_batch_for_the_devices_only_where_nothing_fixes_the_slice_
 )
 def test_no_more_gpus_are_asked_for_than_there_are_slices(gpus, batch, size, workers):
     settings = {"train.batch_size": batch, "train.micro_batch_size": size, "cluster.workers": workers}
-    found = sizing([node(count) for count in gpus], settings)
-    slices = len(range(0, batch, found.slices.size))
-    assert 1 <= found.needs.fewest <= found.needs.most <= slices
+    allocation = allocate([node(count) for count in gpus], settings)
+    slices = len(range(0, batch, allocation.slices.size))
+    assert 1 <= allocation.resources.min_workers <= allocation.resources.max_workers <= slices
     if workers == "auto":
-        assert found.workers == min(sum(gpus), slices)
+        assert allocation.workers == min(sum(gpus), slices)
 
 
 @given(st.integers(1, 8), st.integers(5, 100), st.integers(1, 20))
@@ -112,21 +112,21 @@ def test_fractions_are_refused_just_where_they_add_up_and_do_not_pack(gpus, perc
     for _ in range(workers):
         free[free.index(max(free))] -= percent
     settings = {"cluster.workers": workers, "cluster.gpus_per_worker": percent / 100, "train.micro_batch_size": 1}
-    found = sizing([node(gpus, cpus=64)], settings)
+    allocation = allocate([node(gpus, cpus=64)], settings)
     if min(free) < 0 <= sum(free):
         with pytest.raises(raytrain.InputError, match="cannot span two GPUs") as caught:
-            found.require_fractions_to_fit(may_grow=True)
+            allocation.require_fractions_to_fit(may_grow=True)
         advised = float(str(caught.value).rpartition("=")[2].rstrip("."))
         assert gpus * math.floor(1 / advised + 1e-9) >= workers
     else:
-        found.require_fractions_to_fit(may_grow=True)
+        allocation.require_fractions_to_fit(may_grow=True)
 
 
 def test_fractions_wait_for_a_node_only_where_an_autoscaler_would_add_one():
-    found = sizing([node(1), node(1)], *WIDE, "cluster.workers=3", "cluster.gpus_per_worker=0.6")
-    found.require_fractions_to_fit(may_grow=True)
+    allocation = allocate([node(1), node(1)], *WIDE, "cluster.workers=3", "cluster.gpus_per_worker=0.6")
+    allocation.require_fractions_to_fit(may_grow=True)
     with pytest.raises(raytrain.InputError, match="cluster.gpus_per_worker=0.5"):
-        found.require_fractions_to_fit(may_grow=False)
+        allocation.require_fractions_to_fit(may_grow=False)
 
 
 @pytest.mark.parametrize("name", shipped_configs())
