@@ -1,6 +1,5 @@
 """The rules of a resume: what a run folder holds, and which changes to its settings, code and data it accepts."""
 
-import ast
 import contextlib
 import os
 from collections.abc import Iterator
@@ -187,16 +186,8 @@ class SavedState:
         if self.code is None or not code.sources or self.code.digest == code.digest:
             return []
         with contextlib.suppress(DamagedError):
-            old = self.code.load(folder.location)
-            return [path for path in code.changed_since(old) if _syntax(old, path) != _syntax(code, path)]
+            return code.changed_since(self.code.load(folder.location))
         return ["The code"]
-
-
-def _syntax(code: Code, path: str) -> str:
-    text = code.sources.get(path, "")
-    with contextlib.suppress(SyntaxError, ValueError):
-        return ast.dump(ast.parse(text))
-    return text
 
 
 @contextlib.contextmanager

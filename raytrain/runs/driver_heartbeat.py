@@ -5,6 +5,7 @@ name `waiting`. One that has no attempt yet may still be refused the run, so its
 """
 
 import contextlib
+import fnmatch
 import os
 import time
 from collections.abc import Callable
@@ -42,8 +43,9 @@ def live_driver(run: RunFolder, name: str = WAITING) -> DriverStatus | None:
 
 
 def starting_drivers(run: RunFolder) -> list[str]:
-    """Returns the heartbeats' names of the live drivers that have no attempt yet."""
-    names = [file.removesuffix(".json") for file in run.location.names() if file.startswith(_STARTING)]
+    """Returns the name of the heartbeat of each live driver that has no attempt yet."""
+    files = fnmatch.filter(run.location.names(), f"{_STARTING}*.json")
+    names = [file.removesuffix(".json") for file in files]
     return [name for name in names if live_driver(run, name)]
 
 
