@@ -1,3 +1,5 @@
+import compileall
+import contextlib
 import os
 import uuid
 
@@ -7,6 +9,9 @@ from hypothesis import HealthCheck, settings
 from tests.support import servers
 from tests.support.images import write_images
 from tests.support.runs import ROOT, write_corpus
+from tests.support.site import warm_python
+
+SITE = ROOT / "tests" / "support" / "site"
 
 settings.register_profile(
     "quick",
@@ -19,15 +24,25 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    """Sets the variables that every test's processes get. Those of pytest-xdist inherit them."""
+    if hasattr(config, "workerinput"):
+        return
     for name in [name for name in os.environ if name.startswith(("AWS_", "MLFLOW_", "RAY_"))]:
         del os.environ[name]
     os.environ.update(
         AWS_EC2_METADATA_DISABLED="true",
         MLFLOW_DISABLE_TELEMETRY="true",
         RAY_USAGE_STATS_ENABLED="0",
-        PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        OMP_NUM_THREADS="1",
+        PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), str(SITE), os.environ.get("PYTHONPATH")])),
     )
+    for folder in (ROOT / "raytrain", ROOT / "tests" / "support"):  # PYTHONDONTWRITEBYTECODE may be set.
+        compileall.compile_dir(folder, quiet=2)
+    if hasattr(os, "pidfd_open") and warm_python.VARIABLE not in os.environ:
+        servers_running = contextlib.ExitStack()
+        config.add_cleanup(servers_running.close)
+        os.environ[warm_python.VARIABLE] = servers_running.enter_context(servers.warm_python_server())
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +53,12 @@ def workspace(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("RAYTRAIN_CACHE_DIR", str(private / "cache"))
     monkeypatch.setenv("RAY_TMPDIR", str(private))
     return tmp_path
+
+
+@pytest.fixture
+def cold_start(monkeypatch):
+    """The test's processes start as a user's do: with all their imports, and as children of what starts them."""
+    monkeypatch.setenv(warm_python.VARIABLE, "")
 
 
 @pytest.fixture

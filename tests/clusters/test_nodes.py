@@ -79,7 +79,7 @@ def test_a_node_that_lacks_the_keys_the_data_or_the_folder_is_named_before_step_
     (disk := workspace / "disk").mkdir()
     hide = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {disk} && exec "$@"', "-"]
     require(shutil.which("unshare") and subprocess.run([*hide, "true"]).returncode == 0, "The right to mount")
-    keyless = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
+    keyless = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": "", "WARM_PYTHON": ""}  # A fork would see the disk.
     (node,) = cluster.add_nodes(options=["--resources", json.dumps({"odd": 1})], variables=keyless, prefix=hide)
 
     message = refusal()

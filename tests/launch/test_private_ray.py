@@ -15,7 +15,7 @@ import raytrain
 from raytrain.launch import machine
 from tests.support.gpus import pretending
 from tests.support.runs import COMMAND, LSTM, cli, train
-from tests.support.servers import kill_tree, wait_for
+from tests.support.servers import kill_tree, process_tree, wait_for
 
 pytestmark = pytest.mark.usefixtures("corpus")
 
@@ -62,7 +62,7 @@ def is_alive(process):
         return False
 
 
-def test_it_listens_on_loopback_alone_and_goes_with_a_driver_that_is_killed():
+def test_it_listens_on_loopback_alone_and_goes_with_a_driver_that_is_killed(cold_start):
     command = [*COMMAND, "train", "job.yaml", "cluster.workers=2", "train.steps=100000"]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as driver:
         try:
@@ -141,7 +141,7 @@ def test_ctrl_c_saves_and_ends_the_command_while_rays_head_is_frozen():
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as driver:
         try:
             next(line for line in driver.stderr if line.startswith("epoch"))
-            family = driver.children(recursive=True)
+            family = process_tree(driver.pid)
             next(process for process in family if process.name() == "gcs_server").suspend()
             next(line for line in driver.stderr if " valid " in line)
             driver.send_signal(signal.SIGINT)

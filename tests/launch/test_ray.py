@@ -127,7 +127,7 @@ def test_the_run_and_the_data_on_s3(cluster, job, bucket, minio):
     assert all(minio[key].encode() not in written for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))
 
 
-def test_ctrl_c_saves_on_a_private_ray_instance(job):
+def test_ctrl_c_saves_on_a_private_ray_instance(job, cold_start):
     with held_mid_epoch() as (driver, _):
         os.killpg(driver.pid, signal.SIGINT)
         next(line for line in driver.stderr if line.startswith("Saving and stopping"))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.servers import BIN, answers, free_port, running, wait_for
+from tests.support.servers import BIN, answers, free_port, kill_tree, process_tree, running, wait_for
 
 # Ray would replace 127.0.0.1 with this machine's routable address.
 LOOPBACK = "127.0.0.2"
@@ -25,22 +25,18 @@ class Node:
     log: Path
 
     def processes(self):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            parent = psutil.Process(self.process.pid)
-            return [parent, *parent.children(recursive=True)]
-        return []
+        return process_tree(self.process.pid)
 
     def workers(self):
         found = []
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
-                found += [process] * "".join(process.cmdline()).startswith("ray::RayTrainWorker")
+                if "".join(process.cmdline()).startswith("ray::RayTrainWorker"):
+                    found.append(process)
         return found
 
     def signal(self, number):
-        for process in self.processes():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
+        kill_tree(self.process.pid, number)
 
 
 class Cluster:

@@ -1,18 +1,14 @@
 """Real GPUs, and those that are only declared. Ray places workers on both alike."""
 
-import os
-
 import pytest
 import torch
-
-from tests.support.runs import ROOT
 
 NEEDS_CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device")]
 
 
 def pretending(usable=None, ray_finds=None):
     """The variables of a process that takes torch to have `usable` GPUs, and whose Ray detects "COUNT:TYPE"."""
-    variables = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests/support/pretend"), os.environ["PYTHONPATH"]])}
+    variables = {}
     if usable is not None:
         variables["PRETEND_USABLE_GPUS"] = str(usable)
     if ray_finds is not None:

@@ -1,36 +1,35 @@
-"""Trains on real gloo ranks, as under torchrun. They fork from a process that has imported torch, to start at once."""
+"""Trains on real gloo ranks, as under torchrun. Each rank is a process that runs this module."""
 
-import multiprocessing
 import os
+import pickle
 import signal
-from multiprocessing.connection import wait
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import raytrain
 from raytrain.engine.loop import Loop
 from tests.support.runs import LSTM, curve
-from tests.support.servers import free_port
-
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "raytrain.engine.worker", "raytrain.launch.driver", __name__])
+from tests.support.servers import free_port, kill_tree
 
 
 def train_on(workers, *overrides, config=LSTM, setup=None, **options):
     """Returns each rank's status or error, or None for one that was killed. `setup(rank)` runs first, in the rank."""
     variables = {**os.environ, "WORLD_SIZE": str(workers), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    pipes, processes = [], []
-    for rank in range(workers):
-        receiver, sender = _CONTEXT.Pipe(duplex=False)
-        arguments = (sender, os.getcwd(), {**variables, "RANK": str(rank)}, setup, config, overrides, options)
-        processes.append(_CONTEXT.Process(target=_rank, args=arguments))
-        processes[-1].start()
-        sender.close()
-        pipes.append(receiver)
-    try:
-        return [_receive(pipe) for pipe in pipes]
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "request").write_bytes(pickle.dumps((setup, config, overrides, options)))
+        command = [sys.executable, "-m", __name__, folder]
+        processes = [subprocess.Popen(command, env={**variables, "RANK": str(rank)}) for rank in range(workers)]
+        try:
+            for process in processes:
+                process.wait()
+        finally:
+            for process in processes:
+                if process.poll() is None:
+                    kill_tree(process.pid)
+        results = [Path(folder, str(rank)) for rank in range(workers)]
+        return [pickle.loads(result.read_bytes()) if result.exists() else None for result in results]
 
 
 def finish_on(workers, *overrides, **options):
@@ -65,26 +64,6 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _receive(pipe):
-    assert wait([pipe], 300), "A rank hangs"
-    try:
-        return pipe.recv()
-    except EOFError:
-        return None
-
-
-def _rank(pipe, folder, variables, setup, config, overrides, options):
-    os.chdir(folder)
-    os.environ.clear()
-    os.environ.update(variables)
-    if setup:
-        setup(int(variables["RANK"]))
-    try:
-        pipe.send(raytrain.train(config, *overrides, "cluster.launcher=torchrun", **options))
-    except BaseException as error:
-        pipe.send(error)
-
-
 def require_same_bits(*overrides, config=LSTM, kill_after=17, workers=2, then=()):
     """Unbroken on one worker, against killed on one and resumed on several. Returns the resumed run's status."""
     overrides = ("checkpoint.every_steps=4", *overrides)
@@ -95,3 +74,19 @@ def require_same_bits(*overrides, config=LSTM, kill_after=17, workers=2, then=()
     for name in (name for name in unbroken.metrics if not name.startswith("speed/")):
         assert curve(name) == curve(name, "unbroken"), name
     return resumed
+
+
+def _run_rank(folder):
+    setup, config, overrides, options = pickle.loads(Path(folder, "request").read_bytes())
+    if setup:
+        setup(int(os.environ["RANK"]))
+    try:
+        result = raytrain.train(config, *overrides, "cluster.launcher=torchrun", **options)
+    except BaseException as error:
+        result = error
+    Path(folder, os.environ["RANK"]).write_bytes(pickle.dumps(result))
+    os._exit(0)  # After a failure, the process group's threads could hold up an orderly end.
+
+
+if __name__ == "__main__":
+    _run_rank(sys.argv[1])

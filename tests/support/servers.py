@@ -8,12 +8,15 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from pathlib import Path
 
 import psutil
 import pytest
+
+from tests.support.site import warm_python
 
 BIN = Path(sys.executable).parent
 
@@ -37,12 +40,40 @@ def wait_for(condition, what, seconds=180, pause=0.05):
     return result
 
 
-def kill_tree(pid):
-    with contextlib.suppress(psutil.NoSuchProcess):
+def process_tree(pid):
+    """The process and its descendants, with those that the warm Python runs for them."""
+    try:
         parent = psutil.Process(pid)
-        for process in [parent, *parent.children(recursive=True)]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(signal.SIGKILL)
+        tree = [parent, *parent.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+    forks = filter(None, [warm_python.fork_of(process.pid) for process in tree])
+    return tree + [process for fork in forks for process in process_tree(fork)]
+
+
+def kill_tree(pid, number=signal.SIGKILL):
+    for process in process_tree(pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+@contextlib.contextmanager
+def warm_python_server():
+    """Yields its folder. Requests wait at the socket while it imports."""
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as folder,
+        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener,
+    ):
+        listener.bind(f"{folder}/socket")
+        listener.listen(64)
+        command = [sys.executable, "-u", warm_python.__file__, folder, str(listener.fileno())]
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "start_new_session": True}
+        with subprocess.Popen(command, pass_fds=[listener.fileno()], **options) as server:
+            listener.close()
+            try:
+                yield folder
+            finally:
+                kill_tree(server.pid)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Makes each Python process take this machine for one with GPUs. `tests/support/gpus.py` puts it on the path.
+"""Makes a Python process take this machine for one with GPUs. `tests/support/gpus.py` gives the variables.
 
 PRETEND_RAY_FINDS, as in "1:M2", is the count and type that Ray detects. PRETEND_USABLE_GPUS is the count that raytrain
 takes torch to have. Workers that are placed on such GPUs still compute on the CPU, and exchange over gloo.
@@ -34,24 +34,35 @@ def with_defaults(module):
     module._DEFAULT_CONFIGS["fake_multinode"] = lambda: os.environ["PRETEND_AUTOSCALER_DEFAULTS"]
 
 
-PATCHES = {}
-if "PRETEND_AUTOSCALER_DEFAULTS" in os.environ:
-    PATCHES["ray.autoscaler._private.providers"] = with_defaults
-if "PRETEND_RAY_FINDS" in os.environ:
-    PATCHES["ray._private.accelerators.nvidia_gpu"] = ray_finds
-if "PRETEND_USABLE_GPUS" in os.environ:
-    PATCHES |= {"raytrain.launch.machine": torch_has, "raytrain.launch.on_ray.nodes": over_gloo}
-    PATCHES["ray.train.torch"] = on_the_cpu
-
-
 class Patcher:
+    """Changes each of some modules as soon as it has been imported."""
+
+    def __init__(self, patches):
+        self.patches = patches
+
     def find_spec(self, name, path, target=None):
-        if name not in PATCHES:
+        if name not in self.patches:
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module
-        spec.loader.exec_module = lambda module: execute(module) or PATCHES[name](module)
+
+        def execute_and_patch(module):
+            execute(module)
+            self.patches[name](module)
+
+        spec.loader.exec_module = execute_and_patch
         return spec
 
 
-sys.meta_path.insert(0, Patcher())
+def install():
+    patches = {}
+    if "PRETEND_AUTOSCALER_DEFAULTS" in os.environ:
+        patches["ray.autoscaler._private.providers"] = with_defaults
+    if "PRETEND_RAY_FINDS" in os.environ:
+        patches["ray._private.accelerators.nvidia_gpu"] = ray_finds
+    if "PRETEND_USABLE_GPUS" in os.environ:
+        patches["raytrain.launch.machine"] = torch_has
+        patches["raytrain.launch.on_ray.nodes"] = over_gloo
+        patches["ray.train.torch"] = on_the_cpu
+    if patches:
+        sys.meta_path.insert(0, Patcher(patches))
