@@ -36,17 +36,17 @@ SETTINGS |= {"checkpoint.every_steps": EVERY, "checkpoint.every_seconds": None}
 
 
 def state_of(saver: Saver) -> dict:
-    return {"model": saver._state.model.state_dict(), "optimizer": saver._state.updaters[0].optimizer.state()[1]}
+    return {name: saver._state.parts[name].state_dict()["tensors"] for name in ("model", "optimizer/main")}
 
 
 def blocking(saver: Saver) -> None:
-    if saver._recorder:
+    if saver._writer:
         with s3fs.S3FileSystem().open(f"runs/blocking-{saver._progress.step}.pt", "wb") as file:
             torch.save(state_of(saver), file)
 
 
 def async_save(saver: Saver, pending: list = []) -> None:  # noqa: B006
-    if saver._recorder:
+    if saver._writer:
         while pending:
             pending.pop().result()
         writer = FsspecWriter(f"s3://runs/async-{saver._progress.step}", sync_files=False)

@@ -10,7 +10,7 @@ from typing import Any
 from raytrain.api.inference import open_run, warn_of_unknown_words
 from raytrain.config.data import known_encoding
 from raytrain.config.section import SettingError
-from raytrain.data.files.decoding import lines_of, read_text
+from raytrain.data.files.decoding import NotTextError, lines_of, read_text
 from raytrain.data.files.sources import find_sources
 from raytrain.engine.checkpoint.trained import ON_CPU, Trained
 from raytrain.errors import InputError
@@ -89,6 +89,8 @@ def _read_lines(source: Lines, encoding: str | None) -> list[str]:
             for file in files:
                 text = read_text(file.fetch(Path(scratch)), str(file), encoding)
                 lines += lines_of(text, functools.partial("{}:{}".format, file))
-    except (SettingError, InputError) as error:
-        raise InputError(str(error).replace("data.encoding", "--encoding")) from None
+    except NotTextError as error:
+        raise NotTextError(error.problem, "Set --encoding") from None
+    except SettingError as error:
+        raise InputError(str(error)) from None
     return lines

@@ -16,7 +16,7 @@ from raytrain.data.batches.rows import WeightedRows, row_weights
 from raytrain.data.images.schema import ImageSchema
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.schema import Schema
-from raytrain.engine.out_of_memory import is_out_of_memory
+from raytrain.engine.runtime import is_out_of_memory
 from raytrain.optim.optimizer import Optimizer, Parameters
 from raytrain.optim.schedules import Span
 from raytrain.rng import CPU, reseed

@@ -16,6 +16,9 @@ from raytrain.data.batches.shuffle import ORDER_VERSION
 from raytrain.rng import generators_restored
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_CUDA_ERROR_MEMORY_ALLOCATION = 2
+# On the host, torch raises a plain RuntimeError, whose text begins in one of these ways.
+_HOST_ERROR_PREFIXES = ("[enforce fail at alloc_cpu.cpp", "Storage size calculation overflowed")
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,15 @@ def local_device(config: Config, index: int = 0) -> torch.device:
     device = torch.device("cuda", index % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tells a failed allocation from other errors, whatever a user's own error may say."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    if isinstance(error, torch.AcceleratorError):
+        return getattr(error, "error_code", None) == _CUDA_ERROR_MEMORY_ALLOCATION
+    return isinstance(error, RuntimeError) and str(error).startswith(_HOST_ERROR_PREFIXES)
 
 
 def _cpu_name() -> str:

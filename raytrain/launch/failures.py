@@ -41,7 +41,7 @@ class WorkerFailure(Exception):
         """Classifies an error by its type, and by the code that raised it. Its text is kept whole."""
         import torch
 
-        from raytrain.engine.out_of_memory import is_out_of_memory
+        from raytrain.engine.runtime import is_out_of_memory
 
         if isinstance(error, StorageError):
             return cls(f"{worker}: {error}")

@@ -80,10 +80,6 @@ class Optimizer:
         layout, tensors = pack({**by_name, "@groups": groups, "@rest": inner}, f"The state of {self.settings.kind}")
         return {"tensors": tensors, "values": layout}
 
-    def state(self) -> tuple[str | None, dict[str, Tensor]]:
-        state = self.state_dict()
-        return state.get("values"), state["tensors"]
-
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Loads the state from after at least one update. The caller adds `settings_changed` if that is so."""
         changed = state.get("settings_changed", False)

@@ -157,13 +157,15 @@ class Checkpoints:
             warn(f"{problem} There is no earlier checkpoint.")
         return None
 
-    def choose(self, which: str | int, warn: Callable[[str], None], wanted: Callable[[str], bool]) -> Checkpoint:
-        """Loads `best`, `latest` or a step. A run that has no best gives its latest."""
+    def choose(
+        self, which: str | int, warn: Callable[[str], None], wanted: Callable[[str], bool], option: str = "--checkpoint"
+    ) -> Checkpoint:
+        """Loads `best`, `latest` or a step, which the user gave in `option`. A run without a best gives its latest."""
         if name := self._find(which):
             try:
                 return self.load(name, wanted)
             except DamagedError as error:
-                raise DamagedError(f"{error} Choose another with --checkpoint, such as latest.") from None
+                raise DamagedError(f"{error} Choose another with {option}, such as latest.") from None
         if checkpoint := self.load_latest(warn, wanted):
             return checkpoint
         raise InputError(f"{self.run} has no checkpoint yet. Let it train until its first save.")

@@ -60,9 +60,6 @@ class Recorder:
         if not self.writer.is_saving:
             self.writer.wait()
 
-    def wait(self) -> None:
-        self.writer.wait()
-
     def flush(self) -> None:
         """Returns once every checkpoint, sample and journal entry so far is stored."""
         self.writer.wait()

@@ -83,11 +83,9 @@ def open_checkpoint(
         if name:
             return run, run.checkpoints.load(name, wanted)
         which = default if source.checkpoint is None else source.checkpoint
-        return run, run.checkpoints.choose(which, warn, wanted)
+        return run, run.checkpoints.choose(which, warn, wanted, "init.checkpoint")
     except InputError as error:
-        raise SettingError(
-            "source", f"cannot be used. {str(error).replace('--checkpoint', 'init.checkpoint')}"
-        ) from None
+        raise SettingError("source", f"cannot be used. {error}") from None
 
 
 def _read_file(location: Location, name: str) -> Weights:

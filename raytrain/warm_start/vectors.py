@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from raytrain.config.section import SettingError
 from raytrain.data.arrays import Array
-from raytrain.data.files.decoding import lines_of, read_text
+from raytrain.data.files.decoding import NotTextError, lines_of, read_text
 from raytrain.data.files.sources import Source, find_sources
 from raytrain.data.notes import Note
 from raytrain.data.prepared.dataset import Dataset
@@ -113,9 +113,9 @@ def _lines(file: Source, encoding: str, note: Note) -> Iterator[tuple[int, str]]
                     unreadable.append(number)
                 else:
                     yield number, line
-        except InputError as error:
+        except NotTextError as error:
             advice = "init.vectors reads word2vec's text form, not its binary one. Set init.encoding"
-            raise InputError(str(error).replace("Set data.encoding", advice)) from None
+            raise NotTextError(error.problem, advice) from None
     if unreadable:
         where = f"from {file}:{unreadable[0]} on"
         note(f"Skipped {len(unreadable):,} lines that are not {encoding}, {where}. init.encoding sets another.")

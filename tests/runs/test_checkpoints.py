@@ -194,7 +194,7 @@ def test_an_old_attempt_that_wakes_moves_no_pointer_and_deletes_nothing(monkeypa
 
     def pause_for_a_newer_attempt(loop):
         if loop.progress.step == 6:
-            loop.recorder.wait()
+            loop.recorder.writer.wait()
             finish_on(1, SHORT)
             after_the_newer.update(snapshot("run/checkpoints"), pointer=Path("run/latest.json").read_text())
         step(loop)

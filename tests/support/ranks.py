@@ -51,8 +51,7 @@ class KillAfter:
         def step(loop):
             if loop.progress.step == self.step:
                 if loop.recorder:
-                    loop.recorder.wait()
-                    loop.recorder._flush()
+                    loop.recorder.flush()
                 loop.group.barrier()
                 die()
             original(loop)

@@ -97,6 +97,12 @@ def test_lines_are_scored_alone_and_after_a_context():
         raytrain.score("run", "lines.txt", contexts=["a"])
 
 
+def test_lines_in_another_encoding_are_refused_with_the_option_that_reads_them():
+    Path("lines.txt").write_bytes("café".encode("cp1252"))
+    with pytest.raises(raytrain.InputError, match="0xe9 is not utf-8 text. Set --encoding to the file's encoding"):
+        raytrain.score("run", "lines.txt")
+
+
 def test_training_backwards_is_training_on_the_reversed_file():
     for name in ("train", "valid", "test"):
         lines = Path(f"{name}.txt").read_text().splitlines()[::-1]

@@ -151,6 +151,12 @@ def test_a_source_that_does_not_fit_is_explained(source, overrides, message):
     assert not {"run", "sprung"} & set(os.listdir())
 
 
+def test_a_damaged_source_names_the_setting_that_chooses_another_checkpoint(source):
+    Path("source/checkpoints/step-00000004-attempt-0001/model.safetensors").write_bytes(b"damaged")
+    with pytest.raises(raytrain.InputError, match=r"Choose another with init\.checkpoint"):
+        train("init.source=source", "init.checkpoint=4")
+
+
 def vocabulary():
     return Dataset.open(Location.of(next(Path("prepared").glob("*/schema.json")).parent)).schema.vocabulary
 

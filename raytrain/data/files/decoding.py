@@ -21,6 +21,22 @@ Where = Callable[[int], str]
 """Turns the number of a line or row into the words that locate it in a message, such as `a.csv:7`."""
 
 
+class NotTextError(InputError):
+    """A file is not text in the given encoding. A caller with another setting raises it again with its own `advice`."""
+
+    def __init__(self, problem: str, advice: str = "Set data.encoding") -> None:
+        super().__init__(
+            f"{problem} {advice} to the file's encoding, such as cp1252, or utf-16 for what Windows saves as Unicode. "
+            "If the file is compressed, end its name in .gz, .zst, .bz2 or .xz. "
+            "If it is an archive or a binary file, unpack it or save it as plain text."
+        )
+        self.problem = problem
+        self.advice = advice
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NotTextError, (self.problem, self.advice)
+
+
 def read_text(
     path: Path, name: str, encoding: str, size: int = PIECE_CHARACTERS, errors: str = "surrogateescape"
 ) -> Iterator[str]:
@@ -62,12 +78,8 @@ def _require_text(piece: str, line: int, where: Where, encoding: str) -> None:
         raise _not_text(where(line), f"the byte 0x{ord(found[0]) & 0xFF:02x}", encoding)
 
 
-def _not_text(place: str, what: str, encoding: str) -> InputError:
-    return InputError(
-        f"{place}: {what} is not {encoding} text. Set data.encoding to the file's encoding, such as cp1252, or utf-16 "
-        "for what Windows saves as Unicode. If the file is compressed, end its name in .gz, .zst, .bz2 or .xz. "
-        "If it is an archive or a binary file, unpack it or save it as plain text."
-    )
+def _not_text(place: str, what: str, encoding: str) -> NotTextError:
+    return NotTextError(f"{place}: {what} is not {encoding} text.")
 
 
 def lines_of(pieces: Iterable[str], where: Where) -> Iterator[str]:

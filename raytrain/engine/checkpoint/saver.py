@@ -18,7 +18,6 @@ class Saver:
         """Whether the state has changed since the last save."""
         self._state = state
         self._writer = writer
-        self._recorder = writer
         self._skips = skips
         self._settings = state.config.checkpoint
         self._progress = state.progress
