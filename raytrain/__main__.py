@@ -1,3 +1,5 @@
+"""`python -m raytrain` runs the command line."""
+
 from raytrain.cli import main
 
 main()

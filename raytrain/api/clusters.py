@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.config.loading import ConfigSource, load_config
-from raytrain.config.origins import Origins
-from raytrain.config.parsing import Override, parse_file
+from raytrain.config.parsing import Origins, Override, parse_file
 from raytrain.launch.remote.job_bundle import yaml_text
 from raytrain.launch.remote.kuberay import manifests, patched
 from raytrain.launch.remote.pods import ManifestOptions

@@ -3,15 +3,14 @@
 import os
 from typing import Any
 
+from raytrain.api.eval_data import eval_data
 from raytrain.config.data import SPLITS
-from raytrain.config.origins import Origins
-from raytrain.config.parsing import Override, parse_overrides
+from raytrain.config.parsing import Origins, Override, parse_overrides
 from raytrain.data.batches.base import LaneSizes
 from raytrain.engine.checkpoint.trained import open_trained
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.evaluation import EvalSplit, Evaluator
 from raytrain.launch.failures import WorkerFailure
-from raytrain.launch.scored_data import scored_data
 from raytrain.runs.folder import RunFolder
 from raytrain.tracking.terminal import Terminal
 from raytrain.user_dataset.loading import loaders_for
@@ -43,7 +42,7 @@ def evaluate(
         slice_size = config.train.micro_batch_size or (newest[1].slice_size if newest else config.train.batch_size)
         sizes = LaneSizes(config.train.batch_size, slice_size, config.eval.max_batches)
         runtime = trained.runtime
-        with scored_data(folder, trained, split, split in overridden, terminal.note) as dataset, runtime.applied():
+        with eval_data(folder, trained, split, split in overridden, terminal.note) as dataset, runtime.applied():
             lanes = trained.task.lanes(dataset.splits[split], sizes)
             eval_split = EvalSplit(split, lanes, loaders_for(config, dataset, [split])[split])
             evaluator = Evaluator(trained.task, runtime, Group(runtime.device, alone=True), config.run.seed)

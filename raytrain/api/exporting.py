@@ -9,7 +9,13 @@ from typing import Any
 from raytrain.api.watching import tracking_settings
 from raytrain.config.parsing import Override
 from raytrain.config.section import suggestion
-from raytrain.engine.checkpoint.trained import MODEL_FILES, ON_CPU, rebuilt, require_average, weights_override
+from raytrain.engine.checkpoint.trained import (
+    MODEL_FILES,
+    ON_CPU,
+    open_trained_files,
+    require_average,
+    weights_override,
+)
 from raytrain.engine.checkpoint.weights import AVERAGE_FILE, stored_weights
 from raytrain.engine.progress import CONFIG_FILE
 from raytrain.errors import InputError
@@ -17,10 +23,10 @@ from raytrain.exports.huggingface import write_huggingface
 from raytrain.exports.tensors import write_npz, write_safetensors
 from raytrain.runs.folder import RunFolder
 from raytrain.storage.destination import Destination
-from raytrain.storage.filesystems import explained
+from raytrain.storage.filesystems import storage_errors
 from raytrain.storage.location import Location
 from raytrain.tracking import mlflow_model
-from raytrain.tracking.delivery import deliver_all
+from raytrain.tracking.mlflow_sync import sync_run
 from raytrain.tracking.terminal import Terminal
 
 _FILE_WRITERS = {"safetensors": write_safetensors, "npz": write_npz}
@@ -64,15 +70,15 @@ def export(
     with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
         draft = Path(scratch, "export")
         if format in _FILE_WRITERS:
-            with explained("write", str(draft)):
+            with storage_errors("write", str(draft)):
                 _FILE_WRITERS[format](stored_weights(saved.files, weights == "averaged"), draft)
         else:
-            with rebuilt(folder.location, saved.files, settings, trust) as trained:
+            with open_trained_files(folder.location, saved.files, settings, trust) as trained:
                 _FOLDER_WRITERS[format](trained, draft)
         destination.publish(draft)
         if register and tracking:
             address, tracking_section = tracking
-            run_id = deliver_all(address, folder, tracking_section)["mlflow_run_id"]
+            run_id = sync_run(address, folder, tracking_section)["mlflow_run_id"]
             report["registered"] = mlflow_model.register(address, run_id, draft, register, saved.name.step)
     return report
 

@@ -30,10 +30,10 @@ def prepare(config: ConfigSource, *overrides: Override, quiet: bool = False) -> 
     settings = load_config(config, overrides)
     from raytrain.data.prepared.store import DataStore
     from raytrain.launch.on_ray.preparing import parallel_map
-    from raytrain.launch.outputs import with_lasting_output
+    from raytrain.launch.outputs import with_persistent_output
 
     note = Terminal(quiet).note
-    settings = with_lasting_output(settings, note, needs_run=False)
+    settings = with_persistent_output(settings, note, needs_run=False)
     store = DataStore(settings, note, functools.partial(parallel_map, settings, note))
     with importable(code_of(settings), settings.folders), store.staged() as prepared:
         return store.publish(prepared).dataset.summary()

@@ -8,9 +8,8 @@ from typing import Any
 
 from raytrain.config.checking import check, check_stored
 from raytrain.config.environment import variables_in
-from raytrain.config.merging import merge
-from raytrain.config.origins import Origins
-from raytrain.config.parsing import Override, parse_overrides
+from raytrain.config.parsing import Origins, Override, parse_overrides
+from raytrain.config.section import merge
 from raytrain.config.settings import Config, TrackingSettings
 from raytrain.errors import InputError
 from raytrain.launch.stopping import stop_run
@@ -24,7 +23,7 @@ from raytrain.runs.verifying import verify_run
 from raytrain.storage.location import Location
 from raytrain.storage.retries import RETRY_POLICY
 from raytrain.tracking.address import TrackingAddress
-from raytrain.tracking.delivery import deliver_all
+from raytrain.tracking.mlflow_sync import sync_run
 from raytrain.tracking.terminal import Terminal
 
 _OUTAGE_SECONDS = 600
@@ -44,7 +43,7 @@ def _follow(folder: RunFolder, current: Status) -> Status:
     journal = JournalReader(folder, max(1, current.attempts))
     shown_waiting = None
     running_at = time.monotonic()
-    with terminal.live(), RETRY_POLICY.lasting(_OUTAGE_SECONDS):
+    with terminal.live(), RETRY_POLICY.retrying_for(_OUTAGE_SECONDS):
         # Of what has happened so far, only the last training step is shown.
         if steps := deque((entry for entry in journal.new_entries() if "train/lr" in entry.metrics), maxlen=1):
             terminal.show(steps[0])
@@ -84,7 +83,7 @@ def sync(run: str | os.PathLike[str], *overrides: Override) -> dict[str, Any]:
     attempt, record = _newest_attempt(folder)
     if attempt.state() == "running" and record.config["tracking"]["uri"] == settings.uri:
         raise InputError(f"{folder} is running, and its driver sends to MLflow by itself. Sync it after it has ended.")
-    return {"run": str(folder), **deliver_all(address, folder, settings)}
+    return {"run": str(folder), **sync_run(address, folder, settings)}
 
 
 def tracking_settings(folder: RunFolder, overrides: Iterable[Override]) -> tuple[TrackingAddress, TrackingSettings]:

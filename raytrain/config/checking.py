@@ -9,11 +9,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from raytrain.config.data import DataSettings
-from raytrain.config.merging import merge
 from raytrain.config.optimizers import OptimizerSettings
-from raytrain.config.origins import Key, Origins
-from raytrain.config.parsing import shortened
-from raytrain.config.section import Choice, Section, SettingError, suggestion
+from raytrain.config.parsing import Key, Origins, shortened
+from raytrain.config.section import Choice, Section, SettingError, merge, suggestion
 from raytrain.config.settings import Config, show
 from raytrain.config.tasks import TaskSettings
 from raytrain.errors import InputError

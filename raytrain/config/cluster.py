@@ -28,7 +28,7 @@ def _number_or_range(value: Any) -> Any:
     return value
 
 
-def sharers(share: float) -> int:
+def workers_per_gpu(share: float) -> int:
     """Counts the workers that fit on one GPU if each takes this share. Ray never splits a share over two GPUs."""
     return int(1 / share + 1e-9)
 

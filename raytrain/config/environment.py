@@ -11,7 +11,7 @@ from raytrain.redaction import REFERENCE, is_masked, is_same_setting, watch_for
 _MAY_REFER = re.compile(r"(data\.(train|valid|test)|init\.(source|vectors)|tracking\.uri|.+\.args)(\..+)?")
 
 
-def may_refer(key: str) -> bool:
+def may_use_env(key: str) -> bool:
     """Whether this key may hold `${env:NAME}`. Any other decides the result or where it goes, so must be on record."""
     return bool(_MAY_REFER.fullmatch(key))
 
@@ -20,16 +20,16 @@ def variables_in(value: Any) -> list[str]:
     return sorted(set(REFERENCE.findall(json.dumps(value))))
 
 
-def supplied(value: Any, user: str, name: str = "") -> Any:
+def resolve_env(value: Any, user: str, name: str = "") -> Any:
     """Returns the value with each `${env:NAME}` filled in, and each credential that was masked when it was stored.
 
     Such a credential comes from a variable that is called after the value's `name`. `user` names what needs it.
     """
     if isinstance(value, dict):
-        return {key: supplied(item, user, f"{name}.{key}".lstrip(".")) for key, item in value.items()}
+        return {key: resolve_env(item, user, f"{name}.{key}".lstrip(".")) for key, item in value.items()}
     if isinstance(value, list):
         names = [name] if len(value) == 1 else [f"{name}.{index}" for index in range(len(value))]
-        return [supplied(item, user, item_name) for item, item_name in zip(value, names, strict=True)]
+        return [resolve_env(item, user, item_name) for item, item_name in zip(value, names, strict=True)]
     if not isinstance(value, str):
         return value
     if is_masked(value):

@@ -28,7 +28,7 @@ def resolve(target: str) -> Any:
     return functools.reduce(getattr, name.split("."), importlib.import_module(module))
 
 
-def resolve_own(reference: str, key: str = "kind") -> Any:
+def resolve_custom(reference: str, key: str = "kind") -> Any:
     """Imports a user's class or function, and reports a failure as a mistake in `key`."""
     try:
         found = resolve(reference)
@@ -46,28 +46,28 @@ def resolve_own(reference: str, key: str = "kind") -> Any:
 
 
 def implementation(settings: Choice) -> Any:
-    return resolve_own(settings.kind) if isinstance(settings, Custom) else resolve(settings.target)
+    return resolve_custom(settings.kind) if isinstance(settings, Custom) else resolve(settings.target)
 
 
-def construct(settings: Choice, *positional: Any, offered: Mapping[str, Any]) -> Any:
-    """Calls a kind's code with its settings or `args`, and with whichever `offered` values its signature names."""
+def instantiate(settings: Choice, *positional: Any, optional: Mapping[str, Any]) -> Any:
+    """Calls a kind's code with its settings or `args`, and with whichever `optional` values its signature names."""
     factory = implementation(settings)
     if not isinstance(settings, Custom):
-        return factory(*positional, settings, **wanted_by(factory, offered))
-    return call(factory, settings.kind, positional, {**wanted_by(factory, offered), **settings.arguments()})
+        return factory(*positional, settings, **accepted_arguments(factory, optional))
+    return call(factory, settings.kind, positional, {**accepted_arguments(factory, optional), **settings.arguments()})
 
 
-def wanted_by(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+def accepted_arguments(function: Callable[..., Any], optional: Mapping[str, Any]) -> dict[str, Any]:
     """Keeps those of the keyword arguments that the function's signature names."""
-    return {name: value for name, value in offered.items() if name in inspect.signature(function).parameters}
+    return {name: value for name, value in optional.items() if name in inspect.signature(function).parameters}
 
 
 def call(function: Callable[..., Any], name: str, positional: tuple[Any, ...], arguments: Mapping[str, Any]) -> Any:
-    require_fit(function, name, positional, arguments)
+    check_arguments(function, name, positional, arguments)
     return function(*positional, **arguments)
 
 
-def require_fit(
+def check_arguments(
     function: Callable[..., Any], name: str, positional: tuple[Any, ...], arguments: Mapping[str, Any]
 ) -> None:
     """Refuses arguments that the function's signature does not take, as a mistake in `args`."""

@@ -5,9 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from raytrain.config.fields import Count, NonNegative, Positive, Share, Whole
-from raytrain.config.merging import merge
 from raytrain.config.schedules import ConstantSettings, ScheduleSettings
-from raytrain.config.section import Choice, Custom, Selection
+from raytrain.config.section import Choice, Custom, Selection, merge
 
 
 class FreezeSettings(Selection):
@@ -19,7 +18,7 @@ class FreezeSettings(Selection):
         None, description="They start to train once this many epochs are done. With neither key, they never do."
     )
 
-    def holds(self, step: int, epoch: float) -> bool:
+    def is_active(self, step: int, epoch: float) -> bool:
         """Whether the parameters are still frozen after this many steps and epochs."""
         limits = ((step, self.until_step), (epoch, self.until_epoch))
         return all(limit is None or done < limit for done, limit in limits)

@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
-from raytrain.config.origins import Key, Origins
 from raytrain.config.section import REFERENCE_KEYS
 from raytrain.errors import InputError
 from raytrain.redaction import redact
+from raytrain.user_code.lifting import Lifter
 from raytrain.user_code.values import LiftError
 
 MAX_BYTES = 1 << 20
@@ -28,6 +29,32 @@ Override = str | Mapping[str, Any]
 _TAG = "tag:yaml.org,2002:"
 _CODE_KEYS = (*REFERENCE_KEYS, "data", "model", "task", "optimizer", "schedule", "augmentation")
 _PLAIN_WORD = re.compile(r"[\w.+~-]*")
+
+
+Key = tuple[str, ...]
+
+
+@dataclass
+class Origins:
+    """Remembers where each setting of a config was written, so that a message can name the file and line."""
+
+    places: dict[Key, str] = field(default_factory=dict)
+    """For each key, its `file:line`, or "command line" or "argument"."""
+    spellings: dict[Key, str] = field(default_factory=dict)
+    """Scalars as they were typed, so that a name such as 1.10 or 007 is not read back as a number."""
+    file: str | None = None
+    """The config's absolute path, or a shipped config's name."""
+    folders: list[str] = field(default_factory=list)
+    """The folders of the config's files, where its modules may lie."""
+    lifter: Lifter = field(default_factory=Lifter)
+    """Names the classes and functions that were passed as values."""
+
+    def describe(self, key: Key, problem: str) -> str:
+        """Words a problem with a key, led by the place where the key, or else the nearest section above it, stands."""
+        known = key
+        while known and known not in self.places:
+            known = known[:-1]
+        return f"{self.places.get(known, 'config')}: {'.'.join(key) or 'The config'} {problem}"
 
 
 def shortened(line: str) -> str:

@@ -134,5 +134,5 @@ class PlateauSettings(ScheduleSettings):
 class CustomScheduleSettings(ScheduleSettings, Custom):
     """Your own function that takes `step`, `epoch` or `steps` and returns the factor, or a scheduler like torch's."""
 
-    target = "raytrain.optim.own_schedule:OwnSchedule"
+    target = "raytrain.optim.custom_schedule:CustomSchedule"
     interval: Literal["step", "epoch"] = Field("step", description="How often a scheduler like torch's is stepped.")

@@ -1,4 +1,4 @@
-"""The base classes that every section of a config is built from."""
+"""The base classes of a config's sections, and the merging of one tree of settings over another."""
 
 import difflib
 from collections.abc import Collection, Iterable
@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
 
-from raytrain.config.environment import supplied
+from raytrain.config.environment import resolve_env
 from raytrain.config.fields import Arguments, Texts
 
 CUSTOM = "module:name"
@@ -129,7 +129,7 @@ class Custom(Section):
 
     def arguments(self) -> dict[str, Any]:
         """Returns `args` as the user's code gets them, with the values from the environment filled in."""
-        arguments: dict[str, Any] = supplied(self.args, dict(self)["kind"])
+        arguments: dict[str, Any] = resolve_env(self.args, dict(self)["kind"])
         return arguments
 
 
@@ -142,7 +142,7 @@ class Selection(Section):
     )
     exclude: Texts = Field([], description="The names to leave out, written like `include`.")
 
-    def takes(self, *names: str) -> bool:
+    def selects(self, *names: str) -> bool:
         """Whether it selects the tensor that has these names."""
         is_included = not self.include or _any_match(names, self.include)
         return is_included and not _any_match(names, self.exclude)
@@ -172,3 +172,36 @@ def _pattern_advice(pattern: str, names: Collection[str]) -> str:
         return f"Did you mean {candidates[0]}?"
     outermost = sorted(module for module in modules if module.count(".") < 2)
     return f"The names begin with: {', '.join(outermost[:20])}."
+
+
+def merge(section: type[Section] | None, old: Any, new: Any) -> Any:
+    """Returns `new` over `old`, key by key. An inherited key is dropped where the new values make it meaningless."""
+    if section and section.shorthand and isinstance(new, str | list):
+        new = {section.shorthand: new}
+    if not isinstance(new, dict):
+        return new
+    old = old if isinstance(old, dict) else {}
+    variant = section.variant({**old, **new}) if section else None
+    stale = _stale_keys(section, old, new) if section else set()
+    merged = {key: value for key, value in old.items() if key not in stale}
+    for key, value in new.items():
+        child = variant.subsection(key) if variant else None
+        # A heading with nothing under it, as left by commenting its lines out, changes nothing.
+        if value is None and child and variant and variant.model_fields[key].default is not None:
+            value = {}
+        merged[key] = merge(child, merged.get(key), value)
+    return merged
+
+
+def _stale_keys(section: type[Section], old: dict[str, Any], new: dict[str, Any]) -> set[str]:
+    """Finds the inherited keys that the new values replace, or that belong to a kind that has been replaced."""
+    before = section.variant(old)
+    after = section.variant({**old, **new})
+    stale: set[str] = set()
+    for key, replaced in (after or section).replaces.items():
+        if not isinstance(new.get(key), dict | None):
+            stale.update(replaced)
+    has_new_kind = "kind" in new and new["kind"] != old.get("kind")
+    if has_new_kind and before and after and issubclass(section, Choice):
+        stale.update(before.model_fields.keys() - after.model_fields.keys(), section.kind_specific)
+    return stale

@@ -1,4 +1,4 @@
-"""The Config class, and those of its sections that have no `kind`."""
+"""The Config class, those of its sections that have no `kind`, and the comparing of two configs."""
 
 import json
 import os
@@ -9,16 +9,16 @@ from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter, Validatio
 from raytrain.config.attacks import AttackSettings
 from raytrain.config.cluster import ClusterSettings
 from raytrain.config.data import DataSettings
-from raytrain.config.environment import may_refer, variables_in
+from raytrain.config.environment import may_use_env, variables_in
 from raytrain.config.fields import LISTED, Count, Positive, Text, Whole
 from raytrain.config.init import InitSettings
 from raytrain.config.models import ModelSettings, RecurrentSettings
 from raytrain.config.optimizers import AdamSettings, OptimizerSettings
-from raytrain.config.origins import Origins
+from raytrain.config.parsing import Origins
 from raytrain.config.section import Section, SettingError
 from raytrain.config.tasks import LanguageSettings, TaskSettings
 from raytrain.errors import InputError
-from raytrain.redaction import redact_settings, watch_for
+from raytrain.redaction import is_same_setting, redact_settings, watch_for
 
 SplitNames = Annotated[list[Literal["train", "valid", "test"]], LISTED]
 CompileMode = Literal["reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
@@ -222,7 +222,7 @@ class Config(Section):
         watch_for(values)
         for key, value in flatten(values).items():
             # A Hugging Face model's `args` go into its config.json, which is stored.
-            is_recorded = not may_refer(key) or (key.startswith("model.") and self.model.kind == "huggingface")
+            is_recorded = not may_use_env(key) or (key.startswith("model.") and self.model.kind == "huggingface")
             names = variables_in(value)
             if is_recorded and names:
                 raise SettingError(
@@ -286,3 +286,31 @@ def show(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return json.dumps(value)
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+Changes = dict[str, tuple[Any, Any]]
+"""The old and the new value, by dotted key."""
+
+_SCORING_KEYS = ("eval.max_batches", "eval.weights", "eval.attack", "task.")
+
+
+def differences(old: Config, new: Config) -> Changes:
+    """Returns the changed settings, without credentials. A rotated key or a fresh URL signature is no change."""
+    before = flatten(old.values())
+    after = flatten(new.values())
+    changed = [key for key in before | after if not is_same_setting(key, before.get(key), after.get(key))]
+    # Where a kind has changed, the keys that came and went with it say nothing more.
+    sections = tuple(key.removesuffix("kind") for key in changed if key.endswith(".kind"))
+    shown_before = flatten(old.stored_values())
+    shown_after = flatten(new.stored_values())
+    return {
+        key: (shown_before.get(key), shown_after.get(key))
+        for key in changed
+        if (key in before and key in after) or not key.startswith(sections)
+    }
+
+
+def scoring_changes(old: Config, new: Config) -> Changes:
+    """Returns the changes under which the same weights would get other evaluation figures."""
+    changes = differences(old, new)
+    return {key: pair for key, pair in changes.items() if key.startswith(_SCORING_KEYS) and key != "task.sample_tokens"}

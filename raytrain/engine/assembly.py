@@ -4,9 +4,8 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from raytrain.config.comparing import scoring_changes
 from raytrain.config.data import CustomDataSettings
-from raytrain.config.settings import Config
+from raytrain.config.settings import Config, scoring_changes
 from raytrain.data.batches.base import LaneSizes
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.building import best_metric, build_batches, build_task

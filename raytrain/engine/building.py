@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from raytrain.config.data import RowSettings
-from raytrain.config.importing import construct
+from raytrain.config.importing import instantiate
 from raytrain.config.section import Choice, Custom, SettingError, suggestion
 from raytrain.config.settings import Config
 from raytrain.data.batches.base import Batches
@@ -21,7 +21,7 @@ from raytrain.optim.optimizer import Optimizer, Parameters
 from raytrain.optim.schedules import Span
 from raytrain.rng import CPU, reseed
 from raytrain.tasks.task import Mode, Task
-from raytrain.user_code.tracebacks import own_faults_explained
+from raytrain.user_code.importer import user_code_errors
 
 _FOREVER = 2**62
 
@@ -52,7 +52,7 @@ def build_batches(config: Config, task: Task, dataset: Dataset) -> Batches:
     split = dataset.splits["train"]
     size = config.train.batch_size
     seed = config.run.seed
-    with explained(config):
+    with locate_setting_errors(config):
         if isinstance(config.data, RowSettings) and config.data.sampling != "shuffled":
             return WeightedRows(split, size, seed, row_weights(config.data, dataset.schema, split))
         return task.batches(split, size, seed)
@@ -63,7 +63,7 @@ def build_optimizer(config: Config, phase: str, model: nn.Module, parameters: Pa
     embeddings = [name for name, layer in layers.items() if isinstance(layer, nn.Embedding)]
     linears = [name for name, layer in layers.items() if isinstance(layer, nn.Linear)]
     outer_weights = {f"{name}.weight" for name in embeddings + linears[-1:]}
-    with explained(config, "optimizer."), own_faults_explained("The optimizer"):
+    with locate_setting_errors(config, "optimizer."), user_code_errors("The optimizer"):
         return Optimizer(config.optimizer.for_phase(phase), parameters, span, outer_weights)
 
 
@@ -82,7 +82,7 @@ def best_metric(config: Config, task: Task) -> tuple[str, Mode] | None:
 
 
 @contextlib.contextmanager
-def explained(config: Config, prefix: str = "") -> Iterator[None]:
+def locate_setting_errors(config: Config, prefix: str = "") -> Iterator[None]:
     """Turns a SettingError from the block into an error that names the setting's file and line."""
     try:
         yield
@@ -102,13 +102,13 @@ def _check_optimizer_settings(config: Config, task: Task) -> None:
     for phase in phases:
         settings = config.optimizer.for_phase(phase)
         freeze = settings.freeze
-        with explained(config, "optimizer."):
+        with locate_setting_errors(config, "optimizer."):
             if freeze:
                 freeze.require_matches(names, "freeze")
             for name, group in settings.groups.items():
                 group.require_matches(names, f"groups.{name}")
-        if freeze and freeze.holds(_FOREVER, _FOREVER):
-            trained += [name for name in trainable if not freeze.takes(name)]
+        if freeze and freeze.is_active(_FOREVER, _FOREVER):
+            trained += [name for name in trainable if not freeze.selects(name)]
         else:
             trained += trainable
     if not trained:
@@ -119,9 +119,9 @@ def _check_optimizer_settings(config: Config, task: Task) -> None:
 def _construct(config: Config, section: str, expected: type, *leading: Any, offered: Mapping[str, Any]) -> Any:
     """Builds what a section of the config names, and checks its type."""
     settings: Choice = getattr(config, section)
-    with explained(config, f"{section}."), own_faults_explained(settings.kind):
+    with locate_setting_errors(config, f"{section}."), user_code_errors(settings.kind):
         try:
-            built = construct(settings, *leading, offered=offered)
+            built = instantiate(settings, *leading, optional=offered)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

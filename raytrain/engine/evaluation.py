@@ -17,8 +17,7 @@ from raytrain.engine.step.feed import on_device
 from raytrain.engine.step.sums import COUNT, MetricSums, means_of, terms_of
 from raytrain.nested import unpack
 from raytrain.rng import reseed
-from raytrain.tasks.modes import evaluation_mode
-from raytrain.tasks.task import Review, Slice, Task
+from raytrain.tasks.task import Review, Slice, Task, evaluation_mode
 from raytrain.user_dataset.loading import Loader, Request
 
 _SECONDS_BETWEEN_VOTES = 1.0

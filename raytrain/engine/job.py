@@ -7,9 +7,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from raytrain.runs.attempts import DataOrigin
+from raytrain.runs.attempts import DataOrigin, Process
 from raytrain.runs.checkpoints import StoredFile
-from raytrain.runs.processes import Process
 from raytrain.storage.records import Record
 from raytrain.user_code.code import Code
 

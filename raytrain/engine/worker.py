@@ -18,10 +18,9 @@ from raytrain.engine.monitoring.system import SystemMonitor
 from raytrain.engine.runtime import Runtime, keep_freed_memory
 from raytrain.errors import InputError
 from raytrain.runs.attempts import AttemptRecord, Ending
-from raytrain.runs.checkpoints import Checkpoint
+from raytrain.runs.checkpoints import Checkpoint, read_initial
 from raytrain.runs.code import CodeRecord
 from raytrain.runs.folder import RunFolder
-from raytrain.runs.initial import read_initial
 from raytrain.runs.recorder import Recorder
 from raytrain.storage.location import Location
 from raytrain.storage.retries import RETRY_POLICY
@@ -35,7 +34,11 @@ def run_attempt(job: Job, group: Group, context: WorkerContext) -> Ending | None
     runtime = Runtime.of(config, group.device)
     if group.device.type == "cpu":
         keep_freed_memory()
-    with importable(job.code, job.search_path), runtime.applied(), RETRY_POLICY.lasting(config.cluster.outage_seconds):
+    with (
+        importable(job.code, job.search_path),
+        runtime.applied(),
+        RETRY_POLICY.retrying_for(config.cluster.outage_seconds),
+    ):
         return _Worker(job, config, runtime, group, context, RunFolder(Location(job.run))).run()
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from raytrain.engine.checkpoint.trained import MODEL_FILES, Trained, rebuilt
+from raytrain.engine.checkpoint.trained import MODEL_FILES, Trained, open_trained_files
 from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE
 from raytrain.engine.progress import CONFIG_FILE
 from raytrain.exports.predictors import predictor_for
 from raytrain.exports.tensors import write_safetensors
 from raytrain.redaction import redact_settings
-from raytrain.runs.code import CODE_FILE, keep_code
+from raytrain.runs.code import CODE_FILE, store_code
 from raytrain.storage.location import Location
 
 
@@ -28,7 +28,7 @@ def write_served_files(trained: Trained, folder: Path) -> None:
         (folder / name).write_bytes(trained.files[name])
     # An earlier release stored secret arguments in the clear.
     (folder / CONFIG_FILE).write_text(json.dumps(redact_settings(json.loads(trained.files[CONFIG_FILE])), indent=1))
-    keep_code(Location.of(folder), trained.code)
+    store_code(Location.of(folder), trained.code)
 
 
 class _PyfuncModel:
@@ -37,7 +37,7 @@ class _PyfuncModel:
     def __init__(self, folder: str) -> None:
         files = {name: Path(folder, name).read_bytes() for name in MODEL_FILES if Path(folder, name).exists()}
         # Whoever loads an MLflow model runs its code in any case.
-        with rebuilt(Location.of(folder), files, [], trust=True) as trained:
+        with open_trained_files(Location.of(folder), files, [], trust=True) as trained:
             self._predictor = predictor_for(trained)
 
     def predict(self, data: Any, params: Mapping[str, Any] | None = None) -> Any:

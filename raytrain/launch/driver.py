@@ -13,7 +13,7 @@ from raytrain.launch.in_process import LocalLauncher, TorchrunLauncher
 from raytrain.launch.interrupts import Interrupts
 from raytrain.launch.launcher import Launcher
 from raytrain.launch.on_ray.launcher import RayLauncher
-from raytrain.launch.outputs import with_lasting_output
+from raytrain.launch.outputs import with_persistent_output
 from raytrain.launch.planning import planned
 from raytrain.runs.attempts import Ending
 from raytrain.runs.folder import RunFolder
@@ -22,8 +22,8 @@ from raytrain.runs.status import Status, final_status, read_status
 from raytrain.storage.location import Location
 from raytrain.storage.retries import RETRY_POLICY
 from raytrain.tracking.address import TrackingAddress
-from raytrain.tracking.delivery import Delivery
-from raytrain.tracking.tensorboard import TensorBoardFiles, require_tensorboard
+from raytrain.tracking.mlflow_sync import MlflowSync
+from raytrain.tracking.tensorboard import TensorBoardLogger, require_tensorboard
 from raytrain.tracking.terminal import Terminal
 
 _LAUNCHERS: dict[str, type[Launcher]] = {"ray": RayLauncher, "local": LocalLauncher, "torchrun": TorchrunLauncher}
@@ -36,7 +36,7 @@ def is_first_rank() -> bool:
 
 def drive(config: Config, fresh: bool, allow_change: bool, terminal: Terminal) -> Status:
     """Trains or resumes a run to its end, and returns its status."""
-    config = with_lasting_output(config, terminal.note)
+    config = with_persistent_output(config, terminal.note)
     interrupts = Interrupts()
     require_tensorboard(config)
     kind = "torchrun" if "TORCHELASTIC_RUN_ID" in os.environ else config.cluster.launcher
@@ -51,7 +51,7 @@ def drive(config: Config, fresh: bool, allow_change: bool, terminal: Terminal) -
                     driver.train(fresh, allow_change)
     if interrupts.signal:
         raise Interrupted(interrupts.signal)
-    with RETRY_POLICY.lasting(config.cluster.outage_seconds):
+    with RETRY_POLICY.retrying_for(config.cluster.outage_seconds):
         return final_status(read_status(RunFolder(Location.of(config.run.dir))))
 
 
@@ -94,7 +94,7 @@ class _Driver:
         except KeyboardInterrupt:
             self._end("stopped")
             raise
-        with RETRY_POLICY.lasting(self.config.cluster.outage_seconds):
+        with RETRY_POLICY.retrying_for(self.config.cluster.outage_seconds):
             self._end("stopped")  # Unless rank 0 has already said how it ended.
             status = read_status(self.run)
         if status.state == "stopped" and status.checkpoint_step is not None:
@@ -113,8 +113,8 @@ class _Driver:
         """Sends the run's journal to TensorBoard and MLflow during the block."""
         settings = self.config.tracking
         warn = self.terminal.warn
-        event_files = TensorBoardFiles(self.run, warn) if settings.tensorboard else None
-        delivery = Delivery(self.address, self.run, settings, self.launch, warn) if self.address else None
+        event_files = TensorBoardLogger(self.run, warn) if settings.tensorboard else None
+        delivery = MlflowSync(self.address, self.run, settings, self.launch, warn) if self.address else None
         try:
             yield
         finally:

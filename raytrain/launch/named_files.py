@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from raytrain.config.data import SPLITS
-from raytrain.config.environment import supplied
+from raytrain.config.environment import resolve_env
 from raytrain.config.section import Custom, SettingError
 from raytrain.config.settings import Config
 from raytrain.data.files.sources import find_sources
@@ -82,7 +82,7 @@ def _dataset_paths(config: Config) -> dict[str, Path]:
     """Returns the local files and folders that a Dataset's settings name, by dotted key."""
     if not isinstance(config.data, Custom):
         return {}
-    given = {"args": config.data.arguments(), **supplied(config.data.given(), config.data.kind)}
+    given = {"args": config.data.arguments(), **resolve_env(config.data.given(), config.data.kind)}
     paths = {}
     for keys, text in texts_in(given):
         if not os.path.exists(os.path.expanduser(text)):

@@ -47,7 +47,7 @@ def require_outside_job_folder(config: Config, is_inside: Callable[[str], bool],
     require_persistent_output(config, lambda _, path: is_inside(path), fate, "a disk that every node mounts", needs_run)
 
 
-def with_lasting_output(config: Config, note: Callable[[str], None], needs_run: bool = True) -> Config:
+def with_persistent_output(config: Config, note: Callable[[str], None], needs_run: bool = True) -> Config:
     """Inside a job, refuses settings that would write into its folder, and moves the defaults that would."""
     if job_folder() is None:
         return config

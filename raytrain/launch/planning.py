@@ -19,11 +19,10 @@ from raytrain.launch.outputs import as_workers_see, job_folder
 from raytrain.launch.preflight import Preflight, require_learning, run_preflight
 from raytrain.launch.resume import ExistingRun, SavedState, config_file, resumed_data
 from raytrain.launch.slices import Slices, Slicing
-from raytrain.runs.attempts import DataOrigin
-from raytrain.runs.code import keep_code, require_keepable
+from raytrain.runs.attempts import DataOrigin, Process
+from raytrain.runs.checkpoints import write_initial
+from raytrain.runs.code import require_storable, store_code
 from raytrain.runs.folder import NamedFiles, RunFolder, RunRecord
-from raytrain.runs.initial import write_initial
-from raytrain.runs.processes import Process
 from raytrain.storage.location import Location
 from raytrain.tracking.terminal import Terminal
 from raytrain.user_code.code import Code
@@ -52,7 +51,7 @@ class Plan:
         """Writes the prepared data and the run folder, and returns the job for the workers."""
         data = self.store.publish(self.data)
         record = self._update_run(self.existing.record) if self.existing else self._create_run(terminal)
-        keep_code(self.run.location, self.code)
+        store_code(self.run.location, self.code)
         stored = self.config.stored_values()
         # Ray may log the job. Workers read no source and reach no tracker, so they need neither's credentials.
         redacted = ["init", "tracking"]
@@ -118,7 +117,7 @@ def planned(
     run = RunFolder(Location.of(config.run.dir))
     code = code_of(config)
     existing = ExistingRun.find(config, run, fresh)
-    require_keepable(None if fresh else run.location, code)
+    require_storable(None if fresh else run.location, code)
     # A folder that never reached a checkpoint has nothing to protect.
     resumed = existing if existing and (existing.is_live or run.checkpoints.ever_saved()) else None
     if resumed and dry_run:

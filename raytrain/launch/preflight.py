@@ -14,7 +14,7 @@ from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.progress import ARCHITECTURE_FILE, STATE_FILE, Progress
 from raytrain.runs.checkpoints import Checkpoints
 from raytrain.tracking.terminal import Terminal
-from raytrain.user_code.tracebacks import own_faults_explained
+from raytrain.user_code.importer import user_code_errors
 
 if TYPE_CHECKING:
     from raytrain.optim.schedules import Schedule
@@ -43,7 +43,7 @@ def run_preflight(config: Config, dataset: Dataset, saved: Checkpoints | None, t
         from raytrain.engine.building import best_metric, build_batches, build_optimizer, build_task
         from raytrain.optim.schedules import Span
         from raytrain.rng import CPU, generators_restored
-        from raytrain.warm_start.starting import initial_files
+        from raytrain.warm_start.initialization import initial_files
 
     _require_splits(config, dataset)
     with generators_restored():
@@ -97,14 +97,14 @@ def require_learning(config: Config, preflight: Preflight, schedule_steps: int, 
 
     `added` are the steps that no earlier command has asked for.
     """
-    from raytrain.engine.building import explained
+    from raytrain.engine.building import locate_setting_errors
     from raytrain.optim.schedules import Span
 
     span = Span(schedule_steps, preflight.batches_per_epoch / preflight.batches_per_step)
     schedules = []
     for phase in preflight.phases:
         settings = config.optimizer.for_phase(phase)
-        with explained(config, "optimizer.schedule."):
+        with locate_setting_errors(config, "optimizer.schedule."):
             schedules.append(resolve(settings.schedule.target)(settings.schedule, span, settings.lr))
     length = max(schedule.steps for schedule in schedules)
     _require_rate(config, schedules, added, length)
@@ -114,7 +114,7 @@ def require_learning(config: Config, preflight: Preflight, schedule_steps: int, 
 
 
 def _require_rate(config: Config, schedules: "list[Schedule[Any]]", steps: range, length: int) -> None:
-    with own_faults_explained("optimizer.schedule"):
+    with user_code_errors("optimizer.schedule"):
         if not steps or not all(_is_zero(schedule, steps) for schedule in schedules):
             return
     advice = "Give it a higher rate there"
@@ -128,7 +128,7 @@ def _require_rate(config: Config, schedules: "list[Schedule[Any]]", steps: range
 
 
 def _is_zero(schedule: "Schedule[Any]", steps: range) -> bool:
-    from raytrain.optim.schedules import SPENT
+    from raytrain.optim.schedules import NEGLIGIBLE_FACTOR
 
     probes = [*steps[:: len(steps) // _MAX_SCHEDULE_PROBES + 1], steps[-1]]
-    return all(schedule.shape(step, int(step / schedule.span.epoch_steps)) <= SPENT for step in probes)
+    return all(schedule.shape(step, int(step / schedule.span.epoch_steps)) <= NEGLIGIBLE_FACTOR for step in probes)

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from raytrain.config.checking import check_stored
-from raytrain.config.comparing import Changes, differences, scoring_changes
 from raytrain.config.data import SPLITS, STORAGE_KEYS
 from raytrain.config.section import Custom
-from raytrain.config.settings import Config, show
+from raytrain.config.settings import Changes, Config, differences, scoring_changes, show
 from raytrain.data.files.sources import WEB
 from raytrain.data.prepared.store import READER_VERSION, DataStore, Prepared
 from raytrain.engine.progress import STATE_FILE, Progress

@@ -21,6 +21,7 @@ from raytrain.errors import InputError
 Architecture = dict[str, Any]
 """The configs that rebuild a model without the hub. Every checkpoint holds them."""
 
+_REQUIREMENT = "transformers>=5.24"
 _TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 
@@ -86,9 +87,11 @@ def quiet_transformers() -> Iterator[Any]:
     """Imports transformers, which is optional, and silences its warnings and progress bars inside the block."""
     try:
         import transformers
+
+        transformers.utils.versions.require_version(_REQUIREMENT)
     except ImportError:
         raise InputError(
-            "Hugging Face's models need the transformers package. Run: pip install 'transformers>=5.24'"
+            f"Hugging Face's models need a recent transformers package. Run: pip install '{_REQUIREMENT}'"
         ) from None
     logging = transformers.logging
     verbosity = logging.get_verbosity()

@@ -34,14 +34,14 @@ class Freezer:
 
     def apply(self, step: int, epoch: float) -> list[nn.Parameter] | None:
         """Applies the rules that hold now. Returns the parameters that train, or None if the rules have not changed."""
-        rules = [rule for rule in self._rules if rule.holds(step, epoch)]
+        rules = [rule for rule in self._rules if rule.is_active(step, epoch)]
         if rules == self._active_rules:
             return None
         self._active_rules = rules
         for parameter in self.parameters.values():
             # A rule includes a tied tensor by any of its names, and excludes it by any too.
             names = self._aliases[id(parameter)]
-            parameter.requires_grad_(not any(rule.takes(*names) for rule in rules))
+            parameter.requires_grad_(not any(rule.selects(*names) for rule in rules))
         for name, norm in self._norms.items():
-            norm.train(not any(rule.takes(name) for rule in rules))
+            norm.train(not any(rule.selects(name) for rule in rules))
         return [parameter for parameter in self.parameters.values() if parameter.requires_grad]

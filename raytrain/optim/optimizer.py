@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from raytrain.config.importing import call, construct, implementation, resolve
+from raytrain.config.importing import call, implementation, instantiate, resolve
 from raytrain.config.optimizers import OptimizerSettings
 from raytrain.config.section import Custom, SettingError
 from raytrain.errors import InputError
@@ -147,7 +147,7 @@ class Optimizer:
         else:
             inner = {id(weight) for name, weight in parameters.items() if name not in self._outer_weights}
             offered = {"is_hidden": lambda weight: weight.ndim > 1 and id(weight) in inner}
-            built = construct(settings, groups, offered=offered)
+            built = instantiate(settings, groups, optional=offered)
         if not isinstance(built, torch.optim.Optimizer):
             raise SettingError("kind", f"must make a torch.optim.Optimizer, not a {type(built).__name__}.")
         return built
@@ -185,7 +185,7 @@ def _options(settings: OptimizerSettings, name: str, parameter: Tensor) -> dict[
     """Returns only the options that the settings ask for, so that a user's optimizer keeps its own defaults."""
     lr = None
     decay = settings.weight_decay or None
-    if group := next((group for group in settings.groups.values() if group.takes(name)), None):
+    if group := next((group for group in settings.groups.values() if group.selects(name)), None):
         lr = (settings.lr if group.lr is None else group.lr) * group.lr_factor
         if group.weight_decay is not None:
             decay = group.weight_decay

@@ -23,7 +23,7 @@ Settings = TypeVar("Settings", bound=ScheduleSettings)
 # The defaults of torch's OneCycleLR.
 _CYCLE_START = 1 / 25
 _CYCLE_END = 1 / 25e4
-SPENT = _CYCLE_END
+NEGLIGIBLE_FACTOR = _CYCLE_END
 """A factor this small is as good as 0."""
 
 

@@ -1,13 +1,16 @@
 """Records a run's attempts. Each start of the workers is one attempt, and the newest owns the run."""
 
 import contextlib
+import os
+import socket
 import time
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import psutil
+
 from raytrain.errors import StorageError, SupersededError, TrainingError
 from raytrain.runs.code import CodeRecord
-from raytrain.runs.processes import Process
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError, Record
 
@@ -15,6 +18,35 @@ STALE_SECONDS = 60
 
 Ending = Literal["finished", "stopped", "failed"]
 State = Literal["running", "lost"] | Ending
+
+
+class Process(Record):
+    """Identifies a process, so that its death shows at once on its own machine."""
+
+    machine: str
+    pid: int
+
+    @classmethod
+    def current(cls) -> "Process":
+        return cls(machine=_machine(), pid=os.getpid())
+
+    def is_known_dead(self) -> bool:
+        if self.machine != _machine():
+            return False
+        try:
+            return psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+        except psutil.Error:
+            return False
+
+
+def _machine() -> str:
+    """Names this machine's space of process ids. Containers and cloned machines may share a host name."""
+    parts = [socket.gethostname()]
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        parts += [boot.read().strip(), os.readlink("/proc/self/ns/pid")]
+    return " ".join(parts)
 
 
 class DataOrigin(Record):
@@ -92,7 +124,7 @@ class Attempt:
         last_seen = heartbeat.time if heartbeat else record.started
         return "lost" if time.time() - last_seen > STALE_SECONDS else "running"
 
-    def beat(self, heartbeat: Heartbeat) -> None:
+    def write_heartbeat(self, heartbeat: Heartbeat) -> None:
         (self.location / "heartbeat.json").write(heartbeat.to_bytes())
 
     def end(self, state: Ending, error: str | None = None) -> None:

@@ -187,3 +187,27 @@ class Checkpoints:
                 return name
         steps = ", ".join(map(str, sorted({name.step for name in committed})))
         raise InputError(f"{self.run} has no checkpoint {which}. Choose best, latest, or a step: {steps}.")
+
+
+_INITIAL_FOLDER = "initial"
+
+
+def write_initial(run: Location, files: dict[str, bytes]) -> dict[str, StoredFile]:
+    """Keeps the state that `init` chose in the run folder until the first checkpoint, so workers need no source."""
+    for name, content in files.items():
+        (run / _INITIAL_FOLDER / name).write(content)
+    return {name: StoredFile.of(content) for name, content in files.items()}
+
+
+def read_initial(run: Location, expected: dict[str, StoredFile]) -> dict[str, bytes]:
+    files = {}
+    for name, stored in expected.items():
+        file = run / _INITIAL_FOLDER / name
+        files[name] = file.read() or b""
+        if StoredFile.of(files[name]) != stored:
+            raise DamagedError(f"{file} is missing or damaged. Run the same command, which writes it again.")
+    return files
+
+
+def remove_initial(run: Location) -> None:
+    (run / _INITIAL_FOLDER).remove()

@@ -27,7 +27,7 @@ class CodeRecord(Record):
         return code
 
 
-def require_keepable(run: Location | None, code: Code) -> None:
+def require_storable(run: Location | None, code: Code) -> None:
     """Refuses code with a credential in it, unless the run has that very file already."""
     suspects = {path: text for path, text in code.sources.items() if credentials_in(text)}
     if run:
@@ -35,7 +35,7 @@ def require_keepable(run: Location | None, code: Code) -> None:
     require_no_credentials(suspects, _COPIED_INTO)
 
 
-def keep_code(run: Location, code: Code) -> None:
+def store_code(run: Location, code: Code) -> None:
     """Writes the files that the run or export lacks, unless one of those holds a credential."""
     folder = run / "code" / code.digest
     missing = _not_stored(folder, code.sources)

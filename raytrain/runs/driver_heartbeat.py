@@ -14,9 +14,8 @@ from typing import Self
 
 from raytrain.errors import InputError
 from raytrain.periodic import Periodic
-from raytrain.runs.attempts import STALE_SECONDS
+from raytrain.runs.attempts import STALE_SECONDS, Process
 from raytrain.runs.folder import RunFolder
-from raytrain.runs.processes import Process
 from raytrain.storage.records import DamagedError, Record
 
 WAITING = "waiting"

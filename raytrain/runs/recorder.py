@@ -79,7 +79,7 @@ class Recorder:
         """Closes after an error, writing what it can without hiding that error. The driver records the outcome."""
         if self._closed:
             return
-        with RETRY_POLICY.lasting(0), contextlib.suppress(RaytrainError):
+        with RETRY_POLICY.retrying_for(0), contextlib.suppress(RaytrainError):
             self._stop_threads()
             if isinstance(self._failure, StorageError):
                 return
@@ -107,7 +107,7 @@ class Recorder:
     def _write_heartbeat(self) -> None:
         if self._progress:
             step, epoch, metrics = self._progress
-            self.attempt.beat(Heartbeat(time=time.time(), step=step, epoch=epoch, metrics=metrics))
+            self.attempt.write_heartbeat(Heartbeat(time=time.time(), step=step, epoch=epoch, metrics=metrics))
 
     def _sync(self) -> None:
         """Does one round of the background thread's work.

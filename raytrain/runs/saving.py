@@ -16,8 +16,8 @@ from raytrain.runs.checkpoints import (
     Manifest,
     Pointer,
     StoredFile,
+    remove_initial,
 )
-from raytrain.runs.initial import remove_initial
 from raytrain.storage.disk import DRAFT_NAME
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError

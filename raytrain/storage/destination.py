@@ -55,7 +55,7 @@ class Destination:
         self._receipt.write(Receipt(files=[*self._earlier.items(), *digests]).to_bytes())
         # The largest goes first, so that a full disk is met while the earlier output is whole.
         for path in sorted(drafted, key=lambda path: -os.path.getsize(drafted[path].url)):
-            self._at(path).broadcast_tensors(drafted[path])
+            self._at(path).copy_from(drafted[path])
         for path in self._earlier.keys() - drafted.keys():
             self._at(path).remove()
             if self.location.is_local:

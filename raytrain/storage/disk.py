@@ -1,4 +1,4 @@
-"""What fsspec does not do on a local disk: atomic writes, and listings that miss nothing."""
+"""The local disk: atomic writes, listings that miss nothing, and this machine's cache folder."""
 
 import os
 import re
@@ -75,3 +75,9 @@ def _sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def cache_folder() -> Path:
+    """Returns the folder in which this machine caches shards, downloads and whatever else it can get again."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "raytrain"
+    return Path(os.environ.get("RAYTRAIN_CACHE_DIR") or default)

@@ -73,7 +73,7 @@ def _options(protocol: str) -> dict[str, Any]:
 
 
 @contextmanager
-def explained(action: str, url: str) -> Iterator[None]:
+def storage_errors(action: str, url: str) -> Iterator[None]:
     """Turns any failure in the block into a StorageError that says "Cannot `action` `url`", why, and what to do.
 
     FileNotFoundError passes through, but only if the store answered that this one file is absent.

@@ -13,7 +13,7 @@ from typing import Any
 from raytrain.errors import StorageError
 from raytrain.redaction import redact
 from raytrain.storage.disk import atomic_write, files_below, try_link
-from raytrain.storage.filesystems import explained, filesystem, s3_code
+from raytrain.storage.filesystems import filesystem, s3_code, storage_errors
 from raytrain.storage.retries import RETRY_POLICY
 
 Listing = Mapping[str, Mapping[str, Any]]
@@ -67,20 +67,20 @@ class Location:
     @RETRY_POLICY.retry
     def read(self) -> bytes | None:
         """The file's bytes, or None if there is no such file."""
-        with suppress(FileNotFoundError), explained("read", self.url):
+        with suppress(FileNotFoundError), storage_errors("read", self.url):
             return bytes(self._fs.cat_file(self.url))
         return None
 
     @RETRY_POLICY.retry
     def read_range(self, start: int, stop: int) -> bytes:
-        with suppress(FileNotFoundError), explained("read", self.url):
+        with suppress(FileNotFoundError), storage_errors("read", self.url):
             return bytes(self._fs.cat_file(self.url, start=start, end=stop))
         raise self._not_found()
 
     @RETRY_POLICY.retry
     def info(self) -> dict[str, Any] | None:
         """The details that fsspec gives, such as `type` and `size`, or None if nothing is there."""
-        with suppress(FileNotFoundError), explained("read", self.url), suppress(NotADirectoryError):
+        with suppress(FileNotFoundError), storage_errors("read", self.url), suppress(NotADirectoryError):
             details = dict(self._fs.info(self.url))
             may_be_marker = details.get("size") == 0 and not self.is_local and not self.url.startswith("http")
             return {**details, "type": "directory"} if may_be_marker and self.names() else details
@@ -89,7 +89,7 @@ class Location:
     @RETRY_POLICY.retry
     def names(self) -> list[str]:
         """What the folder holds, sorted. A folder that does not exist holds nothing."""
-        with suppress(FileNotFoundError), explained("list", self.url), suppress(NotADirectoryError):
+        with suppress(FileNotFoundError), storage_errors("list", self.url), suppress(NotADirectoryError):
             if self.is_local:
                 return sorted(name for name in os.listdir(self.url) if not name.endswith(_HADOOP_SUFFIX))
             prefix = self._fs._strip_protocol(self.url)
@@ -102,7 +102,7 @@ class Location:
     @RETRY_POLICY.retry
     def files(self) -> list["Location"]:
         """Every file at or below this location, sorted."""
-        with explained("list", self.url):
+        with storage_errors("list", self.url):
             if self.is_local and os.path.isdir(self.url):
                 return self._locations({path: {} for path in files_below(self.url)})
             return self._locations(self._objects())
@@ -110,7 +110,7 @@ class Location:
     @RETRY_POLICY.retry
     def matches(self) -> list["Location"]:
         """What this location matches when it is read as a glob, sorted."""
-        with explained("list", self.url):
+        with storage_errors("list", self.url):
             return self._locations(self._fs.glob(self.url, detail=True))
 
     def _objects(self) -> Listing:
@@ -125,7 +125,7 @@ class Location:
 
     @RETRY_POLICY.retry
     def write(self, content: bytes | bytearray) -> None:
-        with explained("write", self.url):
+        with storage_errors("write", self.url):
             if self.is_local:
                 try:
                     with atomic_write(Path(self.url)) as file:
@@ -138,7 +138,7 @@ class Location:
     @RETRY_POLICY.retry
     def create(self, content: bytes) -> bool:
         """Writes the file only if it does not exist. Of any number of racing callers, one gets True."""
-        with explained("write", self.url):
+        with storage_errors("write", self.url):
             try:
                 if self.is_local:
                     with atomic_write(Path(self.url), exclusive=True) as file:
@@ -154,7 +154,7 @@ class Location:
 
     @RETRY_POLICY.retry
     def upload(self, source: Path) -> None:
-        with explained("write", self.url):
+        with storage_errors("write", self.url):
             if self.is_local:
                 with source.open("rb") as original, atomic_write(Path(self.url)) as file:
                     shutil.copyfileobj(original, file)
@@ -168,12 +168,12 @@ class Location:
 
         callback = Callback(hooks={"progress": lambda size, done, **_: progress(done, size)})
         try:
-            with explained("download", self.url):
+            with storage_errors("download", self.url):
                 self._fs.get_file(self.url, str(target), callback=callback)
         except FileNotFoundError:
             raise self._not_found() from None
 
-    def broadcast_tensors(self, source: "Location", may_link: bool = False) -> None:
+    def copy_from(self, source: "Location", may_link: bool = False) -> None:
         """Copies the file at `source` here. `may_link` allows a hard link, which suits files that never change."""
         try:
             if source.is_local:
@@ -192,7 +192,7 @@ class Location:
 
     @RETRY_POLICY.retry
     def _copy_within_store(self, source: "Location") -> None:
-        with explained("write", self.url):
+        with storage_errors("write", self.url):
             self._fs.cp_file(source.url, self.url)
 
     def _not_found(self) -> StorageError:
@@ -206,7 +206,7 @@ class Location:
     @RETRY_POLICY.retry
     def remove(self) -> None:
         """Deletes the file, or the folder with all that it holds. Of a link, only the link goes."""
-        with suppress(FileNotFoundError), explained("delete", self.url):
+        with suppress(FileNotFoundError), storage_errors("delete", self.url):
             if not self.is_local:
                 # fsspec's recursive rm would read [ and * in a name as a pattern.
                 for path in self._objects():
@@ -218,7 +218,7 @@ class Location:
 
     @RETRY_POLICY.retry
     def move(self, target: "Location") -> None:
-        with explained("move", self.url):
+        with storage_errors("move", self.url):
             if self.is_local:
                 os.makedirs(target.parent.url, exist_ok=True)
                 os.rename(self.url, target.url)

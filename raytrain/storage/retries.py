@@ -28,7 +28,7 @@ class RetryPolicy:
         self._waiting: set[int] = set()
 
     @contextlib.contextmanager
-    def lasting(self, seconds: float) -> Iterator[None]:
+    def retrying_for(self, seconds: float) -> Iterator[None]:
         """Within the block an outage is waited out for this long, also by calls that are already waiting."""
         before = self._seconds
         self._seconds = seconds

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raytrain.config.attacks import AttackSettings
-from raytrain.tasks.modes import evaluation_mode
+from raytrain.tasks.task import evaluation_mode
 
 # The divergence from the clean prediction has no gradient at the clean image, so TRADES starts just off it.
 _TRADES_START_STD = 1e-3

@@ -15,9 +15,8 @@ from raytrain.config.tasks import ClassifierSettings, CustomAugmentationSettings
 from raytrain.data.images.schema import ImageSchema
 from raytrain.tasks.attacks import Attack
 from raytrain.tasks.metrics import auroc
-from raytrain.tasks.modes import evaluation_mode
 from raytrain.tasks.pictures import confusion_picture, image_grid
-from raytrain.tasks.task import Loss, Review, Sample, Slice, Task
+from raytrain.tasks.task import Loss, Review, Sample, Slice, Task, evaluation_mode
 from raytrain.tasks.transforms import (
     as_input,
     color_jitter,

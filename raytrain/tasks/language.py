@@ -13,11 +13,11 @@ from raytrain.config.tasks import LanguageSettings
 from raytrain.data.batches.base import Batches, Lanes, LaneSizes
 from raytrain.data.batches.mixing import MixedStreams, MixedWindows
 from raytrain.data.batches.tokens import (
-    UNTRAINED,
-    Backwards,
+    IGNORE_INDEX,
     ParallelStreams,
+    ReversedTokens,
     ShuffledWindows,
-    Text,
+    TokenSequence,
     VariableStreams,
     stream_lanes,
     window_lanes,
@@ -115,8 +115,8 @@ class LanguageModelling(Task):
         make_lanes = stream_lanes if self.recurrent else window_lanes
         return make_lanes(self._in_reading_order(split), sizes, self.settings.window, self.language_model.tokenizer.end)
 
-    def _in_reading_order(self, text: Text) -> Text:
-        return Backwards(text) if self.settings.reverse else text
+    def _in_reading_order(self, text: TokenSequence) -> TokenSequence:
+        return ReversedTokens(text) if self.settings.reverse else text
 
     def _unpenalized_loss(self, rows: Slice) -> Loss:
         if self.recurrent:
@@ -129,5 +129,5 @@ def _cross_entropy(logits: Tensor, targets: Tensor, carry: Any = None) -> Loss:
     logits = logits.flatten(0, 1).float()  # (tokens, vocabulary)
     targets = targets.flatten()  # (tokens,)
     correct = (argmax(logits) == targets).sum()
-    total = F.cross_entropy(logits, targets, reduction="sum", ignore_index=UNTRAINED)
-    return Loss(total, (targets != UNTRAINED).sum(), {"accuracy": correct}, carry)
+    total = F.cross_entropy(logits, targets, reduction="sum", ignore_index=IGNORE_INDEX)
+    return Loss(total, (targets != IGNORE_INDEX).sum(), {"accuracy": correct}, carry)

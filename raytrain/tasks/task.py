@@ -1,5 +1,6 @@
 """The interface between a task and the engine."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -165,3 +166,15 @@ class Task(ABC):
     def lanes(self, split: Split, sizes: LaneSizes) -> Lanes:
         """Cuts a split for evaluation into lanes: runs of slices that one worker reads in order."""
         return row_lanes(split, sizes)
+
+
+@contextlib.contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Switches a model to evaluation mode, and afterwards puts each submodule back in the mode that it was in."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training

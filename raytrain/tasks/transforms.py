@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from raytrain.config.importing import construct, implementation, require_fit
+from raytrain.config.importing import check_arguments, implementation, instantiate
 from raytrain.config.section import SettingError
 from raytrain.config.tasks import CustomAugmentationSettings
 from raytrain.tasks.task import Slice
@@ -80,9 +80,9 @@ def custom_augmentation(settings: CustomAugmentationSettings) -> Callable[[Tenso
     try:
         target = implementation(settings)
         if isinstance(target, type):
-            instance: Callable[[Tensor], Tensor] = construct(settings, offered={})
+            instance: Callable[[Tensor], Tensor] = instantiate(settings, optional={})
             return instance
-        require_fit(target, settings.kind, (None,), settings.args)
+        check_arguments(target, settings.kind, (None,), settings.args)
     except SettingError as error:
         raise SettingError(f"augmentation.{error.key}", error.problem) from None
     return functools.partial(target, **settings.arguments())

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from raytrain.config.environment import supplied
+from raytrain.config.environment import resolve_env
 from raytrain.config.settings import Config
 from raytrain.redaction import redact
 
@@ -25,7 +25,7 @@ class TrackingAddress:
     @classmethod
     def of(cls, config: Config) -> "TrackingAddress | None":
         """Takes `tracking.uri`, or MLFLOW_TRACKING_URI, or ./mlflow.db. Returns None if tracking is off."""
-        uri = supplied(config.tracking.uri, "MLflow", "tracking.uri")
+        uri = resolve_env(config.tracking.uri, "MLflow", "tracking.uri")
         uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
         if uri.lower() == "none":
             return None

@@ -14,7 +14,7 @@ from raytrain.exports import serving
 from raytrain.exports.predictors import Field, predictor_for
 from raytrain.tracking.address import TrackingAddress
 from raytrain.tracking.mlflow_run import connect, quiet_mlflow
-from raytrain.user_code.tracebacks import own_faults_explained
+from raytrain.user_code.importer import user_code_errors
 
 _REQUIREMENTS = (
     "mlflow",
@@ -37,7 +37,7 @@ _COLUMN_TYPES = {"float64": "double", "int64": "long", "bool": "boolean"}
 def write_mlflow_model(trained: Trained, folder: Path) -> None:
     """Writes a pyfunc model. raytrain's own source goes with it, so that it predicts as this release does."""
     mlflow = quiet_mlflow()
-    with own_faults_explained("The task's predict, tried on a row of zeros,"):
+    with user_code_errors("The task's predict, tried on a row of zeros,"):
         predictor = predictor_for(trained)
     params = [
         mlflow.types.ParamSpec(name, "double" if isinstance(value, float) else "long", value)

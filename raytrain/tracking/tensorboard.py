@@ -26,7 +26,7 @@ def require_tensorboard(config: Config) -> None:
         raise config.mistake("tracking.tensorboard", "needs its package. Run: pip install tensorboard")
 
 
-class TensorBoardFiles:
+class TensorBoardLogger:
     """Writes a run's event files from a thread: in the run folder if that is local, and else under ./tensorboard."""
 
     def __init__(self, run: RunFolder, warn: Callable[[str], None]) -> None:

@@ -4,12 +4,14 @@ import contextlib
 import importlib.util
 import os
 import sys
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.abc import ExecutionLoader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType, ModuleType
 
+from raytrain.errors import InputError, RaytrainError
 from raytrain.user_code.code import Code
 from raytrain.user_code.originals import is_unchanged
 
@@ -81,3 +83,23 @@ class _SnapshotImporter(MetaPathFinder, ExecutionLoader):
         path = self._paths.get(name) or f"{name.replace('.', '/')}/__init__.py"
         files = (os.path.join(root, path) for root in self._roots)
         return next(filter(os.path.exists, files), path)
+
+
+_PACKAGE_FOLDER = str(Path(__file__).parents[1]) + "/"
+
+
+@contextlib.contextmanager
+def user_code_errors(what: str) -> Iterator[None]:
+    """Turns an exception from the user's code into an InputError that shows only the frames below raytrain's."""
+    try:
+        yield
+    except RaytrainError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        last_of_ours = max(index for index, frame in enumerate(frames) if frame.filename.startswith(_PACKAGE_FOLDER))
+        user_frames = frames[last_of_ours + 1 :]
+        if not user_frames:
+            raise
+        lines = [*traceback.format_list(user_frames), *traceback.format_exception_only(error)]
+        raise InputError(f"{what} failed:\n{''.join(lines).rstrip()}") from error

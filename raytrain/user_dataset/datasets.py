@@ -7,8 +7,8 @@ from typing import Any, cast
 from torch.utils.data import IterableDataset, default_collate
 
 from raytrain.config.data import CustomDataSettings
-from raytrain.config.environment import supplied
-from raytrain.config.importing import call, implementation, resolve_own, wanted_by
+from raytrain.config.environment import resolve_env
+from raytrain.config.importing import accepted_arguments, call, implementation, resolve_custom
 from raytrain.config.section import SettingError
 from raytrain.rng import CPU, reseed
 
@@ -31,8 +31,8 @@ def origins(settings: CustomDataSettings) -> dict[str, str]:
 def make_dataset(settings: CustomDataSettings, split: str) -> Any:
     """Builds the Dataset under a fixed seed, so that one that is made or split at random is the same on each worker."""
     factory = implementation(settings)
-    given = supplied(getattr(settings, split), settings.kind, split)
-    offered = wanted_by(factory, {"split": split, "train": split == "train"})
+    given = resolve_env(getattr(settings, split), settings.kind, split)
+    offered = accepted_arguments(factory, {"split": split, "train": split == "train"})
     keywords = given if isinstance(given, dict) else {}
     positional: tuple[str, ...] = ()
     if isinstance(given, str):  # A path goes to the first parameter, whatever that is called.
@@ -55,5 +55,5 @@ def make_dataset(settings: CustomDataSettings, split: str) -> Any:
 def collate_of(settings: CustomDataSettings, dataset: Any) -> Collate:
     """The function that `data.collate` names, or else the Dataset's own, or else torch's."""
     if settings.collate:
-        return cast(Collate, resolve_own(settings.collate, "collate"))
+        return cast(Collate, resolve_custom(settings.collate, "collate"))
     return getattr(dataset, "collate_fn", None) or getattr(dataset, "collate", None) or default_collate

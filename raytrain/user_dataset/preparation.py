@@ -18,7 +18,7 @@ from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.schema import Schema
 from raytrain.data.prepared.staging import Staging
 from raytrain.rng import CPU, generators_restored, reseed
-from raytrain.user_code.tracebacks import own_faults_explained
+from raytrain.user_code.importer import user_code_errors
 from raytrain.user_dataset.datasets import collate_of, make_dataset, origins
 from raytrain.user_dataset.schema import DatasetSchema
 
@@ -29,7 +29,7 @@ def prepare_index(settings: CustomDataSettings, sources: Files, staging: Staging
     """With a `schema`, only the splits of `sources` are indexed, and no sample is read."""
     origin_of = origins(settings)
     splits = list(sources) if schema else [split for split, origin in origin_of.items() if origin == split]
-    with generators_restored(), own_faults_explained(settings.kind):
+    with generators_restored(), user_code_errors(settings.kind):
         datasets = {split: make_dataset(settings, split) for split in splits}
         rows: dict[str, Columns] = {split: {"index": np.arange(len(dataset))} for split, dataset in datasets.items()}
         if schema is None:

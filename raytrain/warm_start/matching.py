@@ -19,7 +19,7 @@ def match_tensors(source: SourceSettings, weights: Weights, model: nn.Module, sc
     tied = aliases(model)
     renamed = _rename(source, weights)
     source.require_matches({*renamed, *renamed.values()}, "")
-    chosen = {new: weights.tensors[old] for old, new in renamed.items() if source.takes(old, new, *tied.get(new, ()))}
+    chosen = {new: weights.tensors[old] for old, new in renamed.items() if source.selects(old, new, *tied.get(new, ()))}
     loaded = {name: tensor for name, tensor in chosen.items() if name in state}
     if not loaded:
         raise SettingError(

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from raytrain.config.environment import supplied
+from raytrain.config.environment import resolve_env
 from raytrain.config.init import SourceSettings
 from raytrain.config.section import SettingError
 from raytrain.data.files.npz_arrays import read_array
@@ -53,7 +53,7 @@ class Weights:
 
 def read_weights(source: SourceSettings, warn: Note) -> Weights:
     """Reads a file of tensors, a folder with a model.safetensors, a run, or one of a run's checkpoints."""
-    location = Location.of(supplied(source.source, "init", "source"))
+    location = Location.of(resolve_env(source.source, "init", "source"))
     name = location.name.partition("?")[0].lower()
     if name.endswith((".safetensors", ".npz", *_TORCH_SUFFIXES)):
         return _read_file(location, name)
@@ -71,7 +71,7 @@ def open_checkpoint(
     source: SourceSettings, default: str, wanted: Callable[[str], bool], warn: Note
 ) -> tuple[RunFolder, Checkpoint]:
     """Loads the `wanted` files of a source that is a run, or one of its checkpoint folders."""
-    location = Location.of(supplied(source.source, "init", "source"))
+    location = Location.of(resolve_env(source.source, "init", "source"))
     name = CheckpointName.parse(location.name)
     run = RunFolder(location.parent.parent if name else location)
     is_file = run.location.is_local and (run.location.info() or {}).get("type") == "file"

@@ -47,7 +47,7 @@ def load_embedding(path: str, encoding: str, model: nn.Module, dataset: Dataset,
     weight = table.weight.detach().clone()
     weight[list(found)] = torch.from_numpy(np.stack(list(found.values()))).to(weight.dtype)
     train = dataset.splits["train"]
-    tokens = train.stretches(np.array([0]), min(len(train), _COVERAGE_TOKENS))["tokens"]
+    tokens = train.spans(np.array([0]), min(len(train), _COVERAGE_TOKENS))["tokens"]
     note(
         f"{files[0]} has vectors for {len(found):,} of {len(words):,} words ({len(found) / len(words):.1%}), "
         f"which are {np.isin(tokens, list(found)).mean():.1%} of the training text."

@@ -83,7 +83,7 @@ def test_submit_explains_a_wrong_token_and_passes_a_jobs_refusal_on(cluster, job
 def test_the_rendered_entrypoints_prepare_and_train(cluster, job, bucket, workspace):
     sources = []
     for split in ("train", "valid", "test"):
-        Location.of(f"{bucket}/{split}.txt").broadcast_tensors(Location.of(f"{split}.txt"))
+        Location.of(f"{bucket}/{split}.txt").copy_from(Location.of(f"{split}.txt"))
         sources.append(f"data.{split}={bucket}/{split}.txt")
     Path("beside.py").write_text("from tests.support.toys import Slowed as Task\n")
     overrides = [*sources, "cluster.gpus_per_worker=0", "task.kind=beside:Task", f"task.args.gate={job.gate}"]

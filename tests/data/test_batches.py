@@ -32,7 +32,7 @@ class Rows:
     def __init__(self, tokens):
         self.tokens = np.asarray(tokens)
 
-    def stretches(self, starts, length):
+    def spans(self, starts, length):
         return self.take((starts[:, None] + np.arange(length)) % len(self))
 
     def __len__(self):
@@ -171,4 +171,4 @@ def test_stretches_cross_shards_and_go_round(counts, length, data):
     split = Split(lambda shard: {"tokens": int(shard.file) + np.arange(shard.count)}, shards, keep_open=1)
     firsts = np.array(data.draw(st.lists(st.integers(0, len(split) - 1), min_size=1, max_size=3)))
     expected = (firsts[:, None] + np.arange(length)) % len(split)
-    assert split.stretches(firsts, length)["tokens"].tolist() == expected.tolist()
+    assert split.spans(firsts, length)["tokens"].tolist() == expected.tolist()

@@ -8,7 +8,7 @@ import pytest
 
 import raytrain
 from raytrain.config.loading import load_config, shipped_configs
-from raytrain.launch.outputs import as_workers_see, with_lasting_output
+from raytrain.launch.outputs import as_workers_see, with_persistent_output
 from raytrain.launch.remote.job_bundle import CONFIG_FILE, settings_text
 from raytrain.launch.remote.upload import staged
 from tests.support.runs import LSTM, snapshot, train
@@ -169,7 +169,7 @@ def test_nothing_is_written_into_rays_copy_of_the_working_folder(workspace, monk
     with pytest.raises(raytrain.InputError, match="temporary folder"):
         raytrain.prepare("demo")
     notes = []
-    config = with_lasting_output(load_config("demo", [outside]), notes.append)
+    config = with_persistent_output(load_config("demo", [outside]), notes.append)
     assert (config.data.dir, config.tracking.uri) == (f"{workspace}/runs/prepared", "none")
     assert "raytrain sync" in notes[0]
     assert [as_workers_see(folder, str(copy)) for folder in (f"{copy}/configs", "/opt")] == ["configs", "/opt"]

@@ -122,7 +122,7 @@ def test_a_wrong_key_is_not_waited_for(s3, monkeypatch):
     requests = []
     s3.rule = requests.append
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret")
-    with RETRY_POLICY.lasting(600), pytest.raises(StorageError, match="AWS_SECRET_ACCESS_KEY"):
+    with RETRY_POLICY.retrying_for(600), pytest.raises(StorageError, match="AWS_SECRET_ACCESS_KEY"):
         Location(f"{s3.run}/file").write(b"x")
     assert len(requests) == 1
 
@@ -151,7 +151,7 @@ def test_a_run_copied_between_disk_and_s3_resumes_without_its_sources(bucket, to
     target = Location.of(f"{bucket}/run" if to_s3 else "run")
     train(f"run.dir={source.url}", "train.steps=13")
     for file in source.files():
-        (target / file.url.removeprefix(f"{source.url}/")).broadcast_tensors(file)
+        (target / file.url.removeprefix(f"{source.url}/")).copy_from(file)
     source.remove()
     for path in Path().glob("*.txt"):
         path.unlink()

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from raytrain.data.prepared.cache import ShardCache
-from raytrain.storage.cache_folder import cache_folder
+from raytrain.storage.disk import cache_folder
 from raytrain.storage.location import Location
 from tests.support.runs import snapshot, train
 

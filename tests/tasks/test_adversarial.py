@@ -8,11 +8,9 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import raytrain
-from raytrain.config.attack_layers import reopened
 from raytrain.config.attacks import AttackSettings
-from raytrain.config.loading import load_config
-from raytrain.config.origins import Origins
-from raytrain.config.parsing import parse_overrides
+from raytrain.config.loading import load_config, reset_eval_attack
+from raytrain.config.parsing import Origins, parse_overrides
 from raytrain.tasks.attacks import Attack
 from tests.support.images import IMAGES, as_floats, coloured, image_slice, image_task
 from tests.support.ranks import finish_on
@@ -204,7 +202,7 @@ def test_an_evaluation_attack_that_cannot_reach_its_epsilon_is_refused():
 def test_a_stored_step_size_that_cannot_reach_is_derived():
     stored = load_config("mnist-fgsm").stored_values()
     stored["eval"]["attack"] |= {"norm": "l2", "epsilon": 2}
-    assert Attack.of(load_config(reopened(stored)).eval.attack).step_size == pytest.approx(0.1)
+    assert Attack.of(load_config(reset_eval_attack(stored)).eval.attack).step_size == pytest.approx(0.1)
 
 
 def test_the_attack_is_reported_with_its_score_and_follows_evals_overrides(capsys):

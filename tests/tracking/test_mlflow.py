@@ -10,7 +10,7 @@ import pytest
 
 import raytrain
 from raytrain.engine.loop import Loop
-from raytrain.tracking import delivery
+from raytrain.tracking import mlflow_sync
 from tests.support.mlflow import history, only_run
 from tests.support.proxy import HANG_UP, Proxy
 from tests.support.ranks import KillAfter, finish_on, train_on
@@ -112,8 +112,8 @@ def test_an_outage_in_the_middle_warns_once_and_the_metrics_arrive(tracked, prox
         step(loop)
 
     monkeypatch.setattr(Loop, "step", step_with_outage)
-    monkeypatch.setattr(delivery, "_POLL_SECONDS", 0)
-    monkeypatch.setattr(delivery, "_STARTUP_POLL_SECONDS", 0.1)
+    monkeypatch.setattr(mlflow_sync, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(mlflow_sync, "_STARTUP_POLL_SECONDS", 0.1)
     train(proxied.settings)
     assert capsys.readouterr().err.count("Cannot log to MLflow") == 1
     assert steps_on_server(tracked) == list(range(1, 31))
@@ -133,7 +133,7 @@ def test_a_server_that_never_replies_holds_no_step_and_the_last_flush_has_a_limi
         return HANG_UP
 
     proxied.rule = stall
-    monkeypatch.setattr(delivery, "_CLOSE_TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(mlflow_sync, "_CLOSE_TIMEOUT_SECONDS", 0.1)
     try:
         assert train(proxied.settings).state == "finished"
         assert "too slow to wait for" in capsys.readouterr().err

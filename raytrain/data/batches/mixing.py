@@ -8,7 +8,7 @@ from raytrain.config.section import SettingError
 from raytrain.data.arrays import Array, Columns, concatenate_rows, select_rows
 from raytrain.data.batches.base import Batches, Position
 from raytrain.data.batches.shuffle import derive_seed
-from raytrain.data.batches.tokens import ParallelStreams, Text, WindowOrder, require_a_batch, windows
+from raytrain.data.batches.tokens import ParallelStreams, TokenSequence, WindowOrder, require_a_batch, windows
 
 _CYCLE_ROWS = 100_000
 
@@ -17,7 +17,7 @@ class MixedWindows(Batches):
     """The corpora take turns in a fixed cycle, and each goes through its own shuffled passes at its own pace."""
 
     def __init__(
-        self, texts: Sequence[Text], weights: Sequence[float], batch_size: int, window: int, seed: int
+        self, texts: Sequence[TokenSequence], weights: Sequence[float], batch_size: int, window: int, seed: int
     ) -> None:
         self._texts = texts
         self.batch_size = batch_size
@@ -59,7 +59,7 @@ class MixedWindows(Batches):
 class MixedStreams(Batches):
     """Each row of the batch stays with one corpus, and goes round it. `streams` sets the windows and the epoch."""
 
-    def __init__(self, streams: ParallelStreams, texts: Sequence[Text], weights: Sequence[float]) -> None:
+    def __init__(self, streams: ParallelStreams, texts: Sequence[TokenSequence], weights: Sequence[float]) -> None:
         self._streams = streams
         self._texts = texts
         self.batch_size = streams.batch_size

@@ -14,7 +14,7 @@ from raytrain.data.arrays import Array, Columns
 from raytrain.data.batches.base import Batches, Lanes, LaneSizes, Position
 from raytrain.data.batches.shuffle import Shuffle, derive_seed, uniform
 
-UNTRAINED = -100
+IGNORE_INDEX = -100
 """The target of a token that the loss leaves out, as torch's cross-entropy expects it."""
 
 # The shuffle's blocks and sections grow with the text, up to sizes that a cache of a few gigabytes serves well.
@@ -25,33 +25,33 @@ _SECTIONS = 64
 _MAX_SECTION_TOKENS = 1 << 26
 
 
-class Text(Protocol):
+class TokenSequence(Protocol):
     """A sequence of tokens wraps around at its end. A `Split` is one, and so is one corpus of it."""
 
     def __len__(self) -> int: ...
 
-    def stretches(self, starts: Array, length: int) -> Columns:
+    def spans(self, starts: Array, length: int) -> Columns:
         """The `length` tokens from each start: (len(starts), length)."""
 
 
 @dataclass(frozen=True)
-class Backwards:
+class ReversedTokens:
     """Reads a text in reverse, from its last token but one, so that each document still ends with an end token."""
 
-    text: Text
+    text: TokenSequence
 
     def __len__(self) -> int:
         return len(self.text)
 
-    def stretches(self, starts: Array, length: int) -> Columns:
-        forwards = self.text.stretches((len(self) - 1 - starts - length) % len(self), length)
+    def spans(self, starts: Array, length: int) -> Columns:
+        forwards = self.text.spans((len(self) - 1 - starts - length) % len(self), length)
         return {name: column[:, ::-1] for name, column in forwards.items()}
 
 
 class ParallelStreams(Batches):
     """The text is cut into `batch_size` equal rows, and each batch is the next window of every row."""
 
-    def __init__(self, text: Text, batch_size: int, window: int) -> None:
+    def __init__(self, text: TokenSequence, batch_size: int, window: int) -> None:
         self.text = text
         self.batch_size = batch_size
         self.window = window
@@ -74,7 +74,7 @@ class VariableStreams(ParallelStreams):
     An epoch has a fixed number of windows, which make about one pass.
     """
 
-    def __init__(self, text: Text, batch_size: int, window: int, seed: int) -> None:
+    def __init__(self, text: TokenSequence, batch_size: int, window: int, seed: int) -> None:
         super().__init__(text, batch_size, window)
         self._seed = seed
         self._offsets = functools.lru_cache(2)(self._draw_offsets)
@@ -121,7 +121,7 @@ class WindowOrder:
 class ShuffledWindows(Batches):
     """Each row of a batch is a window from anywhere in the text. An epoch's last, partial batch is left out."""
 
-    def __init__(self, text: Text, batch_size: int, window: int, seed: int) -> None:
+    def __init__(self, text: TokenSequence, batch_size: int, window: int, seed: int) -> None:
         self._text = text
         self.batch_size = batch_size
         self._window = window
@@ -134,7 +134,7 @@ class ShuffledWindows(Batches):
         return windows(self._text, self._order.starts(position.epoch, first + start, first + stop), self._window)
 
 
-def stream_lanes(text: Text, sizes: LaneSizes, window: int, end: int) -> Lanes:
+def stream_lanes(text: TokenSequence, sizes: LaneSizes, window: int, end: int) -> Lanes:
     """Evaluates on equal streams, read side by side. The last one goes on through the tokens that are left over."""
     streams = max(1, min(sizes.batch_size, len(text) // window))
     length = len(text) // streams
@@ -151,7 +151,7 @@ def stream_lanes(text: Text, sizes: LaneSizes, window: int, end: int) -> Lanes:
     return Lanes(sizes.lane_count(streams), read)
 
 
-def window_lanes(text: Text, sizes: LaneSizes, window: int, end: int) -> Lanes:
+def window_lanes(text: TokenSequence, sizes: LaneSizes, window: int, end: int) -> Lanes:
     """Evaluates on windows that do not overlap. The tokens that are left over make a short one, in its own lane."""
     whole, rest = divmod(len(text), window)
     count = sizes.limit(math.ceil(len(text) / window))
@@ -167,17 +167,17 @@ def window_lanes(text: Text, sizes: LaneSizes, window: int, end: int) -> Lanes:
     return Lanes(full_lanes + count - full, read)
 
 
-def windows(text: Text, starts: Array, window: int) -> Columns:
+def windows(text: TokenSequence, starts: Array, window: int) -> Columns:
     """The `inputs` from each start, and as `targets` the tokens that follow them. Both are (len(starts), window)."""
-    columns = text.stretches(starts % len(text), window + 1)
+    columns = text.spans(starts % len(text), window + 1)
     tokens = columns["tokens"]
     targets = tokens[:, 1:].astype(np.int64)
     if "trained" in columns:
-        targets[columns["trained"][:, 1:] == 0] = UNTRAINED
+        targets[columns["trained"][:, 1:] == 0] = IGNORE_INDEX
     return {"inputs": tokens[:, :-1].astype(np.int64), "targets": targets}
 
 
-def require_a_batch(batches: Batches, text: Text, needed: int) -> None:
+def require_a_batch(batches: Batches, text: TokenSequence, needed: int) -> None:
     if batches.per_epoch < 1:
         raise SettingError(
             "data.train",
@@ -186,7 +186,7 @@ def require_a_batch(batches: Batches, text: Text, needed: int) -> None:
         )
 
 
-def _scored_windows(text: Text, first_targets: Array, window: int, end: int) -> Columns:
+def _scored_windows(text: TokenSequence, first_targets: Array, window: int, end: int) -> Columns:
     """Windows by their first targets. The split's first token is predicted from the token `end`, as a document's is."""
     columns = windows(text, first_targets - 1, window)
     columns["inputs"][first_targets == 0, 0] = end

@@ -13,8 +13,8 @@ from filelock import FileLock
 from raytrain.config.section import SettingError
 from raytrain.data.notes import Note, throttled
 from raytrain.errors import InputError
-from raytrain.storage.cache_folder import cache_folder
-from raytrain.storage.filesystems import explained
+from raytrain.storage.disk import cache_folder
+from raytrain.storage.filesystems import storage_errors
 from raytrain.storage.location import Location
 
 LOCK_POLL_SECONDS = 0.005
@@ -67,7 +67,7 @@ def cached_download(remote: Location, version: Any, sha256: str | None, note: No
     """Downloads a file once for each machine, and again only if the server has another `version` of it."""
     folder = cache_folder() / "downloads"
     path = folder / (sha256 or hashlib.sha256(json.dumps([remote.url, version]).encode()).hexdigest())
-    with explained("keep a download in", str(folder)):
+    with storage_errors("keep a download in", str(folder)):
         folder.mkdir(parents=True, exist_ok=True)
         with locked_download(remote, path, FileLock(path.with_suffix(".lock")), sha256, note):
             return path

@@ -16,7 +16,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from raytrain.config.environment import supplied
+from raytrain.config.environment import resolve_env
 from raytrain.config.section import SettingError
 from raytrain.data.files.downloads import cached_download, require_sha256
 from raytrain.data.notes import Note
@@ -170,7 +170,7 @@ def stamp(sources: Files, settings: dict[str, Any]) -> str | None:
 
 def _find(split: str, name: str) -> list[Source]:
     """The files of one name, which may end in `#sha256=` and the digest that its one file must have."""
-    name, mark, digest = supplied(name, "The config", split).partition("#sha256=")
+    name, mark, digest = resolve_env(name, "The config", split).partition("#sha256=")
     found = _expand(split, name)
     if mark and (len(found) > 1 or not re.fullmatch("[0-9a-fA-F]{64}", digest)):
         raise SettingError(split, "has a #sha256= that is not 64 hex digits after the name of one file. Correct it.")

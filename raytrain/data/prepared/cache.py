@@ -10,8 +10,8 @@ from filelock import FileLock, Timeout
 
 from raytrain.data.files.downloads import LOCK_POLL_SECONDS, locked_download
 from raytrain.data.prepared.manifest import Shard
-from raytrain.storage.cache_folder import cache_folder
-from raytrain.storage.filesystems import explained
+from raytrain.storage.disk import cache_folder
+from raytrain.storage.filesystems import storage_errors
 from raytrain.storage.location import Location
 
 _OWN_NAME = re.compile(r"[0-9a-f]{64}\.(arrow|partial)")
@@ -29,7 +29,7 @@ class ShardCache:
     def holding(self, shard: Shard, remote: Location) -> Iterator[Path]:
         """Gives a checked copy that no other worker evicts during the block. A map of it outlives the eviction."""
         path = self._folder / f"{shard.sha256}.arrow"
-        with explained("cache a shard in", str(self._folder)):
+        with storage_errors("cache a shard in", str(self._folder)):
             self._locks.mkdir(parents=True, exist_ok=True)
             with locked_download(remote, path, self._lock(path), shard.sha256):
                 path.touch()

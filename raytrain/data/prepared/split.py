@@ -83,7 +83,7 @@ class Split:
                 taken[name][chosen] = column[flat[chosen] - self._starts[index]]
         return {name: rows.reshape(*indices.shape, *rows.shape[1:]) for name, rows in taken.items()}
 
-    def stretches(self, starts: Array, length: int, first: int = 0, ring: int | None = None) -> Columns:
+    def spans(self, starts: Array, length: int, first: int = 0, ring: int | None = None) -> Columns:
         """Copies `length` consecutive rows from each start, so that each column is (len(starts), length).
 
         Reading wraps around at the end of the split, or of the `ring` rows that begin at `first`.
@@ -146,5 +146,5 @@ class Corpus:
     def __len__(self) -> int:
         return self.length
 
-    def stretches(self, starts: Array, length: int) -> Columns:
-        return self.split.stretches(starts, length, self.first, self.length)
+    def spans(self, starts: Array, length: int) -> Columns:
+        return self.split.spans(starts, length, self.first, self.length)

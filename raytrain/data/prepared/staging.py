@@ -96,7 +96,7 @@ def write_dataset(target: Location, shards: dict[str, Location], schema: bytes, 
     """
     if Dataset.find(target) is None:
         with ThreadPoolExecutor(16) as pool:
-            list(pool.map(lambda name: (target / name).broadcast_tensors(shards[name], may_link=True), shards))
+            list(pool.map(lambda name: (target / name).copy_from(shards[name], may_link=True), shards))
         (target / SCHEMA_FILE).write(schema)
         (target / MANIFEST).create(manifest.to_bytes())
     return Dataset.open(target)

@@ -6,10 +6,9 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from raytrain.config.attack_layers import reopened
 from raytrain.config.checking import check_stored
 from raytrain.config.environment import variables_in
-from raytrain.config.loading import load_config
+from raytrain.config.loading import load_config, reset_eval_attack
 from raytrain.config.parsing import Override
 from raytrain.config.settings import Config, flatten, show
 from raytrain.data.prepared.schema import SCHEMA_FILE, Schema, parse_schema
@@ -57,11 +56,11 @@ def open_trained(
 ) -> contextlib.AbstractContextManager[Trained]:
     """Opens one of a run's checkpoints: "best", "latest", or that of a step."""
     files = run.checkpoints.choose(which, warn, MODEL_FILES.__contains__).files
-    return rebuilt(run.location, files, overrides, trust, with_data)
+    return open_trained_files(run.location, files, overrides, trust, with_data)
 
 
 @contextlib.contextmanager
-def rebuilt(
+def open_trained_files(
     home: Location, files: dict[str, bytes], overrides: Iterable[Override], trust: bool, with_data: bool = False
 ) -> Iterator[Trained]:
     """Builds the task from a checkpoint's files. The user's code that `home` keeps can be imported during the block.
@@ -71,7 +70,7 @@ def rebuilt(
     values = json.loads(files[CONFIG_FILE])
     stored = check_stored(values, home)
     # The run may have trained on other hardware than is here.
-    config = load_config(reopened(values), [{"run.dir": "run", "cluster.gpus_per_worker": None}, *overrides])
+    config = load_config(reset_eval_attack(values), [{"run.dir": "run", "cluster.gpus_per_worker": None}, *overrides])
     config = config.model_copy(update={"run": config.run.model_copy(update={"dir": home.url})})
     _require_same_model(stored, config)
     references = [*config.model.references(), *config.task.references()]

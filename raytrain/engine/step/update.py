@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raytrain.config.importing import construct
+from raytrain.config.importing import instantiate
 from raytrain.config.settings import Config
 from raytrain.engine.building import build_optimizer
 from raytrain.engine.distributed.gradient_sync import LocalSum, gradient_sum
@@ -62,7 +62,7 @@ class Updater:
         self.shards = OptimizerShards(self.optimizer, group) if config.train.shard_optimizer else None
         self.average: Average[Any] | None = None
         if settings.average:
-            self.average = construct(settings.average, offered={"model": model, "module": phase.module})
+            self.average = instantiate(settings.average, optional={"model": model, "module": phase.module})
         self.loss_scale = LossScale(runtime.device) if runtime.precision == "fp16" else None
         self.carry = Carry(group, slice_size)
         self.metrics = MetricSums(group)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from raytrain.config.cluster import MAX_WORKERS, ClusterSettings, sharers
+from raytrain.config.cluster import MAX_WORKERS, ClusterSettings, workers_per_gpu
 from raytrain.errors import InputError
 from raytrain.launch.machine import cores, gpus_turned_off, idle_devices, usable_gpus
 from raytrain.launch.on_ray.nodes import TYPE_PREFIX, Resources, WorkerResources
@@ -68,7 +68,7 @@ class Allocation:
         fraction = self.requested.gpus
         workers = self.resources.min_workers
         gpus = self.total("GPU")
-        if not fraction or gpus * sharers(fraction) >= workers:
+        if not fraction or gpus * workers_per_gpu(fraction) >= workers:
             return
         # An autoscaler adds a node unless the sums of those that it has seem to be enough.
         pools = [node.get("GPU", 0) for node in self.nodes] if may_grow else [gpus]
@@ -76,8 +76,8 @@ class Allocation:
             fitting = math.floor(100 / math.ceil(workers / gpus)) / 100
             raise InputError(
                 f"There is no room for {self.requested.describe(workers)}: a worker cannot span two GPUs, so the "
-                f"{counted(gpus, 'GPU')} of {self.where} can take {gpus * sharers(fraction)}. Lower cluster.workers, "
-                f"or set cluster.gpus_per_worker={fitting:g}."
+                f"{counted(gpus, 'GPU')} of {self.where} can take {gpus * workers_per_gpu(fraction)}. "
+                f"Lower cluster.workers, or set cluster.gpus_per_worker={fitting:g}."
             )
 
     def explanation(self, gpus_in_use: float = 0) -> str | None:
@@ -88,7 +88,7 @@ class Allocation:
         if cluster.workers == "auto" or (self.requested.gpus and self.resources.max_workers < cluster.max_workers):
             sentences.append(f"Using {counted(self.workers, 'worker')}, {self._reason()}.")
         if self.requested.gpus:
-            sentences += self._idle(math.ceil(self.workers / sharers(self.requested.gpus)), gpus_in_use)
+            sentences += self._idle(math.ceil(self.workers / workers_per_gpu(self.requested.gpus)), gpus_in_use)
         else:
             if cluster.workers == "auto":
                 sentences += self._idle(math.ceil(self.workers * cluster.cpus_per_worker))

@@ -11,7 +11,7 @@ from typing import TextIO
 
 from raytrain.errors import StorageError
 from raytrain.redaction import redact
-from raytrain.storage.filesystems import explained
+from raytrain.storage.filesystems import storage_errors
 from raytrain.storage.location import Location
 
 
@@ -40,7 +40,7 @@ class RayLog(io.TextIOBase):
         self.location = run / "logs" / f"ray-{time.strftime('%Y%m%d-%H%M%S')}.log"
         with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
             path = Path(self.location.url) if run.is_local else Path(scratch, "ray.log")
-            with explained("write", str(path)):
+            with storage_errors("write", str(path)):
                 path.parent.mkdir(exist_ok=True)
                 file = path.open("a", encoding="utf-8", errors="replace")
             earlier = self._swap(file)

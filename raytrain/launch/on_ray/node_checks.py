@@ -88,7 +88,7 @@ def check_node(job_bytes: bytes, expected: dict[str, str], needs_gpu: bool, retr
             return f"has {name} {version}, and the driver has {expected[name]}. Install one version on every node."
     job = Job.model_validate_json(job_bytes)
     config = Config.model_validate(job.config)
-    with RETRY_POLICY.lasting(config.cluster.outage_seconds if retry_storage else 0):
+    with RETRY_POLICY.retrying_for(config.cluster.outage_seconds if retry_storage else 0):
         try:
             if problem := _check_run_folder(job) or _check_data(job) or _check_modules(job, config):
                 return problem

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from raytrain.config.cluster import ClusterSettings, sharers
+from raytrain.config.cluster import ClusterSettings, workers_per_gpu
 from raytrain.errors import TrainingError
 from raytrain.launch.on_ray.timeouts import RAY_CALLS
 from raytrain.tracking.formatting import counted
@@ -102,7 +102,7 @@ class WorkerResources:
 
 def _capacity(node: Resources, name: str, amount: float) -> int:
     if name == "GPU":  # A worker's fraction cannot span two GPUs.
-        return int(node.get(name, 0)) * sharers(amount)
+        return int(node.get(name, 0)) * workers_per_gpu(amount)
     return int(node.get(name, 0) / amount + 1e-6)
 
 

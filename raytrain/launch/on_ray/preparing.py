@@ -118,5 +118,5 @@ def _ray_map(
 
 def _run(function: Callable[[Any], Any], part: Any, outage_seconds: float) -> Any:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The task has one CPU.
-    with RETRY_POLICY.lasting(outage_seconds):
+    with RETRY_POLICY.retrying_for(outage_seconds):
         return function(part)

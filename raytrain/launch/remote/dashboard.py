@@ -11,7 +11,7 @@ from typing import Any
 from raytrain.errors import InputError
 from raytrain.launch.on_ray.internals import silence_job_client
 from raytrain.periodic import ticks
-from raytrain.storage.cache_folder import cache_folder
+from raytrain.storage.disk import cache_folder
 from raytrain.storage.location import Location
 
 RUN_KEY = "raytrain.run_dir"

@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
 from raytrain.config.data import FITTED_TOKENIZERS
-from raytrain.config.environment import may_refer, variables_in
+from raytrain.config.environment import may_use_env, variables_in
 from raytrain.config.importing import code_of
 from raytrain.config.settings import Config, flatten
 from raytrain.data.files.sources import PYTHON_DOCS
@@ -33,7 +33,7 @@ def settings_text(config: Config, **sections: dict[str, Any]) -> str:
             variable = re.sub(r"\W", "_", key.rpartition(".")[2]).upper()
             problem = "holds a password, a key or a signed URL, which anyone who can see the job could read."
             advice = f"Write ${{env:{variable}}} in its place, and give the nodes that variable."
-            raise config.mistake(key, f"{problem} {advice if may_refer(key) else 'Remove it.'}")
+            raise config.mistake(key, f"{problem} {advice if may_use_env(key) else 'Remove it.'}")
     return yaml_text({name: {**values, **sections.get(name, {})} for name, values in config.values().items()})
 
 

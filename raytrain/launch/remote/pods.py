@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain.config.cluster import ClusterSettings, sharers
+from raytrain.config.cluster import ClusterSettings, workers_per_gpu
 from raytrain.errors import InputError
 from raytrain.version import __version__
 
@@ -117,7 +117,7 @@ def worker_group(
 
 
 def workers_in_a_full_pod(gpus: float, options: ManifestOptions) -> int:
-    return (options.gpus_per_node or 1) * sharers(gpus) if gpus else 1
+    return (options.gpus_per_node or 1) * workers_per_gpu(gpus) if gpus else 1
 
 
 def _workers_per_pod(workers: int, gpus: float, options: ManifestOptions) -> int:
@@ -126,12 +126,12 @@ def _workers_per_pod(workers: int, gpus: float, options: ManifestOptions) -> int
         return 1
     total = _whole_units(workers, gpus)
     gpus_per_pod = max(count for count in range(1, (options.gpus_per_node or 1) + 1) if total % count == 0)
-    return min(gpus_per_pod * sharers(gpus), workers)
+    return min(gpus_per_pod * workers_per_gpu(gpus), workers)
 
 
 def _whole_units(workers: int, amount: float) -> int:
     """Returns the units of a resource that the workers need. Ray never splits one worker's fraction over two."""
-    return math.ceil(workers / sharers(amount) if amount < 1 else workers * amount)
+    return math.ceil(workers / workers_per_gpu(amount) if amount < 1 else workers * amount)
 
 
 def _template(name: str, options: ManifestOptions, volume: dict[str, Any], resources: dict[str, str]) -> dict[str, Any]:

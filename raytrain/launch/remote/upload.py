@@ -25,7 +25,7 @@ from raytrain.launch.remote.job_bundle import (
 )
 from raytrain.launch.remote.key_files import has_key_name, holds_keys
 from raytrain.storage.disk import files_below
-from raytrain.storage.filesystems import explained
+from raytrain.storage.filesystems import storage_errors
 
 MAX_BYTES = 500 << 20  # Ray takes 512 MiB.
 _LEFT_OUT = [".*", "__pycache__/", "/prepared/", "mlflow.db*", "mlartifacts/", "mlruns/", "checkpoints/"]
@@ -47,7 +47,7 @@ def staged(
         raise InputError(f"The working folder {working_dir} does not exist. Correct --working-dir.")
     folder = Path(os.path.abspath(working_dir or "."))
     written = {CONFIG_FILE: settings_text(config).encode(), **modules(config)}
-    with explained("read", str(folder)):
+    with storage_errors("read", str(folder)):
         paths = list(_needed(config, folder, sends_all=working_dir is not None))
         if working_dir:
             paths += _unignored(folder, excludes, note)

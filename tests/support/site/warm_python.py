@@ -51,7 +51,7 @@ def _is_delegated(arguments):
     if not arguments or arguments[0].startswith("-"):
         return arguments[:1] == ["-m"] and not arguments[1].startswith("ray.")
     script = arguments[0]
-    is_rays = "/site-packages/ray/" in script or script.endswith(("/ray", "/on_ray/head.py"))
+    is_rays = "/site-packages/ray/" in script or script.endswith(("/ray", "/on_ray/internals.py"))
     return script.endswith("/default_worker.py") or not is_rays
 
 

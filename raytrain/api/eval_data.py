@@ -4,8 +4,8 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 
-from raytrain.config.comparing import differences
 from raytrain.config.data import SPLITS, STORAGE_KEYS, CustomDataSettings
+from raytrain.config.settings import differences
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.store import READER_VERSION, DataStore
 from raytrain.engine.checkpoint.trained import Trained
@@ -17,7 +17,7 @@ from raytrain.user_dataset.datasets import origins
 
 
 @contextlib.contextmanager
-def scored_data(
+def eval_data(
     run: RunFolder, trained: Trained, split: str, is_named: bool, note: Callable[[str], None]
 ) -> Iterator[Dataset]:
     """Yields a dataset that has the split. `is_named` says that the command names the split's files."""

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from raytrain.config.importing import construct, implementation, require_fit, wanted_by
+from raytrain.config.importing import accepted_arguments, check_arguments, implementation, instantiate
 from raytrain.config.schedules import CustomScheduleSettings
 from raytrain.config.section import SettingError
 from raytrain.errors import InputError
 from raytrain.optim.schedules import Schedule, Span
 
 
-class OwnSchedule(Schedule[CustomScheduleSettings]):
+class CustomSchedule(Schedule[CustomScheduleSettings]):
     """Asks the user's code for the factor, passing whichever of the step, the epoch and the lengths it names."""
 
     def __init__(self, settings: CustomScheduleSettings, span: Span, lr: float = 1.0) -> None:
@@ -27,11 +27,11 @@ class OwnSchedule(Schedule[CustomScheduleSettings]):
         if "optimizer" in inspect.signature(self._function).parameters:
             self._function = _SchedulerReplay(settings, lr or 1.0, self.steps)
         elif isinstance(self._function, type):
-            self._function = construct(settings, offered=self._lengths)
+            self._function = instantiate(settings, optional=self._lengths)
         else:
             self._arguments = settings.arguments()
-        self._wanted = wanted_by(self._function, {"step": 0, "epoch": 0, **self._lengths})
-        require_fit(self._function, settings.kind, (), self._wanted | self._arguments)
+        self._wanted = accepted_arguments(self._function, {"step": 0, "epoch": 0, **self._lengths})
+        check_arguments(self._function, settings.kind, (), self._wanted | self._arguments)
 
     def shape(self, step: int, epoch: int) -> float:
         offered = {"step": step, "epoch": epoch, **self._lengths}
@@ -71,4 +71,4 @@ class _SchedulerReplay:
     def _restart(self) -> None:
         self._done = 0
         self._dummy = torch.optim.SGD([torch.zeros(1, requires_grad=True)], self.lr)
-        self._scheduler = construct(self.settings, offered={"steps": self.steps, "optimizer": self._dummy})
+        self._scheduler = instantiate(self.settings, optional={"steps": self.steps, "optimizer": self._dummy})

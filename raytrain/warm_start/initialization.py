@@ -7,7 +7,7 @@ from raytrain.config.section import SettingError
 from raytrain.config.settings import Config
 from raytrain.data.notes import Note
 from raytrain.data.prepared.dataset import Dataset
-from raytrain.engine.building import explained
+from raytrain.engine.building import locate_setting_errors
 from raytrain.engine.checkpoint.state import CARRY_FILE
 from raytrain.engine.checkpoint.weights import MODEL_FILE, Tensors, aliases
 from raytrain.engine.distributed.group import host_copy
@@ -21,7 +21,7 @@ def initial_files(config: Config, model: nn.Module, dataset: Dataset, note: Note
     """Returns a file with the weights that the sources supply, or for a fork the files of a whole checkpoint."""
     if config.model.kind == "huggingface" and (report := getattr(model, "load_report", None)):
         note(report)
-    with explained(config, "init."):
+    with locate_setting_errors(config, "init."):
         if config.init.fork:
             return _fork(config, model, dataset, note)
         tied = aliases(model)

@@ -19,7 +19,7 @@ _TAG_SECONDS = 10
 _CLOSE_TIMEOUT_SECONDS = 60
 
 
-class Delivery:
+class MlflowSync:
     """Sends a running launch's journal to MLflow from a thread. A failure only warns, and is retried."""
 
     def __init__(
@@ -100,7 +100,7 @@ class Delivery:
             self._warn(f"{problem} The run folder keeps everything, and `raytrain sync` sends what stays missing.")
 
 
-def deliver_all(address: TrackingAddress, folder: RunFolder, settings: TrackingSettings) -> dict[str, Any]:
+def sync_run(address: TrackingAddress, folder: RunFolder, settings: TrackingSettings) -> dict[str, Any]:
     """Sends all that the server lacks, however long that takes, and says what it sent."""
     try:
         run = MlflowRun(address, folder, settings)
