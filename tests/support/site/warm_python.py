@@ -158,5 +158,9 @@ def run(request):
 
 
 if __name__ == "__main__":
+    import select
+
+    listener = socket.socket(fileno=int(sys.argv[2]))
+    select.select([listener, sys.stdin], [], [])  # Many tests start no process.
     import_libraries()
-    run(serve(sys.argv[1], socket.socket(fileno=int(sys.argv[2]))))
+    run(serve(sys.argv[1], listener))
