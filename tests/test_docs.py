@@ -65,7 +65,8 @@ def _readers_folder(corpus, monkeypatch, mlflow_server):
             Path(folder, str(label)).mkdir(parents=True, exist_ok=True)
             Image.fromarray(image).save(Path(folder, str(label), f"{number}.png"))
     Image.fromarray(images[0]).save("cat.jpg")
-    write_language_model(), write_image_model()
+    write_language_model()
+    write_image_model()
 
 
 def run(arguments):
@@ -82,10 +83,12 @@ def parse(arguments):
     return load_config(given["config"], given["overrides"] or ()) if "config" in given else given
 
 
+def has_commands(page):
+    return any(language == "sh" and re.search(r"^raytrain \w", text, re.M) for language, text in blocks(page))
+
+
 @pytest.mark.usefixtures("_readers_folder")
-@pytest.mark.parametrize(
-    "page", [page for page, path in PAGES.items() if re.search(r"^raytrain \w", path.read_text(), re.M)]
-)
+@pytest.mark.parametrize("page", list(filter(has_commands, PAGES)))
 def test_the_commands_of_a_page_run_in_order(page, bucket, mlflow_server):
     stand_ins = {"s3://my-bucket": bucket, "http://mlflow:5000": mlflow_server, "checkpoint=4000": "checkpoint=2"}
     ran = 0
@@ -97,7 +100,10 @@ def test_the_commands_of_a_page_run_in_order(page, bucket, mlflow_server):
         if language == "python" and page in WHOLE_PROGRAMS:
             exec(text, {"raytrain": raytrain})
         for arguments in calls(text) if language == "sh" else ():
-            (parse if arguments[0] == "submit" else run)(arguments)  # tests/clusters submits jobs.
+            if arguments[0] == "submit":  # tests/clusters submits jobs.
+                parse(arguments)
+            else:
+                run(arguments)
             ran += 1
     assert ran
 
@@ -116,9 +122,11 @@ def test_each_config_loads_and_each_program_compiles(page):
             assert compile(text, page, "exec")
         if language == "yaml":
             Path("part.yaml").write_text(text)
-            needed = ["data.train=train.txt"] * ("  train:" not in text) + ["task.kind=own:Task"] * (
-                "\n  kind:" in text
-            )
+            needed = []
+            if "  train:" not in text:
+                needed.append("data.train=train.txt")
+            if "\n  kind:" in text:
+                needed.append("task.kind=own:Task")
             assert load_config("part.yaml", needed)
 
 
