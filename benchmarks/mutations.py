@@ -86,10 +86,13 @@ REPLACEMENTS = {
         "runs/checkpoints.py",
         "StoredFile.of(content) != manifest.files[file]",
         "len(content) != manifest.files[file].size",
-        Tests("tests/runs/test_checkpoints.py"),
+        Tests("tests/runs/test_checkpoints.py", "is_passed_over and flip_a_byte"),
     ),
     "a shard's checksum skipped": Replacement(
-        "data/prepared/split.py", " and file_sha256(path) == shard.sha256", "", Tests("tests/data/test_dataset.py")
+        "data/prepared/split.py",
+        " and file_sha256(path) == shard.sha256",
+        "",
+        Tests("tests/data/test_dataset.py", "test_a_damaged"),
     ),
     "a resumed position off by one": Replacement(
         "engine/progress.py",
