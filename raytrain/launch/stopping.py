@@ -6,7 +6,7 @@ from typing import Literal
 from raytrain.errors import InputError, RaytrainError, StorageError
 from raytrain.launch.remote.dashboard import Dashboard
 from raytrain.periodic import ticks
-from raytrain.runs.driver_heartbeat import WAITING, request_stop, starting_drivers
+from raytrain.runs.driver_heartbeat import WAITING, request_stop, starting_drivers, withdraw_stop
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.status import Status, final_status, read_status
 
@@ -41,6 +41,7 @@ def stop_run(run: RunFolder, address: str | None, note: Callable[[str], None]) -
 def _stop_drivers(run: RunFolder) -> Stage:
     """Asks every driver of the run to stop until none is left. Returns how far they had come, if there were any."""
     stage: Stage = None
+    asked: set[str] = set()
     for _ in ticks(0.25):
         # First, since a driver withdraws this heartbeat only after it has an attempt.
         starting = starting_drivers(run)
@@ -49,12 +50,15 @@ def _stop_drivers(run: RunFolder) -> Stage:
         stage = stage or "starting"
         for name in (*starting, WAITING):
             request_stop(run, name)
+            asked.add(name)
         if newest := run.attempts.newest():
             attempt, _record = newest
             if attempt.state() == "running":
                 stage = "training"
                 if not attempt.stop_requested():
                     attempt.request_stop()
+    for name in asked:
+        withdraw_stop(run, name)
     return stage
 
 

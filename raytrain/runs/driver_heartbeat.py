@@ -54,6 +54,11 @@ def request_stop(run: RunFolder, name: str) -> None:
         (run.location / f"{name}-stop").write(status.launch.encode())
 
 
+def withdraw_stop(run: RunFolder, name: str) -> None:
+    """Removes a request that was written just as its driver left."""
+    (run.location / f"{name}-stop").remove()
+
+
 class DriverHeartbeat:
     """Writes the heartbeat while `text` is set, and looks for a request to stop. It leaves no file behind.
 

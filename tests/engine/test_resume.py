@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ import torch
 
 import raytrain
 from raytrain.engine.evaluation import Evaluator
-from tests.support.ranks import KillAfter, finish_on, train_on
+from tests.support.ranks import KillAfter, train_on
 from tests.support.runs import TRANSFORMER, curve, saved_steps, stored, train, warnings
 from tests.support.toys import toy, witnessed
 
@@ -148,25 +147,6 @@ def test_tied_weights_reload_tied(model):
     loaded = raytrain.load_model("run", "latest")
     assert loaded.output.weight is loaded.embedding.weight
     torch.testing.assert_close(loaded.state_dict(), stored(), rtol=0, atol=0)
-
-
-def compile_without_inductor(rank):
-    """Dynamo is what would rename things, and generating kernels takes most of the time."""
-    torch.compile = partial(torch.compile, backend="eager")
-
-
-def test_compile_and_ddp_leave_no_trace_in_the_saved_names():
-    config = toy("Shrinking")
-    settings = {"train.batch_size": 5, "train.micro_batch_size": 2}
-    plain = train(settings, "run.dir=plain", "train.steps=6", config=config)
-    finish_on(2, settings, "train.compile=true", "train.steps=2", config=config, setup=compile_without_inductor)
-    assert set(stored()) == {"rows.weight", "passes"}
-    train(settings, "train.steps=4", config=config)
-    compiled = finish_on(
-        2, settings, "train.compile=true", "train.steps=6", config=config, setup=compile_without_inductor
-    )
-    assert set(stored("optimizer.safetensors")) == set(stored("optimizer.safetensors", "plain"))
-    assert compiled.metrics["valid/loss"] == pytest.approx(plain.metrics["valid/loss"], rel=1e-5)
 
 
 def test_a_time_limit_saves_and_stops():

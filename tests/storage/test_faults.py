@@ -127,7 +127,7 @@ def test_a_wrong_key_is_not_waited_for(s3, monkeypatch):
     assert len(requests) == 1
 
 
-def test_a_full_disk_is_named_and_the_last_checkpoint_stays_sound(workspace):
+def test_a_full_disk_is_named_and_the_last_checkpoint_stays_sound(cold_start):
     Path("small").mkdir()
     Path("job.yaml").write_text(json.dumps({**LSTM, "checkpoint": {"keep_every_steps": 2}}))
     script = 'mount -t tmpfs -o size=400k none small || exit 99; "$@"; status=$?; cp -r small/run run; exit $status'

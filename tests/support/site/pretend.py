@@ -64,5 +64,7 @@ def install():
         patches["raytrain.launch.machine"] = torch_has
         patches["raytrain.launch.on_ray.nodes"] = over_gloo
         patches["ray.train.torch"] = on_the_cpu
+        for name in [name for name in sys.modules if name.startswith("raytrain.launch")]:
+            del sys.modules[name]  # A warm process has imported them without the patches.
     if patches:
         sys.meta_path.insert(0, Patcher(patches))

@@ -8,6 +8,7 @@ on, ends as the fork ends, and takes the fork with it if it is killed. Ray's wor
 """
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -17,11 +18,12 @@ import sys
 VARIABLE = "WARM_PYTHON"
 """The server's folder. It holds the socket, and for each proxy a file that names its fork."""
 
-# Not Ray or Hugging Face, which read their variables as they are imported, nor the modules that pretend.py changes.
+# Not Ray or Hugging Face, which read their variables as they are imported.
 LIBRARIES = (
     "torch._dynamo torch.profiler._cupti_monitor pandas pyarrow.compute pyarrow.dataset pyarrow.parquet "
-    "s3fs requests jsonschema tokenizers rich.progress typer pytest mlflow "
-    "raytrain.engine.worker raytrain.data.prepared.store raytrain.tracking.terminal"
+    "s3fs requests jsonschema tokenizers rich.progress pytest mlflow mlflow.store.tracking.sqlalchemy_store "
+    "raytrain.cli raytrain.api.training raytrain.launch.driver raytrain.engine.worker "
+    "raytrain.engine.checkpoint.trained raytrain.tasks.language raytrain.tasks.classifier"
 )
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -117,7 +119,6 @@ def _close_inherited(selector, connection):
 
 
 def import_libraries():
-    import gc
     import importlib
 
     gc.disable()
@@ -125,7 +126,7 @@ def import_libraries():
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
     importlib.import_module("raytrain.config.loading").load_config("demo")  # pydantic builds its validators here.
-    gc.freeze()
+    gc.collect()
     gc.enable()
 
 
@@ -136,7 +137,7 @@ def run(request):
 
     import pretend
 
-    os.setsid()
+    os.setpgrp()
     os.chdir(request["folder"])
     os.environ.clear()
     os.environ.update(request["variables"])
@@ -163,4 +164,7 @@ if __name__ == "__main__":
     listener = socket.socket(fileno=int(sys.argv[2]))
     select.select([listener, sys.stdin], [], [])  # Many tests start no process.
     import_libraries()
-    run(serve(sys.argv[1], listener))
+    try:
+        run(serve(sys.argv[1], listener))
+    finally:
+        gc.freeze()  # The collections at exit would copy every page of the server.
