@@ -4,7 +4,7 @@ BIN := .venv/bin
 ISOLATE ?= $(shell ../shared/tools/loopback-only true 2>/dev/null && echo ../shared/tools/loopback-only)
 WITH_TOOLS = PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin" $(ISOLATE)
 # A file's tests share its servers, so they stay in one process. ARGS="-n 0" runs all in one.
-PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+PARALLEL := --dist loadfile --no-loadscope-reorder --numprocesses
 ENGINE_TESTS := $(addprefix tests/,engine warm_start models optim user_dataset tasks launch/test_failures.py launch/test_private_ray.py)
 
 .PHONY: demo test test-clusters test-installs test-gpu test-torch lint docs setup
@@ -15,10 +15,10 @@ demo: .venv/installed
 	$(BIN)/raytrain generate runs/demo --prompt 'The "for" statement'
 
 test: setup
-	$(WITH_TOOLS) $(BIN)/pytest $(PARALLEL) -m "not clusters and not installs" $(ARGS)
+	$(WITH_TOOLS) $(BIN)/pytest $(PARALLEL) 3 -m "not clusters and not installs" $(ARGS)
 
 test-clusters: setup
-	$(WITH_TOOLS) $(BIN)/pytest -m clusters $(ARGS)
+	$(WITH_TOOLS) $(BIN)/pytest $(PARALLEL) 2 -m clusters $(ARGS)
 
 # pip needs the network, so the tests isolate only what they then run.
 test-installs: .venv/installed

@@ -12,6 +12,7 @@ from tests.support.runs import ROOT, write_corpus
 from tests.support.site import warm_python
 
 SITE = ROOT / "tests" / "support" / "site"
+LONGEST_FILES = {"test_chaos.py", "test_private_ray.py", "test_registry.py", "test_examples.py", "test_docs.py"}
 
 settings.register_profile(
     "quick",
@@ -43,6 +44,11 @@ def pytest_configure(config):
         servers_running = contextlib.ExitStack()
         config.add_cleanup(servers_running.close)
         os.environ[warm_python.VARIABLE] = servers_running.enter_context(servers.warm_python_server())
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no process is left to run one alone at the end."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
 
 
 @pytest.fixture(autouse=True)

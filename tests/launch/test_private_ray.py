@@ -62,14 +62,15 @@ def is_alive(process):
         return False
 
 
-def test_it_listens_on_loopback_alone_and_goes_with_a_driver_that_is_killed(cold_start):
+def test_it_listens_on_loopback_alone_and_goes_with_a_driver_that_is_killed():
     command = [*COMMAND, "train", "job.yaml", "cluster.workers=2", "train.steps=100000"]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as driver:
         try:
             next(line for line in driver.stderr if line.startswith("Training"))
-            family = driver.children(recursive=True)
-            sockets = [each for process in [driver, *family] for each in process.net_connections("tcp")]
-            folder = Path(driver.children()[0].cmdline()[-1])
+            family = process_tree(driver.pid)
+            sockets = [socket for process in family for socket in process.net_connections("tcp")]
+            head = next(process for process in family if process.name() == "gcs_server").parent()
+            folder = Path(head.cmdline()[-1])
             assert folder.is_dir()
         finally:
             driver.kill()

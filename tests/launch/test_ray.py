@@ -88,14 +88,20 @@ def held_mid_epoch(*overrides):
                 kill_tree(driver.pid)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_an_unbroken_run(cluster, job, workers):
-    result = finish(f"cluster.workers={workers}")
-    job(result.stdout, workers, attempts=1)
+def noise(result):
+    """The lines of standard error that are not raytrain's own progress."""
     expected = ("Preparing", "Joining", "Starting", "Training", "Testing", "epoch ", "See the curves")
-    assert [line for line in result.stderr.splitlines() if not line.startswith(expected)] == []
+    return [line for line in result.stderr.splitlines() if not line.startswith(expected)]
 
 
+@pytest.mark.clusters
+def test_an_unbroken_run_on_one_worker(cluster, job):
+    result = finish("cluster.workers=1")
+    job(result.stdout, workers=1, attempts=1)
+    assert noise(result) == []
+
+
+@pytest.mark.clusters
 def test_a_worker_killed_mid_epoch_is_replaced(cluster, job):
     with held_mid_epoch() as (driver, workers):
         os.kill(workers[0], signal.SIGKILL)
@@ -105,6 +111,7 @@ def test_a_worker_killed_mid_epoch_is_replaced(cluster, job):
     assert "Resuming at step 28" in errors
 
 
+@pytest.mark.clusters
 def test_a_job_killed_whole_resumes_on_three_workers(cluster, job):
     with held_mid_epoch() as (driver, workers):
         for pid in (driver.pid, *workers):
@@ -114,7 +121,8 @@ def test_a_job_killed_whole_resumes_on_three_workers(cluster, job):
     job(finish("cluster.workers=3").stdout, workers=3, attempts=2)
 
 
-def test_the_run_and_the_data_on_s3(cluster, job, bucket, minio):
+@pytest.mark.clusters
+def test_an_unbroken_run_on_two_workers_with_the_run_and_the_data_on_s3(cluster, job, bucket, minio):
     for name in ("train", "valid", "test"):
         Location.of(f"{bucket}/{name}.txt").write(Path(f"{name}.txt").read_bytes())
     before = snapshot()
@@ -122,6 +130,7 @@ def test_the_run_and_the_data_on_s3(cluster, job, bucket, minio):
         f"run.dir={bucket}/run", *(f"data.{name}={bucket}/{name}.txt" for name in ("train", "valid", "test"))
     )
     job(result.stdout, workers=2, attempts=1)
+    assert noise(result) == []
     assert snapshot() == before
     written = b"".join(file.read() for file in Location.of(bucket).files()) + result.stderr.encode()
     assert all(minio[key].encode() not in written for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))
@@ -144,6 +153,7 @@ def test_ctrl_c_saves_on_a_private_ray_instance(job, cold_start):
     job(finish("cluster.launcher=local").stdout, workers=1, attempts=2)
 
 
+@pytest.mark.clusters
 def test_a_workers_error_is_shown_once_as_itself_and_not_retried(cluster):
     Path("job.yaml").write_text(json.dumps({**toy("Faulty", rank=1), "cluster": {"workers": 2}}))
     result = cli("train", "job.yaml")
@@ -156,6 +166,7 @@ def test_a_workers_error_is_shown_once_as_itself_and_not_retried(cluster):
     assert "about to fail" in next(Path("run/logs").iterdir()).read_text()
 
 
+@pytest.mark.clusters
 def test_a_machines_error_is_retried_until_it_recurs_at_one_step(cluster, workspace):
     config = toy("Flaky", epochs=[0.3, 0.3], count_file=str(workspace / "count"))
     Path("job.yaml").write_text(json.dumps({**config, "cluster": {"workers": 2}}))
@@ -166,6 +177,7 @@ def test_a_machines_error_is_retried_until_it_recurs_at_one_step(cluster, worksp
     assert "uncorrectable ECC error" in next(Path("run/logs").iterdir()).read_text()
 
 
+@pytest.mark.clusters
 def test_an_error_of_nccls_own_is_not_taken_for_a_death_while_the_other_worker_waits(cluster):
     text = "NCCL error in: NCCLUtils.cpp:94, unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'"
     config = toy("Raising", error="DistBackendError", text=text, rank=1)
@@ -177,6 +189,7 @@ def test_an_error_of_nccls_own_is_not_taken_for_a_death_while_the_other_worker_w
     assert "died" not in result.stderr
 
 
+@pytest.mark.clusters
 def test_a_cluster_without_room_is_described_and_nothing_is_written(cluster):
     Path("job.yaml").write_text(json.dumps({**LSTM, "cluster": {"workers": 4, "wait_seconds": 1}}))
     before = snapshot()
@@ -193,8 +206,8 @@ def test_torchrun_runs_the_same_engine(job):
     job(subprocess.run(command, capture_output=True, text=True, check=True).stdout, workers=2, attempts=1)
 
 
-@pytest.mark.usefixtures("cluster")
-def test_text_and_images_prepared_by_ray_tasks_have_the_fingerprint_of_one_process(bucket):
+@pytest.mark.clusters
+def test_text_and_images_prepared_by_ray_tasks_have_the_fingerprint_of_one_process(cluster, bucket):
     for index, (image, label) in enumerate(zip(*coloured(12, 0), strict=True)):
         Path("photos", str(label)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(f"photos/{label}/{index}.png")

@@ -27,7 +27,8 @@ def test_the_loss_at_step_zero_is_transformers_own():
     assert train(GPT, "train.epochs=0").metrics["valid/loss"] == pytest.approx(expected, abs=1e-5)
 
 
-def test_a_language_model_learns_keeps_its_bits_and_needs_only_the_run_folder():
+def test_a_language_model_learns_keeps_its_bits_and_needs_only_the_run_folder(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # Or it would retry the hub for 20 s.
     write_language_model()
     require_same_bits(GPT, "eval.at_start=true")
     assert curve("valid/loss")[30] < curve("valid/loss")[0] / 2

@@ -41,7 +41,7 @@ def test_it_learns_and_ends_with_the_same_bits_when_killed_and_resumed_on_two_wo
     train(settings, "run.dir=untrained", "train.steps=0", config=config)
     unbroken = train(settings, "run.dir=unbroken", config=config)
     assert error_of("unbroken") < 0.8 * error_of("untrained")
-    assert train_on(1, settings, config=config, setup=KillAfter(12)) == [None]
+    assert train_on(1, settings, config=config, setup=KillAfter(22)) == [None]
     resumed = finish_on(2, settings, config=config)
     assert (resumed.attempts, resumed.weights_sha256) == (2, unbroken.weights_sha256)
     assert resumed.metrics["valid/loss"] == unbroken.metrics["valid/loss"]
