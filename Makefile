@@ -3,8 +3,8 @@ BIN := .venv/bin
 # Ray and botocore probe cloud metadata addresses. Where this wrapper works, nothing leaves the machine.
 ISOLATE ?= $(shell ../shared/tools/loopback-only true 2>/dev/null && echo ../shared/tools/loopback-only)
 WITH_TOOLS = PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin" $(ISOLATE)
-# A file's tests share its servers, so they stay in one process. ARGS="-n 0" runs all in one.
-PARALLEL := --dist loadfile --no-loadscope-reorder --numprocesses
+# tests/conftest.py makes the groups. Tests often wait, so three processes keep two cores busy. ARGS="-n 0" runs one.
+PARALLEL := --dist loadgroup --no-loadscope-reorder --numprocesses
 ENGINE_TESTS := $(addprefix tests/,engine warm_start models optim user_dataset tasks launch/test_failures.py launch/test_private_ray.py)
 
 .PHONY: demo test test-clusters test-installs test-gpu test-torch lint docs setup

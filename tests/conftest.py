@@ -2,15 +2,15 @@ import compileall
 import contextlib
 import os
 import uuid
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import servers
-from tests.support.images import write_images
-from tests.support.runs import ROOT, write_corpus
 from tests.support.site import warm_python
 
+ROOT = Path(__file__).parents[1]
 SITE = ROOT / "tests" / "support" / "site"
 LONGEST_FILES = {"test_chaos.py", "test_private_ray.py", "test_registry.py", "test_examples.py", "test_docs.py"}
 
@@ -46,8 +46,12 @@ def pytest_configure(config):
         os.environ[warm_python.VARIABLE] = servers_running.enter_context(servers.warm_python_server())
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest files start first, so that no process is left to run one alone at the end."""
+    """Gives tests that share a server to one process of pytest-xdist, and starts the longest files first."""
+    for item in items:
+        shares_mlflow = "mlflow_server" in item.fixturenames and not item.get_closest_marker("clusters")
+        item.add_marker(pytest.mark.xdist_group("mlflow" if shares_mlflow else item.path.stem))
     items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
 
 
@@ -69,6 +73,8 @@ def cold_start(monkeypatch):
 
 @pytest.fixture
 def corpus(workspace):
+    from tests.support.runs import write_corpus  # Here, so that the process that only hands out tests needs no torch.
+
     write_corpus(workspace)
 
 
@@ -103,4 +109,6 @@ def mlflow_server(tmp_path_factory):
 
 @pytest.fixture
 def images(workspace):
+    from tests.support.images import write_images
+
     write_images()

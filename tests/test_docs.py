@@ -37,7 +37,11 @@ SHORT |= {"cluster.launcher": "local", "cluster.gpus_per_worker": 0, "tracking.u
 def shortened(source, overrides):
     config = load_config(source, overrides)
     is_text = config.data.kind == "tokens"
-    changes = {**SHORT, "train.steps": 4 if config.init.fork else 2, **({"task.window": 8} if is_text else {})}
+    changes = {
+        **SHORT,
+        "train.steps": 4 if config.init.fork else 2,
+        **({"task.window": 8, "task.sample_tokens": 4} if is_text else {}),
+    }
     if config.data.train[0].startswith("https://"):
         changes["data.train"] = "book.txt" if is_text else "digits.npz"
     if config.model.kind == "huggingface":

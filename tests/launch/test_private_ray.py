@@ -87,13 +87,18 @@ def test_what_waiting_processes_import_leaves_torch_alone():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True False\n"
 
 
+def run_script(text):
+    Path("script.py").write_text(text)
+    return subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
+
+
 def test_a_script_prepares_on_one_instance_and_trains_on_the_next():
     script = """
 import raytrain
 status = raytrain.train("job.yaml", "train.steps=2", "cluster.workers=1", "data.workers=2", "data.part_mb=0.001")
 print(status.state)
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    result = run_script(script)
     assert (result.stdout, "Preparing with 2 tasks" in result.stderr) == ("finished\n", True), result.stderr
 
 
@@ -111,8 +116,7 @@ ray.init("local", num_cpus=2, **apple, include_dashboard=False, log_to_driver=Fa
 print(raytrain.train("job.yaml", "train.steps=2").workers, ray.is_initialized())
 """
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        command = [sys.executable, "-c", script.replace("FOLDER", repr(folder))]
-        result = subprocess.run(command, capture_output=True, text=True)
+        result = run_script(script.replace("FOLDER", repr(folder)))
     assert result.stdout == "2 True\n", result.stderr
 
 

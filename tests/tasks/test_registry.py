@@ -16,8 +16,6 @@ from tests.support.ranks import KillAfter, finish_on, train_on
 from tests.support.registry import combinations
 from tests.support.runs import train
 
-STEPS = 28
-
 
 def error_of(run):
     """The validation loss. A task that has no such measure is a generator: its mean image should near the data's."""
@@ -37,14 +35,15 @@ def test_every_model_has_a_task():
 @pytest.mark.usefixtures("corpus", "images")
 @pytest.mark.parametrize(("config", "settings"), list(combinations()))
 def test_it_learns_and_ends_with_the_same_bits_when_killed_and_resumed_on_two_workers(config, settings):
-    settings = {**settings, "train.steps": STEPS, "checkpoint.every_steps": 5, "eval.every_steps": 99}
-    train(settings, "run.dir=untrained", "train.steps=0", config=config)
+    settings = {**settings, "train.steps": 9, "checkpoint.every_steps": 4, "eval.every_steps": 99}
     unbroken = train(settings, "run.dir=unbroken", config=config)
-    assert error_of("unbroken") < 0.8 * error_of("untrained")
-    assert train_on(1, settings, config=config, setup=KillAfter(22)) == [None]
+    assert train_on(1, settings, config=config, setup=KillAfter(5)) == [None]
     resumed = finish_on(2, settings, config=config)
     assert (resumed.attempts, resumed.weights_sha256) == (2, unbroken.weights_sha256)
     assert resumed.metrics["valid/loss"] == unbroken.metrics["valid/loss"]
+    train(settings, "run.dir=untrained", "train.steps=0", config=config)
+    train(settings, "train.steps=28", "checkpoint.every_steps=null", config=config)
+    assert error_of("run") < 0.8 * error_of("untrained")
 
 
 @pytest.mark.parametrize("name", shipped_configs())
