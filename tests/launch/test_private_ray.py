@@ -15,7 +15,7 @@ import raytrain
 from raytrain.launch import machine
 from tests.support.gpus import pretending
 from tests.support.runs import COMMAND, LSTM, cli, train
-from tests.support.servers import kill_tree, process_tree, wait_for
+from tests.support.servers import is_alive, kill_tree, process_tree, wait_for
 
 pytestmark = pytest.mark.usefixtures("corpus")
 
@@ -53,13 +53,6 @@ def test_workers_that_cannot_fit_are_refused_and_not_waited_for(overrides, messa
     result = cli("train", "job.yaml", "cluster.workers=3", *overrides, variables=pretending(usable=2))
     assert (result.returncode, Path("run").exists()) == (2, False)
     assert message in result.stderr
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_it_listens_on_loopback_alone_and_goes_with_a_driver_that_is_killed():

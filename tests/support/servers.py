@@ -52,9 +52,20 @@ def process_tree(pid):
 
 
 def kill_tree(pid, number=signal.SIGKILL):
-    for process in process_tree(pid):
+    """Sends the signal to each process of the tree. After SIGKILL, it returns once they are dead."""
+    tree = process_tree(pid)
+    for process in tree:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.send_signal(number)
+    if number == signal.SIGKILL:
+        wait_for(lambda: not any(map(is_alive, tree)), "the killed processes to end", pause=0.01)
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 @contextlib.contextmanager
