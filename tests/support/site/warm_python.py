@@ -23,7 +23,8 @@ LIBRARIES = (
     "torch._dynamo torch.profiler._cupti_monitor pandas pyarrow.compute pyarrow.dataset pyarrow.parquet "
     "s3fs requests jsonschema tokenizers rich.progress pytest mlflow mlflow.store.tracking.sqlalchemy_store "
     "raytrain.cli raytrain.api.training raytrain.launch.driver raytrain.engine.worker "
-    "raytrain.engine.checkpoint.trained raytrain.tasks.language raytrain.tasks.classifier"
+    "raytrain.engine.checkpoint.trained raytrain.tasks.language raytrain.tasks.classifier "
+    "raytrain.warm_start.initialization raytrain.models.recurrent raytrain.data.text.tokenizers.existing"
 )
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -125,7 +126,11 @@ def import_libraries():
     for name in LIBRARIES.split():
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
-    importlib.import_module("raytrain.config.loading").load_config("demo")  # pydantic builds its validators here.
+    models = [importlib.import_module("pydantic").BaseModel]
+    for model in models:  # raytrain's would each build their validator at first use.
+        models += model.__subclasses__()
+        if model.__module__.startswith("raytrain."):
+            model.model_rebuild()
     gc.collect()
     gc.enable()
 
@@ -158,13 +163,30 @@ def run(request):
         runpy.run_path(os.path.abspath(program), run_name="__main__")
 
 
-if __name__ == "__main__":
+def main():
+    import atexit
     import select
+
+    exit_status = None
+
+    @atexit.register  # First, so that it is called last.
+    def exit_without_freeing_modules():
+        """Freeing them takes longer than most commands do."""
+        if isinstance(exit_status, int):
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(exit_status)
 
     listener = socket.socket(fileno=int(sys.argv[2]))
     select.select([listener, sys.stdin], [], [])  # Many tests start no process.
     import_libraries()
     try:
         run(serve(sys.argv[1], listener))
-    finally:
-        gc.freeze()  # The collections at exit would copy every page of the server.
+        exit_status = 0
+    except SystemExit as error:
+        exit_status = error.code or 0
+        raise
+
+
+if __name__ == "__main__":
+    main()
