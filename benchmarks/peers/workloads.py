@@ -24,7 +24,7 @@ class Workload(nn.Module):
         self.fused = {"fused": True} if self.tuned else {}
         if self.tuned:
             from raytrain.engine.runtime import keep_freed_memory
-            from raytrain.models.kernels import Linear
+            from raytrain.models.linear import Linear
 
             self.Linear = Linear
             keep_freed_memory()

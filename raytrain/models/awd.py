@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raytrain.config.models import AwdSettings
-from raytrain.models.kernels import Linear
+from raytrain.models.linear import Linear
 
 State = dict[str, Tensor]
 """One layer's recurrent state, each tensor (batch, width)."""

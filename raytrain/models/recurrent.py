@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raytrain.config.models import RecurrentSettings
-from raytrain.models.kernels import Linear
+from raytrain.models.linear import Linear
 
 _CELLS = {"lstm": nn.LSTM, "gru": nn.GRU, "rnn": nn.RNN}
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raytrain.config.models import TransformerSettings
-from raytrain.models.kernels import Linear
+from raytrain.models.linear import Linear
 
 _INIT_STD = 0.02
 ROTARY_BASE = 10_000

@@ -24,7 +24,6 @@ from raytrain.data.batches.tokens import (
 )
 from raytrain.data.prepared.split import Split
 from raytrain.data.text.tokenizers.base import Tokenizer
-from raytrain.models.kernels import argmax
 from raytrain.tasks.generation import LanguageModel, logits_of
 from raytrain.tasks.prompts import PromptEncoder
 from raytrain.tasks.task import Loss, Mode, Review, Sample, Slice, Task
@@ -128,6 +127,6 @@ class LanguageModelling(Task):
 def _cross_entropy(logits: Tensor, targets: Tensor, carry: Any = None) -> Loss:
     logits = logits.flatten(0, 1).float()  # (tokens, vocabulary)
     targets = targets.flatten()  # (tokens,)
-    correct = (argmax(logits) == targets).sum()
+    correct = (logits.argmax(1) == targets).sum()
     total = F.cross_entropy(logits, targets, reduction="sum", ignore_index=IGNORE_INDEX)
     return Loss(total, (targets != IGNORE_INDEX).sum(), {"accuracy": correct}, carry)
