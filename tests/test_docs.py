@@ -103,7 +103,9 @@ def test_the_commands_of_a_page_run_in_order(page, bucket, mlflow_server):
             Path(name[1]).write_text(text)
         if language == "python" and page in WHOLE_PROGRAMS:
             exec(text, {"raytrain": raytrain})
-        for arguments in calls(text) if language == "sh" else ():
+        if language != "sh":
+            continue
+        for arguments in calls(text):
             if arguments[0] == "submit":  # tests/clusters submits jobs.
                 parse(arguments)
             else:

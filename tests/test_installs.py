@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.installs, pytest.mark.timeout(1500)]
 
 NOBODY = 65534
 IS_ROOT = os.geteuid() == 0
-AS_USER = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"] * IS_ROOT
+AS_USER = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"] if IS_ROOT else []
 
 
 def call(*command, **options):
@@ -40,7 +40,8 @@ def place():
 @pytest.fixture
 def repository(place):
     """The checkout as it stands, committed."""
-    shutil.copytree(ROOT, copy := place / "source", ignore=shutil.ignore_patterns(".git", ".venv", ".tools", "*_cache"))
+    copy = place / "source"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".git", ".venv", ".tools", "*_cache"))
     git = ["git", "-C", copy, "-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
     for arguments in (["init", "-q"], ["add", "."], ["commit", "-q", "-m", "Start"]):
         call(*git, *arguments)
@@ -71,11 +72,13 @@ def lowest_versions():
 
 def train_as_a_new_user(environment, place):
     shutil.rmtree(place / "source")
-    (home := place / "home").mkdir()
+    home = place / "home"
+    home.mkdir()
     write_corpus(place)
     shutil.copy(place / "train.txt", home / "my book.txt")
-    for path in (home, home / "my book.txt") if IS_ROOT else ():
-        os.chown(path, NOBODY, NOBODY)
+    if IS_ROOT:
+        for path in (home, home / "my book.txt"):
+            os.chown(path, NOBODY, NOBODY)
 
     def raytrain(*arguments):
         command = [*filter(None, [os.environ.get("ISOLATE")]), *AS_USER, "raytrain", *arguments]
@@ -104,6 +107,7 @@ def test_the_wheel_trains_a_shipped_config_and_a_users_text(environment, reposit
 
 
 def test_a_git_url_does_too_with_the_lowest_versions_that_are_allowed(environment, repository, place):
-    (lowest := place / "lowest.txt").write_text("\n".join(lowest_versions()))
+    lowest = place / "lowest.txt"
+    lowest.write_text("\n".join(lowest_versions()))
     call(environment / "pip", "install", "-c", ROOT / "constraints.txt", "-c", lowest, f"git+{repository.as_uri()}")
     train_as_a_new_user(environment, place)

@@ -38,7 +38,9 @@ class Job:
     """A small language model on S3. It is slow while the file `gate` exists, and saves only when it must."""
 
     def __init__(self, run, tracking):
-        self.run, self.tracking, self.gate = run, tracking, Path("gate").absolute()
+        self.run = run
+        self.tracking = tracking
+        self.gate = Path("gate").absolute()
         self.config = {
             **LSTM,
             "run": {"dir": run},
@@ -50,7 +52,8 @@ class Job:
             "tracking": tracking,
         }
         Path("job.yaml").write_text(json.dumps(self.config))
-        self.process, self.log = None, ""
+        self.process = None
+        self.log = ""
 
     def start(self, *overrides, command=(*COMMAND, "train", "job.yaml")):
         self.gate.write_text("0.15")
@@ -64,7 +67,8 @@ class Job:
 
     def until(self, condition, what):
         def met():
-            ended, result = self.process.poll() is not None, condition()
+            ended = self.process.poll() is not None
+            result = condition()
             assert result or not ended, self.log
             return result
 
@@ -93,7 +97,8 @@ class Job:
 
     def require_equal_to_an_unbroken_run(self):
         unbroken = train("run.dir=unbroken", f"train.steps={STEPS}", f"eval.every_steps={STEPS}")
-        status, (client, run) = raytrain.status(self.run), self.mlflow()
+        status = raytrain.status(self.run)
+        client, run = self.mlflow()
         assert (status.state, run.info.status) == ("finished", "FINISHED"), self.log
         assert status.weights_sha256 == unbroken.weights_sha256
         assert history(client, run, "train/loss") == list(curve("train/loss", "unbroken").items())
@@ -102,7 +107,8 @@ class Job:
 
 @pytest.fixture
 def job(cluster, corpus, bucket, mlflow_server, workspace):
-    yield (job := Job(f"{bucket}/run", {"uri": mlflow_server, "experiment": workspace.name}))
+    job = Job(f"{bucket}/run", {"uri": mlflow_server, "experiment": workspace.name})
+    yield job
     print(job.log)
     if job.process and job.process.poll() is None:
         kill_tree(job.process.pid)

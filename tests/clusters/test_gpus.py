@@ -30,7 +30,8 @@ def run_on(cluster, *overrides):
 def start_on(cluster, *overrides):
     """What the command says until it starts its workers."""
     variables = [f"{name}={value}" for name, value in {**cluster.access, **pretending(usable=0)}.items()]
-    command, said = ["env", *variables, *COMMAND, "train", "job.yaml", *overrides], ""
+    command = ["env", *variables, *COMMAND, "train", "job.yaml", *overrides]
+    said = ""
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as driver:
         for line in driver.stderr:
             said += line

@@ -90,7 +90,8 @@ def test_the_rendered_entrypoints_prepare_and_train(cluster, job, bucket, worksp
     for flags in (["--prepare"], []):
         text = subprocess.run([*COMMAND, "k8s", "job.yaml", *overrides, *flags], capture_output=True, check=True).stdout
         config_map, ray_job = YAML(typ="safe").load_all(text)
-        mount(config_map, pods_of(ray_job)[0], pod := workspace / f"pod{len(flags)}")
+        pod = workspace / f"pod{len(flags)}"
+        mount(config_map, pods_of(ray_job)[0], pod)
         command = submit_command(ray_job, cluster.dashboard).replace(FOLDER, str(pod))
         job.start(command=["bash", "-ce", f"PATH={BIN}:$PATH; {command}"])
         assert job.ends() == 0

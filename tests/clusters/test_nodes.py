@@ -24,7 +24,8 @@ def test_growing_and_a_drain_notice_lose_no_step_and_use_no_restart(cluster, job
     cluster.add_nodes()
     assert job.trains(attempt=2).workers == 3
     names = [node.name for node in cluster.busy_nodes()]
-    cluster.drain(leaving := cluster.busy_nodes()[0])
+    leaving = cluster.busy_nodes()[0]
+    cluster.drain(leaving)
     assert job.trains(attempt=3).workers == 2
     assert job.ends() == 0
     job.require_equal_to_an_unbroken_run()
@@ -60,7 +61,8 @@ def test_a_stuck_worker_is_named_and_replaced_and_a_node_that_stays_lost_ends_th
     assert "Worker 1 on node-" in job.log
     assert "in loss (toys.py:" in job.log
     job.trains(attempt=2)
-    cluster.lose(lost := cluster.nodes[0])
+    lost = cluster.nodes[0]
+    cluster.lose(lost)
     job.process.wait()
     assert job.ends() == 1
     assert f"Lost the node {lost.name}. Restart 2 of 10." in job.log
@@ -76,7 +78,8 @@ def refusal(*overrides):
 
 
 def test_a_node_that_lacks_the_keys_the_data_or_the_folder_is_named_before_step_1(cluster, job, workspace):
-    (disk := workspace / "disk").mkdir()
+    disk = workspace / "disk"
+    disk.mkdir()
     hide = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {disk} && exec "$@"', "-"]
     require(shutil.which("unshare") and subprocess.run([*hide, "true"]).returncode == 0, "The right to mount")
     keyless = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": "", "WARM_PYTHON": ""}  # A fork would see the disk.

@@ -41,7 +41,9 @@ class Node:
 
 class Cluster:
     def __init__(self, node_variables=None, head_cpus=0, jobs=True):
-        self.node_variables, self._head_cpus, self._jobs = node_variables or {}, head_cpus, jobs
+        self.node_variables = node_variables or {}
+        self._head_cpus = head_cpus
+        self._jobs = jobs
         self._token = {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
         self._running = contextlib.ExitStack()
         self._started = 0
@@ -54,7 +56,8 @@ class Cluster:
         self.kill()
 
     def start(self):
-        self.address, self.dashboard = f"{LOOPBACK}:{free_port()}", f"http://127.0.0.1:{free_port()}"
+        self.address = f"{LOOPBACK}:{free_port()}"
+        self.dashboard = f"http://127.0.0.1:{free_port()}"
         self.access = {**self._token, "RAY_ADDRESS": self.address}
         self.nodes = []
         options = ["--head", "--port", self.address.rpartition(":")[2], "--num-cpus", self._head_cpus]

@@ -31,7 +31,8 @@ def calls(script):
     """The arguments of each `raytrain` command, as a shell passes them."""
     subprocess.run(["bash", "-n", "-c", script], check=True)
     with tempfile.TemporaryDirectory() as empty:
-        (record := Path(empty, "calls")).touch()
+        record = Path(empty, "calls")
+        record.touch()
         command = [shutil.which("bash"), "-c", _RECORDER + script]
         subprocess.run(command, env={"PATH": empty, "CALLS": str(record)}, cwd=empty, capture_output=True)
         return [call.split("\0")[:-1] for call in record.read_text().split("\1")[:-1]]

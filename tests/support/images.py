@@ -24,7 +24,8 @@ COLOURS = ["blue", "green", "red"]
 def coloured(count, seed):
     """Dark noise, with a bright square in the class's colour."""
     generator = np.random.default_rng(seed)
-    images, labels = generator.integers(0, 60, (count, 8, 8, 3), dtype=np.uint8), np.arange(count) % 3
+    images = generator.integers(0, 60, (count, 8, 8, 3), dtype=np.uint8)
+    labels = np.arange(count) % 3
     for image, label in zip(images, labels, strict=True):
         image[1:6, 1:6, 2 - label] += 190
     return images, labels

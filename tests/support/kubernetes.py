@@ -19,7 +19,9 @@ def api_server(folder):
     require(definitions, "KubeRay's definitions")
     require(all(map(shutil.which, ("etcd", "kube-apiserver", "kubectl", "openssl"))), "Kubernetes")
     store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
-    port, token, key = free_port(), secrets.token_hex(16), folder / "key.pem"
+    port = free_port()
+    token = secrets.token_hex(16)
+    key = folder / "key.pem"
     subprocess.run(["openssl", "genrsa", "-out", key, "2048"], check=True, capture_output=True)
     (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
     etcd = ["etcd", "--data-dir", folder / "etcd", "--listen-client-urls", store, "--advertise-client-urls", store]

@@ -144,7 +144,8 @@ class Remembering(Separating):
         self.rows_first = rows_first
 
     def loss(self, rows):
-        points, plain = rows[0], super().loss(rows)
+        points = rows[0]
+        plain = super().loss(rows)
         (mean, nothing), ages = (
             (rows.carry["pair"], rows.carry[7]) if rows.carry else ((0 * points, None), [0 * points])
         )

@@ -34,7 +34,8 @@ def write_language_model(folder="tiny-gpt"):
     config = transformers.GPT2Config(
         vocab_size=size, n_positions=12, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
     )
-    (model := transformers.GPT2LMHeadModel(config)).save_pretrained(folder)
+    model = transformers.GPT2LMHeadModel(config)
+    model.save_pretrained(folder)
     return model.eval()
 
 
@@ -45,7 +46,8 @@ def write_image_model(folder="tiny-resnet", classes=3):
     config = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic", num_labels=classes
     )
-    (model := transformers.ResNetForImageClassification(config)).save_pretrained(folder)
+    model = transformers.ResNetForImageClassification(config)
+    model.save_pretrained(folder)
     preprocessor = {"size": 16, "image_mean": [0.1, 0.2, 0.3], "image_std": [0.5, 0.6, 0.7]}
     Path(folder, "preprocessor_config.json").write_text(json.dumps(preprocessor))
     return model.eval()

@@ -13,14 +13,16 @@ class Proxy:
     """`rule(request)` returns None to pass a request on, or a status and a body to answer with."""
 
     def __init__(self, target):
-        self.rule, proxy = (lambda request: None), self
+        self.rule = lambda request: None
+        proxy = self
         self.before_continue = lambda request: None
         """Called when only the headers have been read, before `Expect: 100-continue` is answered."""
         self.read_body = lambda request, size: request.rfile.read(size)
         self._closing = threading.Event()
 
         class Request(BaseHTTPRequestHandler):
-            protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+            protocol_version = "HTTP/1.1"
+            disable_nagle_algorithm = True
 
             def handle(self):
                 with contextlib.suppress(OSError, http.client.HTTPException):

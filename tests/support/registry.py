@@ -1,5 +1,6 @@
 """A small run for each registered task, with each model that it takes."""
 
+import contextlib
 from typing import get_args
 
 import pytest
@@ -34,12 +35,13 @@ SMALL = {
 
 def small(kind, settings):
     values = {"kind": kind, **{key: value for key, value in SMALL.items() if key in settings.model_fields}}
-    for layers in range(1, 20) if "layers" in settings.model_fields else ():
-        try:
-            return settings.model_validate(values | {"layers": layers}) and values | {"layers": layers}
-        except ValidationError:
-            continue
-    return values
+    if "layers" not in settings.model_fields:
+        return values
+    for layers in range(1, 20):  # The fewest that this model takes.
+        with contextlib.suppress(ValidationError):
+            settings.model_validate(values | {"layers": layers})
+            break
+    return values | {"layers": layers}
 
 
 def combinations():

@@ -36,7 +36,9 @@ ROTARY = {**TRANSFORMER, "model.positions": "rotary"}
 
 def write_corpus(folder):
     generator = random.Random(0)
-    subjects, verbs, places = ["cat", "dog", "owl", "fox"], ["sat", "ran", "hid"], ["here", "there", "away"]
+    subjects = ["cat", "dog", "owl", "fox"]
+    verbs = ["sat", "ran", "hid"]
+    places = ["here", "there", "away"]
     for name, lines in (("train", 243), ("valid", 31), ("test", 23)):
         sentences = (" ".join(map(generator.choice, (["the"], subjects, verbs, places))) for _ in range(lines))
         Path(folder, f"{name}.txt").write_text("\n".join(sentences) + "\n")

@@ -117,7 +117,8 @@ class Server:
     """It can be killed, and started again on the same port with the same data."""
 
     def __init__(self, command, folder, variables, health):
-        self._launch, self._health = (command, Path(folder, "log"), variables), health
+        self._launch = (command, Path(folder, "log"), variables)
+        self._health = health
         self._running = contextlib.ExitStack()
 
     def start(self):
@@ -139,7 +140,9 @@ class Server:
 class Minio(Server):
     def __init__(self, folder):
         require(shutil.which("minio"), "MinIO")
-        address, user, password = f"127.0.0.1:{free_port()}", secrets.token_hex(8), secrets.token_hex(16)
+        address = f"127.0.0.1:{free_port()}"
+        user = secrets.token_hex(8)
+        password = secrets.token_hex(16)
         self.url = f"http://{address}"
         self.variables = {"AWS_ENDPOINT_URL": self.url, "AWS_ACCESS_KEY_ID": user, "AWS_SECRET_ACCESS_KEY": password}
         own = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password, "MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}

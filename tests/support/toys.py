@@ -124,7 +124,8 @@ class Raising(Shrinking):
     def __init__(self, model, error, text, rank=0):
         super().__init__(model)
         self.error = next(getattr(home, error) for home in (torch, torch.distributed, builtins) if hasattr(home, error))
-        self.text, self.rank = text, rank
+        self.text = text
+        self.rank = rank
 
     def loss(self, rows):
         if rows.step == 3 and int(os.environ.get("RANK", 0)) == self.rank:
@@ -152,7 +153,8 @@ class Contest(Task):
         return [Phase("critic", self.model.critic, self.critic_loss, 5), Phase("maker", self.model.maker, self.loss)]
 
     def critic_loss(self, rows):
-        real, judge = self.model.real[rows["tokens"].long()], self.model.critic["judge"]
+        real = self.model.real[rows["tokens"].long()]
+        judge = self.model.critic["judge"]
         fake = self.model.maker(torch.randn(len(real) + 1, 4))[1:].detach()
         mixed = torch.lerp(real, fake, torch.rand(len(real), 1)).requires_grad_()
         (slope,) = torch.autograd.grad(judge(mixed).sum(), mixed, create_graph=True)
@@ -185,7 +187,9 @@ class Slowed(LanguageModelling):
 
     def __init__(self, model, schema, gate, rank=None, when="loss"):
         super().__init__(model, LanguageSettings(window=6, sample_tokens=5), schema)
-        self.gate, self.rank, self.when = Path(gate), rank, when
+        self.gate = Path(gate)
+        self.rank = rank
+        self.when = when
 
     def loss(self, rows):
         if self.model.training == (self.when == "loss") and self.rank in (None, int(os.environ.get("RANK", 0))):
@@ -201,7 +205,8 @@ class Flaky(Shrinking):
 
     def __init__(self, model, epochs, count_file):
         super().__init__(model)
-        self.epochs, self.count = epochs, Path(count_file)
+        self.epochs = epochs
+        self.count = Path(count_file)
 
     def loss(self, rows):
         done = len(self.count.read_text()) if self.count.exists() else 0
