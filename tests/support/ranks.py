@@ -23,7 +23,7 @@ def train_on(workers, *overrides, config=LSTM, setup=None, **options):
         processes = [subprocess.Popen(command, env={**variables, "RANK": str(rank)}) for rank in range(workers)]
         try:
             for process in processes:
-                process.wait()
+                process.wait(timeout=300)
         finally:
             for process in processes:
                 if process.poll() is None:
