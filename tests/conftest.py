@@ -10,8 +10,6 @@ from hypothesis import HealthCheck, settings
 from tests.support import servers
 from tests.support.site import warm_python
 
-ROOT = Path(__file__).parents[1]
-SITE = ROOT / "tests" / "support" / "site"
 LONGEST_FILES = {"test_chaos.py", "test_private_ray.py", "test_registry.py", "test_examples.py", "test_docs.py"}
 
 settings.register_profile(
@@ -29,6 +27,8 @@ def pytest_configure(config):
     """Sets the variables that every test's processes get. Those of pytest-xdist inherit them."""
     if hasattr(config, "workerinput"):
         return
+    root = config.rootpath
+    site = Path(warm_python.__file__).parent
     for name in [name for name in os.environ if name.startswith(("AWS_", "MLFLOW_", "RAY_"))]:
         del os.environ[name]
     os.environ.update(
@@ -36,9 +36,9 @@ def pytest_configure(config):
         MLFLOW_DISABLE_TELEMETRY="true",
         RAY_USAGE_STATS_ENABLED="0",
         OMP_NUM_THREADS="1",
-        PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), str(SITE), os.environ.get("PYTHONPATH")])),
+        PYTHONPATH=os.pathsep.join(filter(None, [str(root), str(site), os.environ.get("PYTHONPATH")])),
     )
-    for folder in (ROOT / "raytrain", ROOT / "tests" / "support"):  # PYTHONDONTWRITEBYTECODE may be set.
+    for folder in (root / "raytrain", root / "tests" / "support"):  # PYTHONDONTWRITEBYTECODE may be set.
         compileall.compile_dir(folder, quiet=2)
     if hasattr(os, "pidfd_open") and warm_python.VARIABLE not in os.environ:
         servers_running = contextlib.ExitStack()
