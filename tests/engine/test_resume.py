@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 import raytrain
 from raytrain.engine.evaluation import Evaluator
+from raytrain.engine.loop import Loop
 from tests.support.ranks import KillAfter, train_on
 from tests.support.runs import TRANSFORMER, curve, saved_steps, stored, train, warnings
 from tests.support.toys import toy, witnessed
@@ -164,10 +166,21 @@ def global_torch_state():
     }
 
 
-def test_training_leaves_the_callers_torch_as_it_was():
+def test_training_takes_its_own_thread_count_and_leaves_the_callers_torch_as_it_was(monkeypatch, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)  # conftest.py sets 1, which a run would choose anyway.
+    threads_in_steps = set()
+    step = Loop.step
+
+    def observed_step(loop):
+        threads_in_steps.add(torch.get_num_threads())
+        step(loop)
+
+    monkeypatch.setattr(Loop, "step", observed_step)
     torch.manual_seed(1)
     before = global_torch_state()
     train()
+    assert threads_in_steps == {1}
     train("run.dir=inexact", "train.exact=false", "train.steps=1")
     raytrain.generate("run", tokens=3)
     assert global_torch_state() == before
