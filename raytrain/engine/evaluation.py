@@ -13,8 +13,8 @@ from raytrain.data.batches.base import Lanes
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.runtime import Runtime
 from raytrain.engine.step.carry import pack_carry
-from raytrain.engine.step.feed import on_device
 from raytrain.engine.step.sums import COUNT, MetricSums, means_of, terms_of
+from raytrain.engine.step.transfer import on_device
 from raytrain.nested import unpack
 from raytrain.rng import reseed
 from raytrain.tasks.task import Review, Slice, Task, evaluation_mode

@@ -14,7 +14,7 @@ from raytrain.data.images.pixels import to_pixels
 from raytrain.data.images.schema import ImageSchema
 from raytrain.data.tables.schema import TableSchema
 from raytrain.engine.checkpoint.trained import Trained
-from raytrain.engine.step.feed import on_device
+from raytrain.engine.step.transfer import on_device
 from raytrain.errors import InputError
 from raytrain.rng import reseed
 from raytrain.tasks.classifier import Classification

@@ -17,9 +17,10 @@ from raytrain.engine.runtime import Runtime
 from raytrain.engine.step.buffers import Buffers
 from raytrain.engine.step.carry import Carry
 from raytrain.engine.step.compiling import compile_loss
-from raytrain.engine.step.feed import Batch, on_device
+from raytrain.engine.step.feed import Batch
 from raytrain.engine.step.nonfinite import LossScale
 from raytrain.engine.step.sums import COUNT, MetricSums, terms_of
+from raytrain.engine.step.transfer import on_device
 from raytrain.optim.averaging import Average
 from raytrain.optim.freezing import Freezer
 from raytrain.optim.schedules import Span
