@@ -98,9 +98,9 @@ class Review:
 class Task(ABC):
     """Says how a model is trained and evaluated. Subclass it and write `loss`; the other methods are optional.
 
-    A task never deals with ranks, precision or checkpoints. Its own attributes are not saved, so keep all state that
-    training depends on in the model's parameters and buffers, or in the carry. Draw random numbers from the global
-    generators of torch, NumPy or Python, which the engine seeds for each slice.
+    A task never deals with ranks, precision or checkpoints. The modules and parameters that it holds are trained and
+    saved with the model, and `state_dict` gives any other state that training depends on. Draw random numbers from the
+    global generators of torch, NumPy or Python, which the engine seeds for each slice.
     """
 
     unit = "examples"
@@ -154,6 +154,14 @@ class Task(ABC):
 
         What it changes in the model after a scheduled validation is sent to all workers, and is saved.
         """
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the task's state that is in no module, such as a counter: tensors and numbers, in dicts and lists."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes back what `state_dict` returned. By default, each key names an attribute."""
+        vars(self).update(state)
 
     def flops(self) -> float | None:
         """Returns the FLOPs of training on one `unit`. With them, a run on known GPUs reports its utilisation."""
