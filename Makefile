@@ -15,7 +15,7 @@ demo: .venv/installed
 	$(BIN)/raytrain generate runs/demo --prompt 'The "for" statement'
 
 test: setup
-	$(WITH_TOOLS) $(BIN)/pytest $(PARALLEL) 3 -m "not clusters and not installs" $(ARGS)
+	$(WITH_TOOLS) $(BIN)/pytest $(PARALLEL) 3 -m "not clusters and not installs and not vision" $(ARGS)
 
 test-clusters: setup
 	$(WITH_TOOLS) $(BIN)/pytest $(PARALLEL) 2 -m clusters $(ARGS)
