@@ -13,13 +13,13 @@ from raytrain.config.section import Choice, Custom, SettingError, suggestion
 from raytrain.config.settings import Config
 from raytrain.data.batches.base import Batches
 from raytrain.data.batches.rows import WeightedRows, row_weights
-from raytrain.data.images.schema import ImageSchema
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.schema import Schema
 from raytrain.engine.runtime import is_out_of_memory
 from raytrain.optim.optimizer import Optimizer, Parameters
 from raytrain.optim.schedules import Span
 from raytrain.rng import CPU, reseed
+from raytrain.tasks.pairing import require_readable
 from raytrain.tasks.task import Mode, Task
 from raytrain.user_code.importer import user_code_errors
 
@@ -30,14 +30,8 @@ def build_task(
     config: Config, schema: Schema, device: torch.device, architecture: dict[str, Any] | None = None
 ) -> Task:
     """Builds the model and its task. The first weights are drawn on the CPU, so they do not depend on the device."""
+    require_readable(config, schema)
     offered = {**schema.offered(), "evaluation": config.eval, "data": config.data, "architecture": architecture}
-    if config.task.data_kind == "images" and not isinstance(offered["schema"], ImageSchema):
-        problem = f"is {config.task.kind}, which needs samples of an image (channels, height, width) and a class"
-        raise config.mistake("task.kind", f"{problem}. Name a task of your own.")
-    if config.model.family and (config.model.family == "language") != ("vocabulary_size" in offered):
-        raise config.mistake(
-            "model.kind", f"is {config.model.kind}, which cannot read this data. Name a model of your own."
-        )
     reseed(CPU, config.run.seed, "weights")
     model = _construct(config, "model", nn.Module, offered=offered)
     task: Task = _construct(config, "task", Task, model.to(device), offered=offered)
