@@ -83,11 +83,7 @@ class Optimizer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Loads the state from after at least one update. The caller adds `settings_changed` if that is so."""
         changed = state.get("settings_changed", False)
-        if "values" in state:
-            saved = unpack(state["values"], state["tensors"])
-        else:
-            # A parameter that has always been frozen has no state.
-            saved = self._unflatten(state["tensors"], partial_ok=changed or bool(self.settings.freezes()))
+        saved = unpack(state["values"], state["tensors"]) if "values" in state else self._unflatten(state["tensors"])
         groups = self._inner.state_dict()["param_groups"]
         for group, group_state in zip(groups, saved.pop("@groups", ()), strict=False):
             if not changed:
@@ -118,15 +114,14 @@ class Optimizer:
         probe.step()
         return {f"{name}/{key}" for name, dummy in dummies.items() for key in probe.state[dummy]}
 
-    def _unflatten(self, tensors: dict[str, Tensor], partial_ok: bool) -> dict[str, Any]:
+    def _unflatten(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
         """Groups a built-in optimizer's tensors by parameter, and checks that none is missing or left over."""
         by_name: dict[str, Any] = defaultdict(dict)
         for key, tensor in tensors.items():
             name, _, entry = key.rpartition("/")
             by_name[name][entry] = tensor
-        expected = self._expected_keys()
-        if partial_ok:
-            expected = {key for key in expected if key.rpartition("/")[0] in by_name}
+        # A parameter that has never had a gradient has no state.
+        expected = {key for key in self._expected_keys() if key.rpartition("/")[0] in by_name}
         _refuse_keys("lacks", expected - set(tensors))
         _refuse_keys("has an unused", set(tensors) - expected)
         return by_name
