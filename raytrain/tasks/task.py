@@ -61,11 +61,22 @@ class Loss:
     """State for the same rows of the next batch, such as an RNN's: tensors (rows, ...) in dicts, lists and tuples."""
     gather: Mapping[str, Tensor] = field(default_factory=dict)
     """Tensors (rows, ...) that an evaluation concatenates over the split, in order, for a metric that is not a sum."""
+    is_mean: bool = field(default=False, kw_only=True)
+    """Whether it came from a mean. A mean over nothing has no gradient, so with a count of 0 the engine takes none."""
 
     @classmethod
     def mean(cls, loss: Tensor, count: int | Tensor, **terms: Tensor | float) -> "Loss":
         """Builds a Loss from means over `count` rows, which is what torch's losses return by default."""
-        return cls(loss * count, count, {name: term * count for name, term in terms.items()})
+        sums = {name: _sum_of(term, count) for name, term in terms.items()}
+        return cls(_sum_of(loss, count), count, sums, is_mean=True)
+
+
+def _sum_of(mean: Any, count: int | Tensor) -> Any:
+    """Multiplies a mean by its count. A mean over nothing is NaN, and its sum is 0."""
+    total = mean * count
+    if isinstance(total, Tensor):
+        return total.masked_fill(count == 0 if isinstance(count, Tensor) else total.new_full((), count == 0).bool(), 0)
+    return total if count else 0.0
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,10 @@ from raytrain.tasks.task import Loss, Slice
 
 LossFunction = Callable[[Slice], Loss]
 
-_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+
+def uses_cuda_graphs(setting: bool | str) -> bool:
+    """Says whether `train.compile` replays CUDA graphs, which write each slice's gradients over the last one's."""
+    return setting in ("reduce-overhead", "max-autotune")
 
 
 def compile_loss(loss: LossFunction, setting: bool | str, exact: bool, module: nn.Module) -> LossFunction:
@@ -22,7 +25,7 @@ def compile_loss(loss: LossFunction, setting: bool | str, exact: bool, module: n
     loss = torch.compile(loss, mode=mode, dynamic=False if exact else None)
     if exact:  # Splitting the graph at DDP's buckets would give one worker other kernels than two.
         loss = torch._dynamo.config.patch(optimize_ddp=False)(loss)
-    return _with_own_outputs(loss, module) if mode in _CUDA_GRAPH_MODES else loss
+    return _with_own_outputs(loss, module) if uses_cuda_graphs(setting) else loss
 
 
 def _with_own_outputs(loss: LossFunction, module: nn.Module) -> LossFunction:
