@@ -1,13 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
+VISION := .tools/vision/bin
 # Ray and botocore probe cloud metadata addresses. Where this wrapper works, nothing leaves the machine.
 ISOLATE ?= $(shell ../shared/tools/loopback-only true 2>/dev/null && echo ../shared/tools/loopback-only)
 WITH_TOOLS = PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin" $(ISOLATE)
 # tests/conftest.py makes the groups. Tests often wait, so three processes keep two cores busy. ARGS="-n 0" runs one.
 PARALLEL := --dist loadgroup --no-loadscope-reorder --numprocesses
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 ENGINE_TESTS := $(addprefix tests/,engine warm_start models optim user_dataset tasks launch/test_failures.py launch/test_private_ray.py)
 
-.PHONY: demo test test-clusters test-installs test-gpu test-torch lint docs setup
+.PHONY: demo test test-vision test-clusters test-installs test-gpu test-torch lint docs setup
 
 demo: .venv/installed
 	$(ISOLATE) $(BIN)/raytrain train demo
@@ -16,6 +18,9 @@ demo: .venv/installed
 
 test: setup
 	$(WITH_TOOLS) $(BIN)/pytest $(PARALLEL) 3 -m "not clusters and not installs and not vision" $(ARGS)
+
+test-vision: .tools/vision/installed
+	PATH="$(CURDIR)/$(VISION):$$PATH" $(ISOLATE) $(VISION)/python -m pytest tests/vision $(ARGS)
 
 test-clusters: setup
 	$(WITH_TOOLS) $(BIN)/pytest $(PARALLEL) 2 -m clusters $(ARGS)
@@ -48,6 +53,14 @@ setup: .venv/installed .tools/bin/minio
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# PyPI's torchvision needs the CUDA build of one release of torch. All other packages come from .venv, by a .pth file.
+.tools/vision/installed: | .venv/installed
+	$(PYTHON) -m venv .tools/vision
+	$(VISION)/pip install --quiet torch==2.14.1 torchvision==0.29.1
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(VISION)/python $(SITE_PACKAGES))/main.pth"
+	$(VISION)/pip install --quiet timm
 	touch $@
 
 .tools/bin/minio:

@@ -1,5 +1,6 @@
 import compileall
 import contextlib
+import importlib.util
 import os
 import uuid
 from pathlib import Path
@@ -11,6 +12,9 @@ from tests.support import servers
 from tests.support.site import warm_python
 
 LONGEST_FILES = {"test_chaos.py", "test_private_ray.py", "test_registry.py", "test_examples.py", "test_docs.py"}
+
+# `make test-vision` runs these in an environment of their own.
+collect_ignore = [] if importlib.util.find_spec("timm") else ["vision"]
 
 settings.register_profile(
     "quick",
