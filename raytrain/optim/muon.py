@@ -68,8 +68,7 @@ def orthogonalize(matrix: Tensor) -> Tensor:
     """Brings every singular value near 1, by Newton-Schulz iterations."""
     is_tall = matrix.shape[0] > matrix.shape[1]
     wide = matrix.T if is_tall else matrix
-    if wide.is_cuda:
-        wide = wide.bfloat16()
+    wide = wide.to(torch.bfloat16 if wide.is_cuda else torch.promote_types(wide.dtype, torch.float32))
     wide = wide / wide.norm().clamp(min=1e-7)
     a, b, c = _COEFFICIENTS
     for _ in range(_ITERATIONS):

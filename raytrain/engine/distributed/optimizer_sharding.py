@@ -24,7 +24,7 @@ class OptimizerShards:
             rank = sizes.index(min(sizes))
             self._names[rank].append(name)
             sizes[rank] += parameter.numel()
-        optimizer.owned = set(self._names[group.rank])
+        optimizer.update_only(set(self._names[group.rank]))
 
     def broadcast_parameters(self) -> None:
         """Sends each rank's updated parameters to the others. Those are the ones that still hold a gradient."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from raytrain.optim.gradients import real_values
 from raytrain.runs.journal import Histogram
 from raytrain.tasks.task import Slice, Task
 
@@ -16,13 +17,16 @@ _BUCKETS = 30
 
 
 def histograms(model: nn.Module) -> dict[str, Histogram]:
-    """Describes each finite weight and gradient. The gradients are the last update's, after clipping."""
-    weights = dict(model.named_parameters())
+    """Describes each finite weight and gradient. The gradients are the last update's, after clipping.
+
+    Of a sparse tensor it counts the stored values, and of a complex one both parts.
+    """
+    weights = {name: weight for name, weight in model.named_parameters() if not nn.parameter.is_lazy(weight)}
     tensors: dict[str, Tensor] = {f"weights/{name}": weight for name, weight in weights.items()}
     tensors |= {f"gradients/{name}": weight.grad for name, weight in weights.items() if weight.grad is not None}
     result = {}
     for name, tensor in tensors.items():
-        values = tensor.detach().float().flatten().cpu()
+        values = real_values(tensor.detach()).cpu().double().flatten()
         if values.numel() and values.isfinite().all():
             result[name] = _histogram(values)
     return result
@@ -37,6 +41,8 @@ def graph(task: Task, example: Slice) -> bytes:
         for module in (task.model, *task.model.children()):
             hooks.enter_context(module.register_forward_pre_hook(lambda *call: calls.append(call), with_kwargs=True))
         task.evaluate(example)
+    if not calls:
+        raise ValueError("the task calls neither the model nor one of its children")
     module, args, kwargs = calls[0]
     tensors = tuple(arg for arg in args if isinstance(arg, Tensor))
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
@@ -62,5 +68,5 @@ class _Traceable(nn.Module):
 
 def _histogram(values: Tensor) -> Histogram:
     low, high = map(float, values.aminmax())
-    counts = torch.histc(values.double(), _BUCKETS, low, high).long().tolist() if low < high else [len(values)]
+    counts = torch.histc(values, _BUCKETS, low, high).long().tolist() if low < high else [len(values)]
     return Histogram(low=low, high=high, sum=float(values.sum()), squares=float(values.square().sum()), counts=counts)
