@@ -106,10 +106,10 @@ class Average(Generic[Settings]):
         layer, key = self._places[name]
         tensor = getattr(layer, key)
         dtype = torch.float32 if tensor.itemsize < 4 else tensor.dtype
-        average = self._averages[name] = torch.empty_like(tensor, dtype=dtype).copy_(values)
+        self._averages[name] = torch.empty_like(tensor, dtype=dtype).copy_(values)
         # Any other buffer, such as a mask or a running minimum, may come to hold an infinity at any step.
         is_learned = isinstance(tensor, nn.Parameter) or getattr(layer, "track_running_stats", False)
-        if is_learned and average.isfinite().all():
+        if is_learned and self._averages[name].isfinite().all():
             self._finite.add(name)
         else:
             self._finite.discard(name)

@@ -33,6 +33,8 @@ class CustomRule(UpdateRule):
         self._given = [name for name, parameter in parameters.items() if parameter.requires_grad] or list(parameters)
         self._thawed: list[str] = []
         """Those of the given parameters that came later, in the order in which they did."""
+        self._withheld: dict[str, nn.Parameter] = {}
+        self._base_lrs: list[Any] = []
         self._has_stepped = False
         self._build()
 

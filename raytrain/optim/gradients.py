@@ -57,10 +57,12 @@ class GradientReader:
                     values.append(real_values(parameter.grad))
                     regular = False
                     continue
-                gradient = parameter.grad = gradient.to_dense()
+                gradient = gradient.to_dense()
+                parameter.grad = gradient
             is_plain = parameter.stride() == strides and not gradient.is_complex()
             if self._copies or not is_plain or gradient.stride() != strides:
-                gradient = parameter.grad = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
+                gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
+                parameter.grad = gradient
             values.append(gradient if is_plain else real_values(gradient))
             regular = regular and is_plain and gradient.dtype is parameter.dtype
         return Gradients(values, {tensor.dtype for tensor in values}, regular)

@@ -10,7 +10,7 @@ from torch import nn, optim
 
 from raytrain.config.section import SettingError
 from raytrain.engine.distributed.optimizer_sharding import OptimizerShards
-from raytrain.engine.monitoring.inspection import histograms
+from raytrain.engine.monitoring.inspection import graph, histograms
 from tests.optim.pairs import (
     ROWS,
     built,
@@ -230,3 +230,28 @@ def test_histograms_describe_every_kind_of_weight_and_gradient():
     assert counts == {**expected, "weights/complex": 144, "weights/huge": 2, "gradients/columns": 36}
     assert described["weights/huge"].squares == pytest.approx(5e60)
     assert described["weights/complex"].squares == pytest.approx(model["complex"].abs().square().sum().item())
+
+
+class Remembering(nn.Module):
+    """Has a sparse embedding, a complex parameter and extra state, and changes its buffers even in an evaluation."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(5, 3, sparse=True)
+        self.phase = nn.Parameter(KINDS["complex"]())
+        self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("seen", torch.zeros(0))
+
+    def get_extra_state(self):
+        return {"note": "not a tensor"}
+
+    def forward(self, tokens):
+        self.calls.add_(1)
+        self.seen = torch.cat([self.seen, tokens])
+        return self.table(tokens) * self.phase.abs().sum()
+
+
+def test_the_graph_of_an_odd_model_is_traced_and_leaves_its_buffers_as_they_were():
+    model = Remembering()
+    assert b"aten::embedding" in graph(SimpleNamespace(model=model, evaluate=model), torch.tensor([1, 2]))
+    assert (model.calls.item(), len(model.seen)) == (0, 0)

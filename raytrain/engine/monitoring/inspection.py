@@ -3,6 +3,7 @@
 import contextlib
 import io
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -34,6 +35,27 @@ def histograms(model: nn.Module) -> dict[str, Histogram]:
 
 def graph(task: Task, example: Slice) -> bytes:
     """Traces the first module that the task calls, which is the model or one of its children, into a GraphDef."""
+    with _buffers_kept(task.model):
+        return _trace(task, example)
+
+
+@contextlib.contextmanager
+def _buffers_kept(model: nn.Module) -> Iterator[None]:
+    """Lends the model copies of its buffers. Each attempt traces anew, so a change to them would spoil a resume."""
+    originals = [(layer, dict(layer._buffers.items())) for layer in model.modules()]
+    for layer, buffers in originals:
+        for name, buffer in buffers.items():
+            if buffer is not None and not nn.parameter.is_lazy(buffer):
+                layer._buffers[name] = buffer.clone()
+    try:
+        yield
+    finally:
+        for layer, buffers in originals:
+            for name, buffer in buffers.items():
+                layer._buffers[name] = buffer
+
+
+def _trace(task: Task, example: Slice) -> bytes:
     from torch.utils.tensorboard._pytorch_graph import graph as trace
 
     calls: list[tuple[Any, ...]] = []
@@ -46,7 +68,7 @@ def graph(task: Task, example: Slice) -> bytes:
     module, args, kwargs = calls[0]
     tensors = tuple(arg for arg in args if isinstance(arg, Tensor))
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-        graph_def, _ = trace(_Traceable(module, args, kwargs), tensors)
+        graph_def, _ = trace(_Traceable(module, args, kwargs).eval(), tensors)
     return bytes(graph_def.SerializeToString())
 
 
