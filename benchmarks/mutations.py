@@ -77,7 +77,7 @@ Mutation = Replacement | IgnoredSetting
 
 REPLACEMENTS = {
     "recurrent state dropped at a resume": Replacement(
-        "engine/step/carry.py", "if self._group.owns(index):", "if False:", Tests(RESUME, "end_of_an_epoch")
+        "engine/step/carry.py", "if index in self._own:", "if False:", Tests(RESUME, "end_of_an_epoch")
     ),
     "recurrent state dropped between steps": Replacement(
         "engine/step/update.py", "batch.position.batch == 0", "True", Tests(PLAIN, "recurrent_steps")
@@ -116,10 +116,10 @@ REPLACEMENTS = {
         "engine/step/update.py", "name, repeat, index)", "name, repeat)", Tests(RANKS, "same_global_batch")
     ),
     "buffers not restored between slices": Replacement(
-        "engine/step/update.py", "buffers.reset()", "pass", Tests(RANKS, "phases_buffers")
+        "engine/step/update.py", "if terms:", "if False:", Tests(RANKS, "phases_buffers")
     ),
     "gradients added in any order": Replacement(
-        "engine/step/update.py", "count, self._runtime.exact)", "count, False)", Tests(ENGINE, "in_slice_order")
+        "engine/step/update.py", "slices, runtime.exact,", "slices, False,", Tests(ENGINE, "in_a_tree")
     ),
     "short slices compiled": Replacement(
         "engine/step/update.py", "size == self._slice_size", "True", Tests(COMPILE, "same_bits")
@@ -135,8 +135,8 @@ REPLACEMENTS = {
     ),
     "kernels left nondeterministic": Replacement(
         "engine/runtime.py",
-        "use_deterministic_algorithms(True)",
-        "use_deterministic_algorithms(False)",
+        "if self.exact:",
+        "if False:",
         Tests(ENGINE, "deterministic_kernels"),
     ),
 }

@@ -23,7 +23,7 @@ def check(config: ConfigSource, *overrides: Override, steps: int = 6, quiet: boo
         raise InputError(f"--steps cannot be {steps}. Use 2 or more.")
     with planned(settings, terminal, dry_run=True) as plan:
         from raytrain.engine.assembly import TrainingSpec
-        from raytrain.engine.dry_run import dry_run
+        from raytrain.engine.checking import check_steps
         from raytrain.engine.runtime import Runtime, local_device
 
         workers, slices = _workers_here(settings, plan.slicing)
@@ -34,7 +34,7 @@ def check(config: ConfigSource, *overrides: Override, steps: int = 6, quiet: boo
         spec = TrainingSpec(settings, plan.data.dataset, plan.code, slices.size, plan.preflight.steps)
         try:
             with runtime.applied():
-                report = dry_run(spec, plan.preflight.initial, runtime, steps)
+                report = check_steps(spec, plan.preflight.initial, runtime, steps)
         except Exception as error:
             raise WorkerFailure.of(error, "The check").as_error() from error
     steps_left = plan.preflight.steps - report.first_step

@@ -45,7 +45,9 @@ def evaluate(
         with eval_data(folder, trained, split, split in overridden, terminal.note) as dataset, runtime.applied():
             lanes = trained.task.lanes(dataset.splits[split], sizes)
             eval_split = EvalSplit(split, lanes, loaders_for(config, dataset, [split])[split])
-            evaluator = Evaluator(trained.task, runtime, Group(runtime.device, alone=True), config.run.seed)
+            evaluator = Evaluator(
+                trained.task, trained.mutable, runtime, Group(runtime.device, alone=True), config.run.seed
+            )
             try:
                 metrics = evaluator.score(eval_split, progress.step, progress.epochs_done).metrics
             except Exception as error:

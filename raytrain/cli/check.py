@@ -40,13 +40,11 @@ def _rows(report: dict[str, Any]) -> dict[str, str]:
     loss = f"{losses[0]:.4f} at first, {losses[-1]:.4f} after {len(losses)} steps"
     if not all(map(math.isfinite, losses)):
         loss += ". It is not finite: lower optimizer.lr, or check the data."
+    problem = report["resume_problem"]
     if report["resumes_exactly"]:
-        resume = "the same weights"
+        resume = f"the same weights. {problem}" if problem else "the same weights"
     elif report["exact"]:
-        resume = (
-            "DIFFERENT weights. Keep all state in the model's parameters and buffers, or in the carry, and draw random "
-            "numbers from the global generators."
-        )
+        resume = f"DIFFERENT weights. {problem}"
     else:
         resume = "only rounding may differ, as train.exact is off"
     memory = "GPU" if report["device"] == "cuda" else "main"

@@ -1,6 +1,7 @@
 """Builds all that one worker trains with, and loads its starting point."""
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,17 +9,22 @@ from raytrain.config.data import CustomDataSettings
 from raytrain.config.settings import Config, scoring_changes
 from raytrain.data.batches.base import LaneSizes
 from raytrain.data.prepared.dataset import Dataset
-from raytrain.engine.building import best_metric, build_batches, build_task
+from raytrain.engine.building import best_metric, build_batches, build_freezer, build_task
 from raytrain.engine.checkpoint.state import TrainingState
-from raytrain.engine.checkpoint.weights import MODEL_FILE, stored_weights
+from raytrain.engine.checkpoint.weights import MODEL_FILE
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.evaluation import EvalSplit
+from raytrain.engine.lazy import initialize_lazy_modules
 from raytrain.engine.progress import ARCHITECTURE_FILE, CONFIG_FILE, STATE_FILE, Progress
 from raytrain.engine.runtime import Runtime
 from raytrain.engine.step.activation_checkpointing import recompute_blocks
 from raytrain.engine.step.feed import Prefetcher
+from raytrain.engine.step.single_row import require_independent_slices
+from raytrain.engine.step.snapshot import MutableState
 from raytrain.engine.step.update import Updater
+from raytrain.optim.freezing import Freezer
 from raytrain.optim.schedules import Span
+from raytrain.tasks.modules import TaskModules
 from raytrain.tasks.task import Task
 from raytrain.user_code.code import Code
 from raytrain.user_dataset.loading import loaders_for
@@ -33,6 +39,8 @@ class TrainingSpec:
     code: Code
     slice_size: int
     schedule_steps: int
+    rewritten: frozenset[str] = frozenset()
+    """The parameters that the dry run has seen a forward pass write."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class Training:
 
     task: Task
     state: TrainingState
+    freezer: Freezer
     prefetcher: Prefetcher
     eval_splits: dict[str, EvalSplit]
     runtime: Runtime
@@ -56,10 +65,14 @@ def assemble(
     config = spec.config
     dataset = spec.dataset
     task = build_task(config, dataset.schema, group.device, json.loads(files.get(ARCHITECTURE_FILE, "null")))
+    batches = build_batches(config, task, dataset)
+    initialize_lazy_modules(config, task, dataset, batches, group.device)
     if config.train.activation_checkpointing and not recompute_blocks(task.model):
         warn("train.activation_checkpointing found no blocks. Keep the model's in an nn.ModuleList or nn.Sequential.")
+    mutable = MutableState(TaskModules(task), group.device)
+    mutable.rewritten.update(spec.rewritten)
+    require_independent_slices(mutable.root, group.world_size)
 
-    batches = build_batches(config, task, dataset)
     evaluated = [split for split in dataset.splits if split in (*config.eval.scheduled, *config.eval.final)]
     loaders = loaders_for(config, dataset, dict.fromkeys(["train", *evaluated]))
     sizes = LaneSizes(config.train.batch_size, spec.slice_size, config.eval.max_batches)
@@ -68,20 +81,25 @@ def assemble(
     }
     per_step = max(phase.repeats for phase in task.phases())
     loader = loaders["train"] if isinstance(config.data, CustomDataSettings) else None
-    prefetcher = Prefetcher(batches, loader, spec.slice_size, per_step, group)
+    own_slices = group.share(math.ceil(config.train.batch_size / spec.slice_size))
+    prefetcher = Prefetcher(batches, loader, spec.slice_size, own_slices, per_step, group)
 
     span = Span(spec.schedule_steps, batches.per_epoch / per_step)
-    updaters = [Updater(phase, task.model, config, runtime, group, spec.slice_size, span) for phase in task.phases()]
+    freezer = build_freezer(config, task)
+    updaters = [
+        Updater(phase, freezer.parameters[phase.name], mutable, config, runtime, group, spec.slice_size, span)
+        for phase in task.phases()
+    ]
     progress = Progress(batches_per_epoch=batches.per_epoch, evaluation="owed" if config.eval.at_start else "none")
-    state = TrainingState(config, dataset.schema, spec.code, task.model, updaters, progress, group)
+    state = TrainingState(config, dataset.schema, spec.code, mutable, updaters, progress, group)
     if STATE_FILE in files:
         state.restore(files, warn)
         _forget_incomparable_scores(state, task, Config.model_validate_json(files[CONFIG_FILE]), warn)
     else:
         if MODEL_FILE in files:
-            task.model.load_state_dict(stored_weights(files, averaged=False), strict=False)
-        group.broadcast_tensors(task.model.state_dict().values())
-    return Training(task, state, prefetcher, eval_splits, runtime)
+            state.task_state.load_with_weights(files, strict=False)
+        mutable.broadcast(group)
+    return Training(task, state, freezer, prefetcher, eval_splits, runtime)
 
 
 def _forget_incomparable_scores(

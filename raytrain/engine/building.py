@@ -16,9 +16,11 @@ from raytrain.data.batches.rows import WeightedRows, row_weights
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.schema import Schema
 from raytrain.engine.runtime import is_out_of_memory
+from raytrain.optim.freezing import Freezer
 from raytrain.optim.optimizer import Optimizer, Parameters
 from raytrain.optim.schedules import Span
 from raytrain.rng import CPU, reseed
+from raytrain.tasks.modules import HELD, TaskModules
 from raytrain.tasks.pairing import require_readable
 from raytrain.tasks.task import Mode, Task
 from raytrain.user_code.importer import user_code_errors
@@ -34,11 +36,15 @@ def build_task(
     offered = {**schema.offered(), "evaluation": config.eval, "data": config.data, "architecture": architecture}
     reseed(CPU, config.run.seed, "weights")
     model = _construct(config, "model", nn.Module, offered=offered)
+    _enter_training_mode(model)
     task: Task = _construct(config, "task", Task, model.to(device), offered=offered)
     if not isinstance(getattr(task, "model", None), nn.Module):
         raise config.mistake("task.kind", "makes a task without a model. Call super().__init__(model) in its __init__.")
-    task.model.to(device)  # The task may have added to it.
-    _check_optimizer_settings(config, task)
+    modules = TaskModules(task).to(device)
+    for buffer in modules.buffers():
+        if not nn.parameter.is_lazy(buffer) and buffer.layout == torch.strided and 0 in buffer.stride():
+            buffer.data = buffer.contiguous()  # Nothing can be copied into an expanded tensor.
+    _check_optimizer_settings(config, task, modules)
     return task
 
 
@@ -52,10 +58,18 @@ def build_batches(config: Config, task: Task, dataset: Dataset) -> Batches:
         return task.batches(split, size, seed)
 
 
+def build_freezer(config: Config, task: Task) -> Freezer:
+    modules = TaskModules(task)
+    members = {phase.name: modules.members_of(phase) for phase in task.phases()}
+    return Freezer(modules, members, {name: config.optimizer.for_phase(name).freezes() for name in members})
+
+
 def build_optimizer(config: Config, phase: str, model: nn.Module, parameters: Parameters, span: Span) -> Optimizer:
     layers = dict(model.named_modules())
     embeddings = [name for name, layer in layers.items() if isinstance(layer, nn.Embedding)]
-    linears = [name for name, layer in layers.items() if isinstance(layer, nn.Linear)]
+    linears = [
+        name for name, layer in layers.items() if isinstance(layer, nn.Linear) and not name.startswith(f"{HELD}.")
+    ]
     outer_weights = {f"{name}.weight" for name in embeddings + linears[-1:]}
     with locate_setting_errors(config, "optimizer."), user_code_errors("The optimizer"):
         return Optimizer(config.optimizer.for_phase(phase), parameters, span, outer_weights)
@@ -84,14 +98,27 @@ def locate_setting_errors(config: Config, prefix: str = "") -> Iterator[None]:
         raise config.mistake(f"{prefix}{error.key}", error.problem) from None
 
 
-def _check_optimizer_settings(config: Config, task: Task) -> None:
+def _enter_training_mode(model: nn.Module) -> None:
+    """Calls `model.train()`, as a script does after `from_pretrained`, but spares parts left in eval mode."""
+    loaded: set[nn.Module] = set()
+    for top in model.modules():
+        is_whole = top is model or hasattr(top, "from_pretrained")
+        if is_whole and not top.training and any(parameter.requires_grad for parameter in top.parameters()):
+            loaded.update(top.modules())
+    kept = [module for module in model.modules() if not module.training and module not in loaded]
+    model.train()
+    for module in kept:
+        module.training = False
+
+
+def _check_optimizer_settings(config: Config, task: Task, modules: TaskModules) -> None:
     """Refuses settings that name a phase or a parameter that does not exist, or that leave nothing to train."""
     phases = [phase.name for phase in task.phases()]
     if unknown := config.optimizer.phases.keys() - phases:
         name = min(unknown)
         raise config.mistake(f"optimizer.phases.{name}", f"is not a phase of this task. {suggestion(name, phases)}")
-    names = task.model.state_dict().keys()
-    trainable = [name for name, parameter in task.model.named_parameters() if parameter.requires_grad]
+    names = (task.model.state_dict(keep_vars=True) | modules.held_state_dict()).keys()
+    trainable = [name for name, parameter in modules.named_parameters() if parameter.requires_grad]
     trained = []
     for phase in phases:
         settings = config.optimizer.for_phase(phase)

@@ -1,141 +1,210 @@
-"""The dry run of `raytrain check`: a few steps, a save and a restore, in this process and in memory."""
+"""The dry run before step 1: it trains, saves and resumes in memory, and finds what a restart would lose."""
 
 import contextlib
-import math
-import resource
-import statistics
-import sys
-import time
-from collections.abc import Iterator
+import gc
+import hashlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
+from torch import Tensor
 
+from raytrain.config.settings import Config
 from raytrain.engine.assembly import TrainingSpec, assemble
-from raytrain.engine.checkpoint.weights import weights_sha256
-from raytrain.engine.distributed.group import Group, host_copy
+from raytrain.engine.attributes import Attributes, attributes_of
+from raytrain.engine.checkpoint.task_state import TASK_FILE
+from raytrain.engine.checkpoint.weights import MODEL_FILE
+from raytrain.engine.distributed.group import Group
 from raytrain.engine.loop import Loop
 from raytrain.engine.monitoring.system import SystemMonitor
+from raytrain.engine.progress import ARCHITECTURE_FILE, STATE_FILE
 from raytrain.engine.runtime import Runtime
+from raytrain.errors import InputError
+from raytrain.nested import UnsavableError
+from raytrain.tasks.task import Loss, Slice
 
-_LR_POINTS = 60
+Files = dict[str, bytes]
 
-
-@dataclass
-class DryRunReport:
-    """Holds what a dry run has measured. Its fields are keys in the output of `raytrain check --json`."""
-
-    parameters: int
-    trained_parameters: int
-    """Those that are not frozen at the first step."""
-    steps_per_epoch: float
-    first_step: int
-    losses: list[float]
-    step_seconds: float
-    evaluation_seconds: float | None
-    """The time of a whole validation, estimated from its first batch."""
-    memory_bytes: int
-    checkpoint_bytes: int
-    resumes_exactly: bool
-    rates: list[tuple[int, float]]
-    """The learning rate at evenly spaced steps of the whole run."""
+_SAVE_IT = "Return it from your task's state_dict(), or keep it in a buffer or in get_extra_state()."
+_OPT_OUT = "Or set train.exact=false, and give up equal weights after a restart."
 
 
-def dry_run(spec: TrainingSpec, initial: dict[str, bytes], runtime: Runtime, steps: int) -> DryRunReport:
-    """Trains `steps` steps, and then the later half of them again from a checkpoint."""
-    half = steps // 2
-    with _short_loop(spec, initial, runtime) as loop:
-        first_step = loop.progress.step
-        timed = [_timed_step(loop)]
-        trained = sum(weight.numel() for weight in loop.task.model.parameters() if weight.requires_grad)
-        timed += [_timed_step(loop) for _ in range(half - 1)]
-        files = _checkpoint_files(loop)
-        timed += [_timed_step(loop) for _ in range(steps - half)]
-        unbroken = _digest(loop)
-        losses, seconds = zip(*timed, strict=True)
-        report = DryRunReport(
-            parameters=sum(weight.numel() for weight in loop.task.model.parameters()),
-            trained_parameters=trained,
-            steps_per_epoch=loop.state.updaters[0].optimizer.schedule.span.epoch_steps,
-            first_step=first_step,
-            losses=list(losses),
-            step_seconds=statistics.median(seconds[1:]),
-            evaluation_seconds=_evaluation_seconds(spec, loop),
-            memory_bytes=_peak_memory(runtime.device),
-            checkpoint_bytes=sum(map(len, files.values())),
-            resumes_exactly=False,
-            rates=_learning_rates(loop, first_step, spec.schedule_steps - 1),
-        )
-    del loop  # Two models may not fit in memory.
-    with _short_loop(spec, files, runtime) as loop:
-        for _ in range(steps - half):
-            loop.step()
-        report.resumes_exactly = _digest(loop) == unbroken
-    return report
+@dataclass(frozen=True)
+class Verdict:
+    """Says what a dry run has found."""
+
+    fault: str | None = None
+    """Why a restart would change the result, and the way out."""
+    doubt: str | None = None
+    """What else a restart might change."""
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """Holds what rank 0 has after the step that follows a save."""
+
+    digest: str
+    """Stands for the weights, the optimizers' state and the loss."""
+    attributes: Attributes
+
+
+def needs_dry_run(config: Config) -> bool:
+    """Returns whether the run has code in it that raytrain's own tests have not seen."""
+    return bool(config.references()) or config.model.kind in ("huggingface", "timm")
+
+
+class DryRun:
+    """Trains two steps with a save between them, and then the second again on a task that is built anew.
+
+    All ranks take part, so it tries what the run will do. Nothing is written, and nothing is compiled.
+    """
+
+    def __init__(self, spec: TrainingSpec, files: Files, runtime: Runtime, group: Group) -> None:
+        self.files = files
+        """What the run should start from: the same state, even if the user's code hands out one model twice."""
+        self.rewritten: set[str] = set()
+        """The parameters that a forward pass has written."""
+        self._spec = spec
+        self._runtime = runtime
+        self._group = group
+
+    def run(self) -> Verdict:
+        """Returns the same verdict on all ranks."""
+        try:
+            return self._compare()
+        except UnsavableError as error:
+            raise InputError(str(error)) from None
+        finally:
+            gc.collect()  # Two models may not fit in memory.
+            self._group.tracker.pop_timing()
+
+    def _compare(self) -> Verdict:
+        while True:
+            known = len(self.rewritten)
+            saved, before, unbroken = self._train_unbroken()
+            if len(self.rewritten) == known:  # Otherwise the ranks have drifted apart, and it is tried again.
+                break
+        resumed = self._train_resumed(saved)
+        changed = [name for name, value in unbroken.attributes.items() if before.get(name) != value]
+        lost = [name for name in changed if resumed.attributes.get(name) != unbroken.attributes[name]]
+        if not self._group.broadcast_object(bool(lost) or resumed.digest != unbroken.digest):
+            return Verdict()
+        again = self._train_resumed(saved)  # What differs between two resumes is not due to the restart.
+        return self._group.broadcast_object(self._judge(unbroken, resumed, again, lost))
+
+    def _judge(self, unbroken: _Outcome, resumed: _Outcome, again: _Outcome, lost: list[str]) -> Verdict:
+        repeatable = [name for name, value in resumed.attributes.items() if again.attributes.get(name) == value]
+        lost = [name for name in lost if name not in resumed.attributes or name in repeatable]
+        if counters := [name for name in lost if not unbroken.attributes[name].is_collection]:
+            return Verdict(f"A restart would lose {_listed(counters)}, which training changes. {_SAVE_IT} {_OPT_OUT}")
+        if resumed.digest != again.digest:
+            fault = (
+                "The same step gave two different results, so a restart would change the weights. Draw random numbers "
+                "only from the global generators of torch, NumPy and Python, in your Dataset's transforms too, and "
+                "keep no state in a global variable."
+            )
+            if self._runtime.device.type == "cuda" and not self._runtime.strict:
+                return Verdict(doubt=f"{fault} A kernel that is not deterministic may also be the cause.")
+            return Verdict(f"{fault} {_OPT_OUT}")
+        if resumed.digest != unbroken.digest:
+            lost = lost or [name for name in repeatable if unbroken.attributes.get(name) != resumed.attributes[name]]
+            if lost:
+                return Verdict(f"A restart would lose {_listed(lost)}, and change the weights. {_SAVE_IT} {_OPT_OUT}")
+            return Verdict(
+                "A restart would change the weights, so some state is not saved. Look for a random generator of your "
+                f"Dataset's own, or for state that your optimizer's state_dict() leaves out. {_OPT_OUT}"
+            )
+        if lost:
+            return Verdict(doubt=f"A restart loses {_listed(lost)}. That matters if training reads it. {_SAVE_IT}")
+        return Verdict()
+
+    def _train_unbroken(self) -> tuple[Files, Attributes, _Outcome]:
+        with self._loop(self.files) as loop:
+            for updater in loop.state.updaters:
+                updater.phase = replace(updater.phase, loss=partial(self._watched, loop, updater.phase.loss))
+            if STATE_FILE not in self.files:
+                start = checkpoint_files(loop)
+                kept = {name: start[name] for name in start.keys() & {MODEL_FILE, TASK_FILE, ARCHITECTURE_FILE}}
+                self.files = self._group.broadcast_files(kept)
+            if loop.progress.step + 1 < loop.last_step:
+                self._step(loop)
+            saved = self._group.broadcast_files(checkpoint_files(loop))
+            before = attributes_of(loop.state.mutable)
+            outcome = self._finish(loop)
+        self.rewritten = self._group.broadcast_object(self._group.reduce_object(self.rewritten, set.union))
+        return saved, before, outcome
+
+    def _train_resumed(self, saved: Files) -> _Outcome:
+        gc.collect()
+        with self._loop(saved) as loop:
+            return self._finish(loop)
+
+    def _finish(self, loop: Loop) -> _Outcome:
+        self._step(loop)
+        digest = hashlib.sha256(repr(loop.progress.metrics.get("train/loss")).encode())
+        files = checkpoint_files(loop)
+        for name in (MODEL_FILE, "optimizer.safetensors"):
+            digest.update(files.get(name, b""))
+        return _Outcome(digest.hexdigest(), attributes_of(loop.state.mutable))
+
+    def _step(self, loop: Loop) -> None:
+        loop.step()
+        self._group.tracker.step = None  # Building again may take as long as a start.
+
+    def _loop(self, files: Files) -> contextlib.AbstractContextManager[Loop]:
+        config = self._spec.config
+        eager = config.model_copy(update={"train": config.train.model_copy(update={"compile": False})})
+        spec = replace(self._spec, config=eager, rewritten=frozenset(self.rewritten))
+        return short_loop(spec, files, self._runtime, self._group)
+
+    def _watched(self, loop: Loop, loss: Callable[[Slice], Loss], rows: Slice) -> Loss:
+        parameters = loop.state.mutable.parameters
+        before = torch.stack([_checksum(parameter) for parameter in parameters.values()])
+        result = loss(rows)
+        after = torch.stack([_checksum(parameter) for parameter in parameters.values()])
+        are_kept = before.isclose(after, rtol=0, atol=0, equal_nan=True).all(1).tolist()
+        self.rewritten |= {name for name, is_kept in zip(parameters, are_kept, strict=True) if not is_kept}
+        return result
+
+
+def require_sound(verdict: Verdict, runtime: Runtime, warn: Callable[[str], None]) -> None:
+    """Refuses a run that would break the promise of `train.exact`."""
+    if runtime.exact and verdict.fault:
+        raise InputError(verdict.fault)
+    if runtime.exact and verdict.doubt:
+        warn(verdict.doubt)
 
 
 @contextlib.contextmanager
-def _short_loop(spec: TrainingSpec, files: dict[str, bytes], runtime: Runtime) -> Iterator[Loop]:
+def short_loop(spec: TrainingSpec, files: Files, runtime: Runtime, group: Group) -> Iterator[Loop]:
     """Builds a loop that writes nothing, logs every step, and evaluates only one batch."""
     config = spec.config
     sections = {
         "eval": config.eval.model_copy(update={"max_batches": 1}),
         "log": config.log.model_copy(update={"every_steps": 1}),
     }
-    spec = replace(spec, config=config.model_copy(update=sections))
-    group = Group(runtime.device, alone=True)
-    training = assemble(spec, files, runtime, group, lambda _: None)
+    training = assemble(replace(spec, config=config.model_copy(update=sections)), files, runtime, group, lambda _: None)
     with contextlib.closing(training.prefetcher):
         yield Loop(training, 0, None, SystemMonitor(group, ""), lambda: False)
 
 
-def _timed_step(loop: Loop) -> tuple[float, float]:
-    """Returns the loss of the next step, and its seconds."""
-    start = time.perf_counter()
-    loop.progress.metrics = {}
-    loop.step()  # Logging the loss waits for the device.
-    return loop.progress.metrics.get("train/loss", math.nan), time.perf_counter() - start
-
-
-def _checkpoint_files(loop: Loop) -> dict[str, bytes]:
+def checkpoint_files(loop: Loop) -> Files:
+    """Returns the files of a checkpoint on rank 0. All ranks must call it."""
     serialize = loop.state.snapshot()
+    if loop.group.rank > 0:
+        return {}
     _, files = serialize()
     return {name: bytes(content) for name, content in files.items()}
 
 
-def _digest(loop: Loop) -> str:
-    return weights_sha256(host_copy(loop.task.model.state_dict()))
+def _checksum(parameter: Tensor) -> Tensor:
+    values = parameter.detach()
+    values = torch.view_as_real(values) if values.is_complex() else values
+    values = values.to_dense().float()
+    return torch.stack([values.sum(), values.norm()]).cpu()
 
 
-def _evaluation_seconds(spec: TrainingSpec, loop: Loop) -> float | None:
-    validator = loop.validator
-    validator.validate(scheduled=False)  # With the task's samples and hooks, so that a fault in them shows now.
-    if "valid" not in validator.splits:
-        return None
-    start = time.perf_counter()
-    review = validator.evaluator.score(validator.splits["valid"], loop.progress.step)
-    seconds = time.perf_counter() - start
-    config = spec.config
-    length = len(spec.dataset.splits["valid"])
-    per_batch = config.train.batch_size * (getattr(config.task, "window", None) or 1)
-    scored = max(1, min(per_batch, length)) if review.metrics else 1
-    return seconds * min(length / scored, config.eval.max_batches or math.inf)
-
-
-def _learning_rates(loop: Loop, first: int, last: int) -> list[tuple[int, float]]:
-    optimizer = loop.state.updaters[0].optimizer
-    length = max(0, last - first)
-    rates = {}
-    for point in range(_LR_POINTS):
-        step = first + round(point * length / (_LR_POINTS - 1))
-        batches_ahead = (step - loop.progress.step) * loop.prefetcher.per_step
-        position = loop.prefetcher.batches.after(loop.progress.position, batches_ahead)
-        rates[step + 1] = optimizer.settings.lr * optimizer.schedule.factor(step, position.epoch)
-    return list(rates.items())
-
-
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    return ", ".join(names[:4]) + more

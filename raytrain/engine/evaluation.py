@@ -13,6 +13,8 @@ from raytrain.data.batches.base import Lanes
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.runtime import Runtime
 from raytrain.engine.step.carry import pack_carry
+from raytrain.engine.step.single_row import single_row_batch_norm
+from raytrain.engine.step.snapshot import MutableState, Snapshot
 from raytrain.engine.step.sums import COUNT, MetricSums, means_of, terms_of
 from raytrain.engine.step.transfer import on_device
 from raytrain.nested import unpack
@@ -51,6 +53,7 @@ class Evaluator:
     """Runs a task's `evaluate` over a split. Each rank takes whole lanes, so the world size changes no score."""
 
     task: Task
+    mutable: MutableState
     runtime: Runtime
     group: Group
     seed: int
@@ -58,8 +61,8 @@ class Evaluator:
 
     def score(self, split: EvalSplit, step: int, epoch: float = 0.0) -> Review:
         """Scores the model as it is. All ranks must call it."""
-        results = _Results(MetricSums(self.group))
-        with self._inference(), contextlib.closing(self._score_slices(split, step, epoch, results)) as slices:
+        results = _Results(MetricSums(self.group, split.lanes.count))
+        with self.inference(), contextlib.closing(self._score_slices(split, step, epoch, results)) as slices:
             self._run_until_done(slices)
         totals = results.sums.totals()
         means = means_of(totals)
@@ -70,13 +73,13 @@ class Evaluator:
     @contextlib.contextmanager
     def on_one_rank(self, *seed_key: int | str) -> Iterator[None]:
         """Sets the model and the generators up for what a single rank does after an evaluation, such as sampling."""
-        with self.group.tracker.doing("working"), self._inference(), self.runtime.autocast():
+        with self.group.tracker.doing("working"), self.inference(), self.runtime.autocast():
             reseed(self.runtime.device, self.seed, *seed_key)
             yield
 
     @contextlib.contextmanager
-    def _inference(self) -> Iterator[None]:
-        with evaluation_mode(self.task.model), torch.no_grad():
+    def inference(self) -> Iterator[None]:
+        with evaluation_mode(self.mutable.root), torch.no_grad(), self.runtime.relaxed():
             yield
 
     def _score_slices(
@@ -85,6 +88,7 @@ class Evaluator:
         """Scores this rank's slices into `results`, and yields True after each."""
         device = self.runtime.device
         packed_carry = None
+        snapshot = Snapshot(self.mutable)
         requests, ahead = itertools.tee(self._requests(split))
         with contextlib.closing(split.loader.load(ahead)) as loaded:
             for columns, request in zip(loaded, requests, strict=True):
@@ -97,15 +101,16 @@ class Evaluator:
                 if results.example is None:
                     results.example = Slice(on_device(columns, device), None, epoch, step)
                 reseed(device, self.seed, "evaluation", lane, index)
-                with self.runtime.autocast():
+                with self.runtime.autocast(), single_row_batch_norm() if size == 1 else contextlib.nullcontext():
                     loss = self.task.evaluate(Slice(on_device(columns, device), carry, epoch, step))
                 results.sums.add(int(lane), terms_of(loss, device))
                 results.rows |= {f"{lane:012}{index:012}/{name}": rows for name, rows in loss.gather.items()}
+                snapshot.restore()  # Or a slice's result, and training, would depend on the slices that this rank ran.
                 packed_carry = None if loss.carry is None else pack_carry(loss.carry, size)
                 yield True
 
     def _requests(self, split: EvalSplit) -> Iterator[Request]:
-        for lane in filter(self.group.owns, range(split.lanes.count)):
+        for lane in self.group.share(split.lanes.count):
             for index, rows in enumerate(split.lanes.read(lane)):
                 yield Request(rows, (split.name, lane, index), 0)
 

@@ -7,6 +7,7 @@ import torch
 
 from raytrain.engine.assembly import Training
 from raytrain.engine.checkpoint.saver import Saver
+from raytrain.engine.distributed.voting import Ballot
 from raytrain.engine.evaluation import StopRequested
 from raytrain.engine.monitoring.profiling import Profiler
 from raytrain.engine.monitoring.reporting import Reporter
@@ -47,6 +48,10 @@ class Loop:
         self._saver = Saver(state, writer, self._skips)
         self._monitor = monitor
         self._stop_requested = stop_requested
+        self._runtime = training.runtime
+        self.freezer = training.freezer
+        self._ballot = Ballot(self.group, self._own_votes)
+        self._has_warned_of_kernels = False
 
     @property
     def last_step(self) -> int:
@@ -55,6 +60,7 @@ class Loop:
     def fit(self) -> Ending:
         with closing(Profiler(self.config.train.profile, self.group, self.reporter)) as profiler:
             try:
+                self._ballot.any()
                 self.evaluate_and_save()  # A checkpoint may still owe its evaluation.
                 while self.progress.step < self.last_step:
                     self.step()
@@ -78,23 +84,23 @@ class Loop:
         for updater in self.state.updaters:
             phase = updater.phase
             lr_factors[phase.name] = updater.optimizer.schedule.factor(progress.step, progress.epoch)
-            updater.freeze(progress.step, progress.epochs_done)
-            for repeat in range(phase.repeats):
-                finite = updater.update(batches[repeat], progress.step, repeat, lr_factors[phase.name])
-                self._skips.add(phase.name, finite)
+            with self.freezer.applied(phase.name, progress.step, progress.epochs_done):
+                for repeat, batch in enumerate(batches[: phase.repeats]):
+                    finite = updater.update(batch, progress.step, repeat, lr_factors[phase.name], self._ballot.any)
+                    self._skips.add(phase.name, finite)
         tracker.begin("other")
         self._advance(len(batches))
         self._log(lr_factors)
 
     def evaluate_and_save(self) -> None:
-        """Does what is due after a step. The ranks first agree on all that depends on a clock or a signal."""
+        """Does what is due after a step. During it, the ranks have voted on all that depends on a clock or a signal."""
         saver = self._saver
-        stop, overdue, blocked, monitor_is_due = self.group.any(
-            self._should_stop(), saver.is_overdue(), saver.is_blocked(), saver.unsaved and self._monitor.is_due()
-        )
+        stop, overdue, blocked, monitor_is_due, is_nondeterministic = self._ballot.answers
+        if is_nondeterministic and not self._has_warned_of_kernels:
+            self._warn_of_kernels()
         if stop:
             raise StopRequested
-        if monitor_is_due:
+        if monitor_is_due and saver.unsaved:
             self.reporter.log_system(*self._monitor.measure())
         improved = False
         if self.progress.evaluation == "owed":
@@ -103,6 +109,19 @@ class Loop:
             improved = self._validate(scheduled=False)
         if improved or self._is_finished() or saver.is_due(overdue, blocked):
             saver.save()
+
+    def _own_votes(self) -> tuple[bool, ...]:
+        saver = self._saver
+        is_nondeterministic = bool(self._runtime.nondeterministic)
+        return self._should_stop(), saver.is_overdue(), saver.is_blocked(), self._monitor.is_due(), is_nondeterministic
+
+    def _warn_of_kernels(self) -> None:
+        self._has_warned_of_kernels = True
+        operations = self.group.reduce_object(self._runtime.nondeterministic, set.union)
+        self.reporter.warn(
+            f"torch has no deterministic kernel for {' or '.join(sorted(operations))}, so this run's bits may differ "
+            "after a restart or a resize. To be sure of equal bits, replace that operation and set train.exact=true."
+        )
 
     def _advance(self, batches: int) -> None:
         """Counts the step, calls the task's hook, and notes whether a validation or a save has come due."""

@@ -4,8 +4,9 @@ import contextlib
 import ctypes
 import os
 import platform
+import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from raytrain.config.settings import Config
 from raytrain.data.batches.shuffle import ORDER_VERSION
 from raytrain.rng import generators_restored
 
+SUM_ORDER = "the order of the gradients' sum"
+
+_NO_DETERMINISTIC_KERNEL = " does not have a deterministic implementation"  # torch gives this error no type.
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _CUDA_ERROR_MEMORY_ALLOCATION = 2
 # On the host, torch raises a plain RuntimeError, whose text begins in one of these ways.
@@ -32,8 +36,13 @@ class Runtime:
     device: torch.device
     threads: int
     exact: bool
+    strict: bool
+    """Whether an operation without a deterministic kernel is an error, as it is if `train.exact` is set to true."""
     precision: str
     gpu_memory_fraction: float | None
+    training: bool
+    nondeterministic: set[str] = field(default_factory=set, compare=False)
+    """The first operation without a deterministic kernel that this process has trained with, if there is one."""
 
     @classmethod
     def of(cls, config: Config, device: torch.device, training: bool = True) -> "Runtime":
@@ -47,14 +56,41 @@ class Runtime:
             if training:
                 raise config.mistake("train.precision", "is bf16, which this GPU lacks. Use fp16 or auto.")
             precision = "fp32"
-        exact = not on_gpu if config.train.exact is None else config.train.exact
-        return cls(device, config.cluster.threads, exact, precision, config.cluster.gpu_memory_fraction)
+        exact = config.train.exact is not False
+        strict = training and config.train.exact is True
+        cluster = config.cluster
+        return cls(device, cluster.threads, exact, strict, precision, cluster.gpu_memory_fraction, training)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self.precision not in _HALF_TYPES:
             return contextlib.nullcontext()
         # A weight that was cached by a pass without gradients would get none from a later pass.
         return torch.autocast(self.device.type, _HALF_TYPES[self.precision], cache_enabled=False)
+
+    def relaxes_for(self, error: RuntimeError) -> bool:
+        """Allows operations without a deterministic kernel from now on, if one has raised this error.
+
+        They are not allowed from the start, since torch would then give fused attention a nondeterministic kernel too.
+        """
+        operation, is_refusal, _ = str(error).partition(_NO_DETERMINISTIC_KERNEL)
+        if self.strict or not is_refusal or torch.is_deterministic_algorithms_warn_only_enabled():
+            return False
+        _allow_nondeterministic_kernels()
+        self.nondeterministic.add(operation.rpartition("\n")[2])
+        return True
+
+    @contextlib.contextmanager
+    def relaxed(self) -> Iterator[None]:
+        """Allows operations without a deterministic kernel in a block that changes no weight."""
+        was_relaxed = torch.is_deterministic_algorithms_warn_only_enabled()
+        if self.strict or was_relaxed or not torch.are_deterministic_algorithms_enabled():
+            yield
+            return
+        _allow_nondeterministic_kernels()
+        try:
+            yield
+        finally:
+            torch.use_deterministic_algorithms(True)
 
     def conditions(self) -> dict[str, Any]:
         """Lists what the bits of a result depend on, under the names that an attempt stores and a warning uses."""
@@ -65,6 +101,7 @@ class Runtime:
             "the processor": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else _cpu_name(),
             "the torch version": str(torch.__version__),
             "the version of the data order": ORDER_VERSION,
+            SUM_ORDER: "a binary tree",
         }
 
     @contextlib.contextmanager
@@ -85,6 +122,8 @@ class Runtime:
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
                 torch.use_deterministic_algorithms(True)
                 override(torch.utils.deterministic, "fill_uninitialized_memory", False)
+                if not self.training:
+                    _allow_nondeterministic_kernels()
             undo.enter_context(generators_restored(self.device))
             if self.device.type == "cuda":
                 for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):
@@ -115,6 +154,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.AcceleratorError):
         return getattr(error, "error_code", None) == _CUDA_ERROR_MEMORY_ALLOCATION
     return isinstance(error, RuntimeError) and str(error).startswith(_HOST_ERROR_PREFIXES)
+
+
+def _allow_nondeterministic_kernels() -> None:
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    warnings.filterwarnings("ignore", f".*{_NO_DETERMINISTIC_KERNEL}")
 
 
 def _cpu_name() -> str:

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from raytrain.config.attacks import attack_text
 from raytrain.engine.assembly import Training
 from raytrain.engine.building import best_metric
-from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE, load_weights, stored_weights, swap_weights
+from raytrain.engine.checkpoint.task_state import TASK_FILE
+from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE, swap_weights
 from raytrain.engine.evaluation import Evaluator
 from raytrain.engine.monitoring.reporting import Reporter, prefixed
 from raytrain.engine.progress import Best
+from raytrain.engine.step.snapshot import Snapshot
 from raytrain.errors import InputError
 from raytrain.runs.checkpoints import CheckpointName
 from raytrain.runs.saving import CheckpointWriter
@@ -42,7 +44,8 @@ class Validator:
         self._attempt = attempt
         self._writer = writer
         self.splits = training.eval_splits
-        self.evaluator = Evaluator(self._task, training.runtime, self._group, state.config.run.seed, should_stop)
+        seed = state.config.run.seed
+        self.evaluator = Evaluator(self._task, state.mutable, training.runtime, self._group, seed, should_stop)
 
     def validate(self, scheduled: bool) -> bool:
         """Scores the current weights, and returns whether they are the best so far.
@@ -63,7 +66,7 @@ class Validator:
             return
         averages = self._state.evaluated_averages()
         if files := self._group.broadcast_files(self._read_best()):
-            load_weights(self._task.model, stored_weights(files, self._settings.weights == "averaged"))
+            self._state.task_state.load_with_weights(files, self._settings.weights == "averaged")
             averages = {}
         with swap_weights(self._task.model, averages):
             for split in splits:
@@ -81,23 +84,29 @@ class Validator:
             self._reporter.log_metrics(prefixed(prefix, review.metrics))
             if self._settings.attack:
                 self._reporter.note(f"The attack on {split}: {attack_text(self._settings.attack.resolved())}.")
-        if self._group.rank == 0:
-            with self.evaluator.on_one_rank("samples"):
-                self._reporter.log_samples(prefix, self._task.samples(review))
-                self._reporter.log_graph(review.example)
+        with self.evaluator.inference():  # All ranks change modes together, since a module may act on that.
+            if self._group.rank == 0:
+                snapshot = Snapshot(self._state.mutable)
+                with self.evaluator.on_one_rank("samples"):
+                    self._reporter.log_samples(prefix, self._task.samples(review))
+                    self._reporter.log_graph(review.example)
+                snapshot.restore()
         return review
 
     def _call_after_evaluation(self, review: Review, keep_changes: bool) -> None:
         """Runs the task's hook on rank 0. What it changes in the model is sent to all ranks, or else undone."""
         if type(self._task).after_evaluation is Task.after_evaluation:
             return
-        model = self._task.model
-        if self._group.rank == 0:
-            to_restore = {} if keep_changes else model.state_dict()
-            with swap_weights(model, to_restore), self.evaluator.on_one_rank("review", review.step):
-                self._task.after_evaluation(review)
+        snapshot = Snapshot(self._state.mutable, whole=True)
+        with self.evaluator.inference():
+            if self._group.rank == 0:
+                with self.evaluator.on_one_rank("review", review.step):
+                    self._task.after_evaluation(review)
         if keep_changes:
-            self._group.broadcast_tensors(model.state_dict().values())
+            changes = snapshot.changes()
+            snapshot.apply(changes.broadcast(self._group, self._group.broadcast_object(bool(changes.other))))
+        else:
+            snapshot.restore()
 
     def _compare_with_best(self, review: Review, scheduled: bool) -> bool:
         if not review.metrics or not self._metric:
@@ -138,7 +147,7 @@ class Validator:
             if not best or best.step == self._progress.step or not (name := CheckpointName.parse(best.folder)):
                 return {}
             try:
-                files = self._writer.checkpoints.load(name, (MODEL_FILE, AVERAGE_FILE).__contains__).files
+                files = self._writer.checkpoints.load(name, (MODEL_FILE, AVERAGE_FILE, TASK_FILE).__contains__).files
             except DamagedError as error:
                 self._reporter.warn(f"{error} Testing the latest weights instead of the best.")
                 return {}

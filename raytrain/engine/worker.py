@@ -4,7 +4,7 @@ import contextlib
 import math
 import platform
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -12,20 +12,23 @@ from raytrain.config.settings import Config, show
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.assembly import Training, TrainingSpec, assemble
 from raytrain.engine.distributed.group import Group
+from raytrain.engine.dry_run import DryRun, needs_dry_run, require_sound
 from raytrain.engine.job import Job, WorkerContext
 from raytrain.engine.loop import Loop
 from raytrain.engine.monitoring.system import SystemMonitor
-from raytrain.engine.runtime import Runtime, keep_freed_memory
+from raytrain.engine.runtime import SUM_ORDER, Runtime, keep_freed_memory
 from raytrain.errors import InputError
 from raytrain.runs.attempts import AttemptRecord, Ending
 from raytrain.runs.checkpoints import Checkpoint, read_initial
-from raytrain.runs.code import CodeRecord
+from raytrain.runs.code import CODE_FILE, CodeRecord
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.recorder import Recorder
 from raytrain.storage.location import Location
 from raytrain.storage.retries import RETRY_POLICY
 from raytrain.user_code.importer import importable
 from raytrain.version import __version__
+
+_SLICES_IN_EITHER_ORDER = 3  # A tree adds this many from left to right.
 
 
 def run_attempt(job: Job, group: Group, context: WorkerContext) -> Ending | None:
@@ -62,21 +65,38 @@ class _Worker:
         dataset = Dataset.open(Location(job.data.location), self.config.data.cache_gb)
         checkpoint, files = self._starting_point()
         spec = TrainingSpec(self.config, dataset, job.code, job.slice_size, job.schedule_steps)
-        training = assemble(spec, files, self.runtime, self.group, self.warnings.append)
         conditions = self._conditions()
-        with contextlib.closing(training.prefetcher), contextlib.ExitStack() as cleanup:
-            if self.group.rank == 0:
-                self.recorder = self._claim_attempt(conditions)
-                cleanup.callback(self.recorder.abandon)
-                if checkpoint:
-                    self.recorder.writer.resume_from(checkpoint)
-                self.deadline = self._find_deadline()
+        with contextlib.ExitStack() as cleanup:
+            is_untried = self.group.broadcast_object(self._is_untried(checkpoint))
+            if is_untried and not checkpoint:  # There is nothing to protect yet, and a failure should be on record.
+                self._claim_attempt(conditions, cleanup)
+            if is_untried:
+                spec, files = self._dry_run(spec, files)
+            training = assemble(spec, files, self.runtime, self.group, self.warnings.append)
+            self._claim_attempt(conditions, cleanup)
+            cleanup.callback(training.prefetcher.close)
+            if self.recorder and checkpoint:
+                self.recorder.writer.resume_from(checkpoint)
             del checkpoint, files  # They are as large as the whole training state.
             ending = self._train(training)
         # This also keeps the ranks together: some launchers end every worker once the first has left.
         ending = self.group.broadcast_object(ending)
         self.group.barrier()
         return ending
+
+    def _is_untried(self, checkpoint: Checkpoint | None) -> bool:
+        """Returns whether the run has steps to train, with code that has not been through a dry run."""
+        if not needs_dry_run(self.config) or self.config.train.steps == 0:
+            return False
+        if checkpoint is None:
+            return True
+        return CODE_FILE in checkpoint.files and checkpoint.json(CODE_FILE)["digest"] != self.job.code.digest
+
+    def _dry_run(self, spec: TrainingSpec, files: dict[str, bytes]) -> tuple[TrainingSpec, dict[str, bytes]]:
+        """Refuses a run that a restart would change. Returns what to assemble the real one from."""
+        dry_run = DryRun(spec, files, self.runtime, self.group)
+        require_sound(dry_run.run(), self.runtime, self.warnings.append)
+        return replace(spec, rewritten=frozenset(dry_run.rewritten)), dry_run.files
 
     def _train(self, training: Training) -> Ending | None:
         recorder = self.recorder
@@ -113,16 +133,19 @@ class _Worker:
         return checkpoint, self.group.broadcast_files(files)
 
     def _conditions(self) -> dict[str, str]:
-        """Gathers what equal bits depend on. Where the ranks differ, every value is listed."""
+        """Gathers on rank 0 what equal bits depend on. Where the ranks differ, every value is listed."""
         own = {
             **self.runtime.conditions(),
             "train.micro_batch_size": self.job.slice_size,
             "train.compile": self.config.train.compile,
         }
-        by_rank = self.group.all_gather_object(own)
-        return {name: " and ".join(sorted({show(values[name]) for values in by_rank})) for name in own}
+        pairs = self.group.reduce_object({(name, show(value)) for name, value in own.items()}, set.union)
+        return {name: " and ".join(sorted(value for key, value in pairs if key == name)) for name in own}
 
-    def _claim_attempt(self, conditions: dict[str, str]) -> Recorder:
+    def _claim_attempt(self, conditions: dict[str, str], cleanup: contextlib.ExitStack) -> None:
+        """Gives rank 0 its recorder, unless it has one."""
+        if self.group.rank > 0 or self.recorder:
+            return
         job = self.job
         self._warn_of_changes(conditions)
         record = AttemptRecord(
@@ -137,13 +160,18 @@ class _Worker:
             conditions=conditions,
             versions={"python": platform.python_version(), "raytrain": __version__, "torch": torch.__version__},
         )
-        return Recorder(self.folder, self.folder.attempts.claim(record), job.launch, self.config.checkpoint)
+        self.recorder = Recorder(self.folder, self.folder.attempts.claim(record), job.launch, self.config.checkpoint)
+        cleanup.callback(self.recorder.abandon)
+        self.deadline = self._find_deadline()
 
     def _warn_of_changes(self, conditions: dict[str, str]) -> None:
         previous = self.folder.attempts.newest()
         if not previous or not self.folder.checkpoints.newest():
             return
-        for name, old in previous[1].conditions.items():
+        before = previous[1].conditions
+        if self.config.train.batch_size > _SLICES_IN_EITHER_ORDER * self.job.slice_size:
+            before = {SUM_ORDER: "one slice after another", **before}  # Release 0.1.0 did not record it.
+        for name, old in before.items():
             if conditions.get(name, old) != old:
                 subject = name.capitalize() if " " in name else name  # A setting's key keeps its case.
                 self.warnings.append(

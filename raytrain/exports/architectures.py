@@ -6,8 +6,8 @@ import torch
 
 from raytrain.config.models import TransformerSettings
 from raytrain.data.text.tokenizers.base import Tokenizer
-from raytrain.engine.checkpoint.weights import Tensors
 from raytrain.models.transformer import ROTARY_BASE
+from raytrain.nested import Tensors
 
 _BUILT_IN = ("attention_norm", "attention_in", "attention_out", "mlp_norm", "mlp_in", "mlp_out")
 _GPT2 = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")

@@ -6,8 +6,8 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from raytrain.engine.checkpoint.weights import Tensors
 from raytrain.engine.distributed.group import host_copy
+from raytrain.nested import Tensors
 
 
 def write_safetensors(weights: Tensors, path: Path) -> None:

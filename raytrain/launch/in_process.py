@@ -100,12 +100,12 @@ class TorchrunLauncher(LocalLauncher):
 
     def run(self, job: Job) -> None:
         self._job_sent = True
-        self.group.broadcast_bytes(job.to_bytes())
+        self.group.broadcast_object(job.to_bytes())
         self._attempt(job)
 
     def follow_rank_0(self) -> None:
         """Receives the job from rank 0 and trains it, which is all that the other ranks do."""
-        if content := self.group.broadcast_bytes():
+        if content := self.group.broadcast_object(b""):
             self._attempt(Job.model_validate_json(content))
 
     def _attempt(self, job: Job) -> None:
@@ -123,4 +123,4 @@ class TorchrunLauncher(LocalLauncher):
     def _release_waiting_ranks(self) -> None:
         """Lets the other ranks leave quietly if no job comes, so that rank 0's message is the only one."""
         if self.rank == 0 and not self._job_sent:
-            self.group.broadcast_bytes(b"")
+            self.group.broadcast_object(b"")

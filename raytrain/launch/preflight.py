@@ -40,7 +40,8 @@ class Preflight:
 def run_preflight(config: Config, dataset: Dataset, saved: Checkpoints | None, terminal: Terminal) -> Preflight:
     """Builds what a worker would. If the run has `saved` checkpoints, nothing that it started from is needed."""
     with collector_paused():
-        from raytrain.engine.building import best_metric, build_batches, build_optimizer, build_task
+        from raytrain.engine.building import best_metric, build_batches, build_freezer, build_optimizer, build_task
+        from raytrain.engine.lazy import initialize_lazy_modules
         from raytrain.optim.schedules import Span
         from raytrain.rng import CPU, generators_restored
         from raytrain.warm_start.initialization import initial_files
@@ -48,9 +49,11 @@ def run_preflight(config: Config, dataset: Dataset, saved: Checkpoints | None, t
     _require_splits(config, dataset)
     with generators_restored():
         task = build_task(config, dataset.schema, CPU, _saved_architecture(config, saved))
-        per_epoch = build_batches(config, task, dataset).per_epoch
+        batches = build_batches(config, task, dataset)
+        initialize_lazy_modules(config, task, dataset, batches, CPU)
+        per_epoch = batches.per_epoch
         per_step = max(phase.repeats for phase in task.phases())
-        initial = {} if saved else initial_files(config, task.model, dataset, terminal.note)
+        initial = {} if saved else initial_files(config, task, dataset, terminal.note)
     _require_metric(config, dataset, best_metric(config, task) is not None)
     if STATE_FILE in initial:
         progress = Progress.model_validate_json(initial[STATE_FILE])
@@ -63,7 +66,7 @@ def run_preflight(config: Config, dataset: Dataset, saved: Checkpoints | None, t
         raise config.mistake(key, f"counts what the forked run has done too, and it is at step {steps}. Raise it.")
     for phase in task.phases():
         if config.optimizer.for_phase(phase.name).references():  # A built-in one would only cost seconds of imports.
-            parameters = dict(phase.module.named_parameters())
+            parameters = build_freezer(config, task).parameters[phase.name]
             build_optimizer(config, phase.name, task.model, parameters, Span(steps, per_epoch / per_step))
     return Preflight([phase.name for phase in task.phases()], per_epoch, per_step, progress.step, steps, initial)
 

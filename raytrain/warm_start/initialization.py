@@ -1,7 +1,8 @@
 """Builds the files that a new run starts from, as the `init` section asks."""
 
+from typing import Any
+
 import safetensors.torch
-from torch import nn
 
 from raytrain.config.section import SettingError
 from raytrain.config.settings import Config
@@ -9,23 +10,30 @@ from raytrain.data.notes import Note
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.building import locate_setting_errors
 from raytrain.engine.checkpoint.state import CARRY_FILE
-from raytrain.engine.checkpoint.weights import MODEL_FILE, Tensors, aliases
+from raytrain.engine.checkpoint.task_state import TASK_FILE, TaskState
+from raytrain.engine.checkpoint.weights import MODEL_FILE, aliases
 from raytrain.engine.distributed.group import host_copy
 from raytrain.engine.progress import CONFIG_FILE, STATE_FILE, Progress
+from raytrain.engine.step.snapshot import MutableState
+from raytrain.nested import from_tensors, to_tensors
+from raytrain.rng import CPU
+from raytrain.tasks.modules import TaskModules
+from raytrain.tasks.task import Task
 from raytrain.warm_start.matching import match_tensors, names_text
 from raytrain.warm_start.sources import Weights, open_checkpoint, read_weights
 from raytrain.warm_start.vectors import load_embedding
 
 
-def initial_files(config: Config, model: nn.Module, dataset: Dataset, note: Note) -> dict[str, bytes]:
+def initial_files(config: Config, task: Task, dataset: Dataset, note: Note) -> dict[str, bytes]:
     """Returns a file with the weights that the sources supply, or for a fork the files of a whole checkpoint."""
+    model = task.model
     if config.model.kind == "huggingface" and (report := getattr(model, "load_report", None)):
         note(report)
     with locate_setting_errors(config, "init."):
         if config.init.fork:
-            return _fork(config, model, dataset, note)
+            return _fork(config, task, dataset, note)
         tied = aliases(model)
-        chosen = Tensors()
+        chosen: dict[str, Any] = {}
         for source in config.init.sources():
             loaded = match_tensors(source, read_weights(source, note), model, dataset.schema, note)
             chosen |= {alias: tensor for name, tensor in loaded.items() for alias in tied[name]}
@@ -35,15 +43,19 @@ def initial_files(config: Config, model: nn.Module, dataset: Dataset, note: Note
             model.load_state_dict(chosen, strict=False)  # Words without a vector keep their loaded rows.
             name, weight = load_embedding(config.init.vectors, config.init.encoding, model, dataset, note)
             chosen |= dict.fromkeys(tied[name], weight)
-    return {MODEL_FILE: safetensors.torch.save(host_copy(chosen))} if chosen else {}
+    return {MODEL_FILE: safetensors.torch.save(host_copy(to_tensors(chosen)))} if chosen else {}
 
 
-def _fork(config: Config, model: nn.Module, dataset: Dataset, note: Note) -> dict[str, bytes]:
+def _fork(config: Config, task: Task, dataset: Dataset, note: Note) -> dict[str, bytes]:
     """Copies another run's checkpoint, less what holds only for that run, its data or its batch size."""
     (source,) = config.init.sources()
     run, checkpoint = open_checkpoint(source, "latest", lambda _: True, note)
     weights = Weights.of_checkpoint(run, checkpoint, averaged=False)
-    if different := weights.tensors.keys() ^ model.state_dict().keys():
+    model = task.model
+    if TASK_FILE in checkpoint.files:  # It gives buffers that have grown their shapes.
+        tensors = safetensors.torch.load(checkpoint.files[TASK_FILE])
+        TaskState(MutableState(TaskModules(task), CPU)).load_state_dict({"tensors": tensors})
+    if different := from_tensors(weights.tensors).keys() ^ model.state_dict().keys():
         raise SettingError(
             "fork",
             f"needs the model of {run}, and this one differs in {names_text(different)}. Remove it, to load what fits.",

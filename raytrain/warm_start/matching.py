@@ -1,15 +1,17 @@
 """Matches a source's tensors to the model's by name, and refuses those that do not fit."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
-from torch import nn
+from torch import Tensor, nn
 
 from raytrain.config.init import SourceSettings
 from raytrain.config.section import SettingError
 from raytrain.data.notes import Note
 from raytrain.data.prepared.schema import Schema
 from raytrain.data.text.tokenizers.base import Tokenizer
-from raytrain.engine.checkpoint.weights import Tensors, aliases
+from raytrain.engine.checkpoint.weights import aliases
+from raytrain.nested import Tensors, from_tensors
 from raytrain.warm_start.sources import Weights
 
 
@@ -17,6 +19,7 @@ def match_tensors(source: SourceSettings, weights: Weights, model: nn.Module, sc
     """Returns the tensors to load, under the model's names. Patterns see a tensor's old name and its new one."""
     state = model.state_dict()
     tied = aliases(model)
+    weights = replace(weights, tensors=from_tensors(weights.tensors))
     renamed = _rename(source, weights)
     source.require_matches({*renamed, *renamed.values()}, "")
     chosen = {new: weights.tensors[old] for old, new in renamed.items() if source.selects(old, new, *tied.get(new, ()))}
@@ -28,7 +31,10 @@ def match_tensors(source: SourceSettings, weights: Weights, model: nn.Module, sc
             f"It has {names_text(chosen or renamed)}; the model has {names_text(state)}. Match them with init.rename.",
         )
     _require_same_labels(weights, loaded, model, schema)
-    if mismatched := [name for name in state if name in loaded and loaded[name].shape != state[name].shape]:
+    tensors = [
+        name for name in state if name in loaded and isinstance(state[name], Tensor)
+    ]  # Extra state may be anything.
+    if mismatched := [name for name in tensors if loaded[name].shape != state[name].shape]:
         name = mismatched[0]
         raise SettingError(
             "source",
@@ -42,7 +48,7 @@ def match_tensors(source: SourceSettings, weights: Weights, model: nn.Module, sc
                     "source",
                     f"has different {name} and {other}, which this model ties. Untie them, or rename one away.",
                 )
-    numbers = sum(state[name].numel() for name in {tied[name][0] for name in loaded})
+    numbers = sum(state[name].numel() for name in {tied[name][0] for name in tensors})
     note(f"Loaded {numbers:,} numbers from {weights.name}: {names_text(loaded, state)}.")
     if excluded := renamed.values() - chosen.keys():
         note(f"Skipped, as asked: {names_text(excluded, renamed.values())}.")

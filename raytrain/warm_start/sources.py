@@ -19,8 +19,9 @@ from raytrain.config.section import SettingError
 from raytrain.data.files.npz_arrays import read_array
 from raytrain.data.notes import Note
 from raytrain.data.prepared.schema import SCHEMA_FILE, Schema, parse_schema
-from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE, Tensors, stored_weights
+from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE, stored_weights
 from raytrain.errors import InputError
+from raytrain.nested import Tensors
 from raytrain.runs.checkpoints import Checkpoint, CheckpointName
 from raytrain.runs.folder import RunFolder
 from raytrain.storage.location import Location
@@ -129,7 +130,9 @@ def _find_state_dict(saved: Any, location: Location) -> Tensors:
     """Finds the weights in what a script gave to `torch.save`. Several state dicts are joined under their keys."""
 
     def is_state_dict(value: Any) -> bool:
-        return isinstance(value, Mapping) and bool(value) and all(isinstance(item, Tensor) for item in value.values())
+        if not isinstance(value, Mapping) or not value:
+            return False
+        return all(isinstance(item, Tensor) or str(key).endswith("_extra_state") for key, item in value.items())
 
     if is_state_dict(saved):
         return {str(key): value for key, value in saved.items()}

@@ -163,11 +163,11 @@ def test_exact_asks_torch_for_deterministic_kernels(exact, deterministic):
     assert status.metrics["train/deterministic"] == deterministic
 
 
-@pytest.mark.parametrize(("exact", "total"), [(True, 1), (False, 2)])
-def test_exact_adds_the_gradients_of_two_workers_in_slice_order(exact, total):
-    """In fp32, 1e8 + 1 - 1e8 + 1 is 1. If each worker first adds up its own two slices, the sum is 2."""
+@pytest.mark.parametrize(("exact", "total"), [(True, 0), (False, 1)])
+def test_exact_adds_the_gradients_in_a_tree(exact, total):
+    """In fp32, (1e8 + 1) + (-1e8 + 1) is 0, and from left to right the sum is 1."""
     config = probe("SliceGradients", "Layers", gradients=[1e8, 1, -1e8, 1])
-    finish_on(2, ONE_WHOLE_STEP, {"train.micro_batch_size": 5, "train.exact": exact}, config=config)
+    train(ONE_WHOLE_STEP, {"train.micro_batch_size": 5, "train.exact": exact}, config=config)
     torch.testing.assert_close(stored()["output.weight"], Layers().output.weight.detach() - total / 4)
 
 

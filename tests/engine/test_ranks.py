@@ -2,13 +2,11 @@
 
 import os
 from functools import partial
-from pathlib import Path
 
 import pytest
 
 import raytrain
 from raytrain.engine.distributed.group import Group
-from raytrain.engine.step import update
 from tests.support.ranks import KillAfter, die, finish_on, train_on
 from tests.support.runs import TRANSFORMER, curve, entries, stored, train, warnings
 from tests.support.toys import toy, witnessed
@@ -50,7 +48,9 @@ def test_phases_buffers_and_unused_parameters_give_the_same_bits_and_count_steps
     train_on(2, settings, config=config, setup=KillAfter(7))
     assert finish_on(3, settings, config=config).weights_sha256 == unbroken.weights_sha256
     moments = stored("optimizer.safetensors")
-    assert (moments["critic/critic.rare.bias/step"], moments["maker/maker.0.bias/step"]) == (50, 10)
+    assert (moments["critic/critic.judge.3.bias/step"], moments["maker/maker.0.bias/step"]) == (50, 10)
+    assert 10 < moments["critic/critic.rare.bias/step"] < 50
+    assert "critic/critic.unused.bias/step" not in moments
     assert (unbroken.step, unbroken.epoch) == (10, 16)
     assert all_curves("run") == all_curves("unbroken")
 
@@ -104,7 +104,7 @@ def die_before(collective, rank):
         setattr(Group, collective, lambda *_: die())
 
 
-@pytest.mark.parametrize("collective", ["broadcast_files", "all_gather_object", "gather_tensors"])
+@pytest.mark.parametrize("collective", ["broadcast_files", "reduce_object", "any", "gather_tensors"])
 def test_a_peer_that_dies_before_an_object_collective_is_lost_contact(collective):
     error, killed = train_on(2, "train.steps=1", "train.shard_optimizer=true", setup=partial(die_before, collective))
     assert killed is None
@@ -127,35 +127,12 @@ def test_too_many_non_finite_gradients_in_a_row_end_the_run():
     assert "up to step 6" in raytrain.status("run").error
 
 
-def record_the_gradient_sum(rank):
-    choose = update.gradient_sum
-
-    def recorded(*arguments):
-        chosen = choose(*arguments)
-        Path(type(chosen).__name__).touch()
-        return chosen
-
-    update.gradient_sum = recorded
-
-
-def with_rank_one_elsewhere(rank):
-    record_the_gradient_sum(rank)
+def without_shared_memory_on_rank_one(rank):
     if rank == 1:
         os.environ["RAYTRAIN_SHARED_MEMORY"] = "0"
 
 
-@pytest.mark.parametrize(
-    ("workers", "slice_size", "setup", "gradient_sum"),
-    [
-        (2, 4, record_the_gradient_sum, "SharedSum"),
-        (2, 3, record_the_gradient_sum, "SharedSum"),
-        (3, 1, record_the_gradient_sum, "SharedSum"),
-        (2, 3, with_rank_one_elsewhere, "OrderedSum"),
-    ],
-)
-def test_shared_memory_and_gloo_give_one_workers_bits(workers, slice_size, setup, gradient_sum):
-    """The model has two of DDP's buckets."""
-    settings = {"model.hidden": 160, "train.micro_batch_size": slice_size, "train.steps": 5}
+def test_workers_that_cannot_all_share_memory_give_one_workers_bits():
+    settings = {"train.micro_batch_size": 1, "train.steps": 5}
     alone = train(settings, "run.dir=alone")
-    assert finish_on(workers, settings, setup=setup).weights_sha256 == alone.weights_sha256
-    assert [path.name for path in Path().glob("*Sum")] == [gradient_sum]
+    assert finish_on(3, settings, setup=without_shared_memory_on_rank_one).weights_sha256 == alone.weights_sha256

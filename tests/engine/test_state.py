@@ -51,6 +51,7 @@ def test_every_part_comes_back_as_it_was_saved(monkeypatch):
     train(WITH_EVERY_PART, "train.steps=6")
 
     kinds = ["optimizer", "schedule", "average", "loss_scale", "carry", "metrics"]
+    assert saved.pop("task") == ({}, None)  # A built-in task has no state.
     assert list(saved) == ["model", "progress", *(f"{kind}/main" for kind in kinds)]
     for name, (tensors, values) in saved.items():
         assert tensors or values, name

@@ -35,6 +35,6 @@ def measure_often(rank):
 def test_a_persistently_slow_worker_is_named_once(corpus):
     Path("gate").write_text("0.08")
     task = {"kind": "tests.support.toys:Slowed", "args": {"gate": "gate", "rank": 1}}
-    finish_on(2, {"task": task}, "train.steps=20", setup=measure_often)
+    finish_on(2, {"task": task}, "train.steps=20", "train.micro_batch_size=4", setup=measure_often)
     assert warnings().count("Worker 1 on") == 1
     assert "Worker 0" not in warnings()

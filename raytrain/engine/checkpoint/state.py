@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import safetensors.torch
-from torch import nn
 
 from raytrain.config.section import Custom
 from raytrain.config.settings import Config
 from raytrain.data.prepared.schema import SCHEMA_FILE, Schema
-from raytrain.engine.checkpoint.weights import MODEL_FILE, ModelState, TensorFile, Tensors, weights_sha256
+from raytrain.engine.checkpoint.task_state import TaskState
+from raytrain.engine.checkpoint.weights import MODEL_FILE, ModelState, TensorFile, weights_sha256
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.progress import ARCHITECTURE_FILE, CONFIG_FILE, PART_FIELDS, STATE_FILE, Progress
+from raytrain.engine.step.snapshot import MutableState
 from raytrain.engine.step.update import Updater
+from raytrain.nested import Tensors
 from raytrain.runs.checkpoints import Contents, Manifest
 from raytrain.runs.code import CODE_FILE, CodeRecord
 from raytrain.user_code.code import Code
@@ -46,13 +48,19 @@ class TrainingState:
     config: Config
     schema: Schema
     code: Code
-    model: nn.Module
+    mutable: MutableState
     updaters: list[Updater]
     progress: Progress
     group: Group
 
     def __post_init__(self) -> None:
-        self.parts: dict[str, Stateful] = {"model": ModelState(self.model), "progress": self.progress}
+        self.model = self.mutable.root.model
+        self.task_state = TaskState(self.mutable)
+        self.parts: dict[str, Stateful] = {
+            "task": self.task_state,
+            "model": ModelState(self.model, self.group.device),
+            "progress": self.progress,
+        }
         for updater in self.updaters:
             of_phase: dict[str, Stateful | None] = {
                 "optimizer": updater.shards or updater.optimizer,
@@ -63,7 +71,7 @@ class TrainingState:
                 "metrics": updater.metrics,
             }
             self.parts |= {f"{kind}/{updater.phase.name}": part for kind, part in of_phase.items() if part}
-        self._files: dict[str, TensorFile] = defaultdict(TensorFile)
+        self._files: dict[str, TensorFile] = {}
 
     def evaluated_averages(self) -> Tensors:
         """Returns the averages that an evaluation uses in place of the model's weights, if `eval.weights` asks so."""
@@ -84,6 +92,7 @@ class TrainingState:
         for name, state in states.items():
             _Location(name).write(state, files, fields)
         if self.group.rank == 0:
+            self._files = {file: self._files.get(file) or TensorFile() for file in files}
             for file, tensors in files.items():
                 self._files[file].fill(tensors)
         progress = Progress.model_validate(fields).model_copy(deep=True)

@@ -13,20 +13,23 @@ from raytrain.config.parsing import Override
 from raytrain.config.settings import Config, flatten, show
 from raytrain.data.prepared.schema import SCHEMA_FILE, Schema, parse_schema
 from raytrain.engine.building import build_task
-from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE, load_weights, stored_weights
+from raytrain.engine.checkpoint.task_state import TASK_FILE, TaskState
+from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE
 from raytrain.engine.progress import ARCHITECTURE_FILE, CONFIG_FILE, STATE_FILE, Progress
 from raytrain.engine.runtime import Runtime, local_device
+from raytrain.engine.step.snapshot import MutableState
 from raytrain.errors import InputError
 from raytrain.redaction import is_same_setting
 from raytrain.rng import generators_restored
 from raytrain.runs.code import CODE_FILE, CodeRecord
 from raytrain.runs.folder import RunFolder
 from raytrain.storage.location import Location
+from raytrain.tasks.modules import TaskModules
 from raytrain.tasks.task import Task
 from raytrain.user_code.code import Code
 from raytrain.user_code.importer import importable
 
-MODEL_FILES = (MODEL_FILE, AVERAGE_FILE, CONFIG_FILE, SCHEMA_FILE, STATE_FILE, ARCHITECTURE_FILE, CODE_FILE)
+MODEL_FILES = (MODEL_FILE, AVERAGE_FILE, TASK_FILE, CONFIG_FILE, SCHEMA_FILE, STATE_FILE, ARCHITECTURE_FILE, CODE_FILE)
 ON_CPU = {"cluster.gpus_per_worker": 0}
 
 
@@ -41,6 +44,7 @@ class Trained:
     """The stored settings with the caller's overrides."""
     schema: Schema
     task: Task
+    mutable: MutableState
     runtime: Runtime
     files: dict[str, bytes]
     code: Code
@@ -89,10 +93,11 @@ def open_trained_files(
     with importable(code, folders):
         with generators_restored():
             task = build_task(config, schema, runtime.device, json.loads(files.get(ARCHITECTURE_FILE, "null")))
-        load_weights(task.model, stored_weights(files, config.eval.weights == "averaged"))
-        task.model.eval()
+        mutable = MutableState(TaskModules(task), runtime.device)
+        TaskState(mutable).load_with_weights(files, config.eval.weights == "averaged")
+        mutable.root.eval()
         progress = Progress.model_validate_json(files[STATE_FILE])
-        yield Trained(progress, stored, config, schema, task, runtime, files, code)
+        yield Trained(progress, stored, config, schema, task, mutable, runtime, files, code)
 
 
 def weights_override(weights: str | None) -> list[Override]:

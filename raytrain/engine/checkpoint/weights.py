@@ -11,14 +11,13 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from raytrain.errors import InputError
+from raytrain.nested import Tensors, from_tensors, placed, to_tensors
 
 MODEL_FILE = "model.safetensors"
 AVERAGE_FILE = "average.safetensors"
-
-Tensors = dict[str, Tensor]
 
 _ALIGNMENT = 8
 
@@ -28,12 +27,13 @@ class ModelState:
     """Presents the model as a part of the training state."""
 
     model: nn.Module
+    device: torch.device
 
     def state_dict(self) -> dict[str, Any]:
-        return {"tensors": self.model.state_dict()}
+        return {"tensors": to_tensors(self.model.state_dict())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        load_weights(self.model, state["tensors"])
+        load_weights(self.model, state["tensors"], self.device)
 
 
 class TensorFile:
@@ -87,13 +87,27 @@ def stored_weights(files: Mapping[str, bytes], averaged: bool) -> Tensors:
     """Reads the weights from a checkpoint's files. With `averaged`, a tensor that has an average is replaced by it."""
     weights = safetensors.torch.load(files[MODEL_FILE])
     if averaged and AVERAGE_FILE in files:
-        weights |= safetensors.torch.load(files[AVERAGE_FILE])
+        for name, average in safetensors.torch.load(files[AVERAGE_FILE]).items():
+            weights[name] = average.to(weights.get(name, average).dtype)
     return weights
 
 
-def load_weights(model: nn.Module, weights: Tensors) -> None:
+def load_weights(model: nn.Module, weights: Tensors, device: torch.device, strict: bool = True) -> None:
+    """Loads stored tensors. Those of extra state go to the device, since the model keeps them as it gets them."""
+    state = from_tensors(weights)
+    extra = {name: item for name, item in state.items() if name not in weights or name.endswith("_extra_state")}
+    if extra:
+        state |= from_tensors(placed(to_tensors(extra), to_tensors(model.state_dict()), device))
+    load_state(model, state, strict)
+
+
+def load_state(module: nn.Module, state: dict[str, Any], strict: bool) -> None:
+    # A module that finds no version beside its state takes that for the oldest, and may rename or drop entries.
+    versioned = module.state_dict(keep_vars=True)
+    versioned.clear()
+    versioned.update(state)
     try:
-        model.load_state_dict(weights)
+        module.load_state_dict(versioned, strict)
     except RuntimeError as error:
         details = " ".join(str(error).split())
         raise InputError(
@@ -118,10 +132,11 @@ def swap_weights(model: nn.Module, weights: Tensors) -> Iterator[None]:
 def aliases(model: nn.Module) -> dict[str, list[str]]:
     """Maps each name in the model's state dict to all the names of that tensor. A tied one has several."""
     tensors = model.state_dict(keep_vars=True)
+    identities = {name: id(item) if torch.is_tensor(item) else name for name, item in tensors.items()}
     names = defaultdict(list)
-    for name, tensor in tensors.items():
-        names[id(tensor)].append(name)
-    return {name: names[id(tensor)] for name, tensor in tensors.items()}
+    for name, identity in identities.items():
+        names[identity].append(name)
+    return {name: names[identity] for name, identity in identities.items()}
 
 
 @functools.cache

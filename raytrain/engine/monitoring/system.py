@@ -1,7 +1,7 @@
 """Measures how busy each worker's node is, and finds workers that hold the others up."""
 
 import contextlib
-import statistics
+import operator
 import time
 from dataclasses import dataclass
 
@@ -44,9 +44,9 @@ class SystemMonitor:
         return not self._has_measured or time.monotonic() - self._measured_at > _INTERVAL_SECONDS
 
     def measure(self) -> tuple[dict[str, float], list[str]]:
-        """Returns the nodes' use under MLflow's names for system metrics, and any warnings. All ranks must call it."""
+        """Returns on rank 0 the nodes' use, under MLflow's names, and any warnings. All ranks must call it."""
         own = Reading(self.node, _usage(self.group.device), *self.group.tracker.pop_timing())
-        readings = self.group.all_gather_object(own)
+        readings = self.group.reduce_object([own], operator.add)
         elapsed = time.monotonic() - self._measured_at
         self._measured_at += elapsed
         self._has_measured = True
@@ -77,8 +77,11 @@ def slow_workers(readings: list[Reading], elapsed: float) -> dict[int, float]:
     if len(per_slice) < 2:
         return {}
     slow = {}
-    for rank, seconds in per_slice.items():
-        usual = statistics.median(per_slice[peer] for peer in per_slice if peer != rank)
+    ranked = sorted(per_slice, key=per_slice.__getitem__)
+    middle = (len(ranked) - 2) // 2, (len(ranked) - 1) // 2  # Where the median of all but one lies.
+    for place, rank in enumerate(ranked):
+        seconds = per_slice[rank]
+        usual = sum(per_slice[ranked[other if other < place else other + 1]] for other in middle) / 2
         lost = (seconds - usual) * readings[rank].slices
         if seconds > _SLOW_RATIO * usual and lost > _MIN_SHARE_LOST * elapsed:
             slow[rank] = seconds / usual

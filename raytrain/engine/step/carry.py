@@ -15,9 +15,10 @@ class Carry:
     It belongs to rows of the global batch, not to a rank, so it is saved by row and survives a resize.
     """
 
-    def __init__(self, group: Group, slice_size: int) -> None:
+    def __init__(self, group: Group, slice_size: int, slices: int) -> None:
         self._group = group
         self._slice_size = slice_size
+        self._own = group.share(slices)
         self._layout: str | None = None
         """How the task nests the tensors. None stands for one flat dict."""
         self._slices: dict[int, dict[str, Tensor]] = {}
@@ -43,9 +44,9 @@ class Carry:
                 tensors[name] = tensor.where(keep, tensor.new_zeros(()))
 
     def state_dict(self) -> dict[str, Any]:
-        """Joins the rows of the whole batch. All ranks must call it."""
+        """Joins the rows of the whole batch on rank 0. All ranks must call it."""
         own = {f"{index:09d}/{name}": rows for index, tensors in self._slices.items() for name, rows in tensors.items()}
-        return {"tensors": self._group.all_gather_rows(own), "values": self._layout}
+        return {"tensors": self._group.gather_rows(own), "values": self._layout}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Cuts the rows of the whole batch into slices, and keeps this rank's."""
@@ -53,7 +54,7 @@ class Carry:
         self.clear()
         for name, whole in state["tensors"].items():
             for index, rows in enumerate(whole.split(self._slice_size)):
-                if self._group.owns(index):
+                if index in self._own:
                     self._slices.setdefault(index, {})[name] = rows.to(self._group.device, copy=True)
 
 

@@ -43,6 +43,8 @@ class Prefetcher:
     batches: Batches
     loader: Loader | None
     slice_size: int
+    own: range
+    """The indices of this rank's slices."""
     per_step: int
     group: Group
 
@@ -70,7 +72,7 @@ class Prefetcher:
 
     def _open(self, start: Position) -> Generator[Batch, None, None]:
         batches = self._read_ahead(start)
-        has_slices = self.group.rank * self.slice_size < self.batches.size(Position(0, 0))
+        has_slices = bool(self.own) and self.own.start * self.slice_size < self.batches.size(Position(0, 0))
         return self._load_samples(batches, self.loader) if self.loader and has_slices else batches
 
     def _read_ahead(self, start: Position) -> Generator[Batch, None, None]:
@@ -90,7 +92,7 @@ class Prefetcher:
         slices = {
             index: self.batches.read(position, start, min(start + self.slice_size, rows))
             for index, start in enumerate(starts)
-            if self.group.owns(index)
+            if index in self.own
         }
         epoch = position.epoch + position.batch / self.batches.per_epoch
         return Batch(position, epoch, rows, len(starts), self.batches.rate_factor(position), slices)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from raytrain.engine.distributed.group import Group
+from raytrain.engine.distributed.tree import Tree, add_by_key
 from raytrain.errors import TrainingError
 from raytrain.tasks.task import Loss
 
@@ -14,48 +15,46 @@ COUNT = "count"
 
 
 class MetricSums:
-    """Keeps a running sum of each term for each slice or lane, and adds those up in the order of their indices."""
+    """Keeps a running sum of each term for each slice or lane, and adds those up in the tree."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, count: int) -> None:
+        """There are `count` slices or lanes in all."""
         self._group = group
-        self._sums: dict[str, Tensor] = {}
-        """This rank's sums, under the keys INDEX/NAME."""
+        self._count = count
+        self._own = group.share(count)
+        self.clear()
 
     def add(self, index: int, terms: Mapping[str, Tensor]) -> None:
         for name, term in terms.items():
-            if term.is_floating_point():
-                _accumulate(self._sums, f"{index}/{name}", term.detach().double())
-            else:  # Integers add up exactly in any order, so they all share one index.
-                _accumulate(self._sums, f"0/{name}", term.long())
+            # Integers add up exactly in any order, so a rank needs only one confusion matrix.
+            is_table = term.ndim > 0 and not term.is_floating_point()
+            sums = self._sums[self._own.start if is_table else index]
+            term = term.to(torch.float64 if term.is_floating_point() else torch.int64, copy=name not in sums)
+            sums[name] = sums[name] + term if name in sums else term
 
     def clear(self) -> None:
-        self._sums = {}
+        self._sums: dict[int, dict[str, Tensor]] = {index: {} for index in self._own}
 
     def totals(self) -> dict[str, Tensor]:
-        """Returns each term's sum over all ranks. All of them must call it."""
-        sums = self._all_gather()
-        totals: dict[str, Tensor] = {}
-        for key in sorted(sums, key=_index_and_name):
-            _accumulate(totals, _index_and_name(key)[1], sums[key])
-        return totals
+        """Returns each term's sum over all ranks, on the host. All of them must call it."""
+        tree: Tree[dict[str, Any]] = Tree(add_by_key)
+        for index, sums in self._sums.items():
+            tree.push(index, 1, {name: value.cpu().numpy() for name, value in sums.items()})
+        totals = self._group.sum_subtrees(tree.subtrees, add_by_key)
+        return {name: torch.tensor(totals[name]) for name in sorted(totals)}
 
     def state_dict(self) -> dict[str, Any]:
-        """Gathers the sums of all ranks. All of them must call it."""
-        return {"tensors": self._all_gather()}
+        """Gathers the sums on rank 0, as INDEX/NAME. All ranks must call it."""
+        own = {f"{index}/{name}": value for index, sums in self._sums.items() for name, value in sums.items()}
+        return {"tensors": self._group.gather_tensors(own)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._sums = {
-            key: value.to(self._group.device)
-            for key, value in state["tensors"].items()
-            if self._group.owns(_index_and_name(key)[0])
-        }
-
-    def _all_gather(self) -> dict[str, Tensor]:
-        merged: dict[str, Tensor] = {}
-        for sums in self._group.all_gather_tensors(self._sums):
-            for key, value in sums.items():
-                _accumulate(merged, key, value)
-        return merged
+        self.clear()
+        for key, value in state["tensors"].items():
+            number, _, name = key.partition("/")
+            index = min(int(number), self._count - 1)  # There may have been more slices.
+            if index in self._own:
+                self.add(index, {name: value.to(self._group.device)})
 
 
 def terms_of(loss: Loss, device: torch.device) -> dict[str, Tensor]:
@@ -82,12 +81,3 @@ def _as_tensor(term: Tensor | float, device: torch.device) -> Tensor:
     if isinstance(term, int | float):  # A copy from the host would wait for the device, and a fill does not.
         return torch.full((), term, dtype=torch.float64 if isinstance(term, float) else torch.int64, device=device)
     return torch.as_tensor(term, device=device).detach()
-
-
-def _accumulate(sums: dict[str, Tensor], key: str, value: Tensor) -> None:
-    sums[key] = sums[key] + value if key in sums else value
-
-
-def _index_and_name(key: str) -> tuple[int, str]:
-    index, _, name = key.partition("/")
-    return int(index), name

@@ -1,34 +1,36 @@
-"""One phase's update: the forward and backward pass of each slice, the gradient sync and the optimizer's step."""
+"""One phase's update: the forward and backward pass of each slice, the gradients' sum and the optimizer's step."""
 
+import contextlib
 import math
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from raytrain.config.importing import instantiate
 from raytrain.config.settings import Config
 from raytrain.engine.building import build_optimizer
-from raytrain.engine.distributed.gradient_sync import LocalSum, gradient_sum
+from raytrain.engine.distributed.gradient_sum import Agree, GradientSum
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.distributed.optimizer_sharding import OptimizerShards
 from raytrain.engine.runtime import Runtime
-from raytrain.engine.step.buffers import Buffers
+from raytrain.engine.step.backward import backward
 from raytrain.engine.step.carry import Carry
-from raytrain.engine.step.compiling import compile_loss
+from raytrain.engine.step.compiling import compile_loss, uses_cuda_graphs
 from raytrain.engine.step.feed import Batch
 from raytrain.engine.step.nonfinite import LossScale
+from raytrain.engine.step.single_row import single_row_batch_norm
+from raytrain.engine.step.snapshot import Changes, MutableState, Snapshot
 from raytrain.engine.step.sums import COUNT, MetricSums, terms_of
 from raytrain.engine.step.transfer import on_device
 from raytrain.optim.averaging import Average
-from raytrain.optim.freezing import Freezer
+from raytrain.optim.optimizer import Parameters
 from raytrain.optim.schedules import Span
 from raytrain.rng import reseed
-from raytrain.tasks.task import Phase, Slice
+from raytrain.tasks.task import Loss, Phase, Slice
 
-SliceTerms = dict[int, dict[str, Tensor]]
-"""The terms of the loss for each of this rank's slices, by the slice's index."""
+Terms = dict[str, Tensor]
 
 
 class Updater:
@@ -41,7 +43,8 @@ class Updater:
     def __init__(
         self,
         phase: Phase,
-        model: nn.Module,
+        parameters: Parameters,
+        state: MutableState,
         config: Config,
         runtime: Runtime,
         group: Group,
@@ -49,53 +52,50 @@ class Updater:
         span: Span,
     ) -> None:
         self.phase = phase
-        self._model = model
+        self._state = state
         self._runtime = runtime
         self._group = group
         self._seed = config.run.seed
         self._slice_size = slice_size
-        self._slice_count = math.ceil(config.train.batch_size / slice_size)
-        self._gradient_sum = LocalSum([])
-        self._compiled_loss = compile_loss(phase.loss, config.train.compile, runtime.exact, phase.module)
-        settings = config.optimizer.for_phase(phase.name)
-        self._freezer = Freezer(settings.freezes(), model, phase.module)
-        self.optimizer = build_optimizer(config, phase.name, model, self._freezer.parameters, span)
+        self._own: list[Tensor] = list(parameters.values())
+        self._others: list[Tensor] = [tensor for name, tensor in state.parameters.items() if name not in parameters]
+        slices = math.ceil(config.train.batch_size / slice_size)
+        compiles = config.train.compile
+        self._gradient_sum = GradientSum(self._own, group, slices, runtime.exact, uses_cuda_graphs(compiles))
+        self._compiled_loss = compile_loss(phase.loss, compiles, runtime.exact, phase.module) if compiles else None
+        self.optimizer = build_optimizer(config, phase.name, state.root, parameters, span)
         self.shards = OptimizerShards(self.optimizer, group) if config.train.shard_optimizer else None
         self.average: Average[Any] | None = None
-        if settings.average:
-            self.average = instantiate(settings.average, optional={"model": model, "module": phase.module})
+        if average := config.optimizer.for_phase(phase.name).average:
+            self.average = instantiate(average, optional={"model": state.root.model, "module": phase.module})
         self.loss_scale = LossScale(runtime.device) if runtime.precision == "fp16" else None
-        self.carry = Carry(group, slice_size)
-        self.metrics = MetricSums(group)
+        self.carry = Carry(group, slice_size, slices)
+        self.metrics = MetricSums(group, slices)
         """The terms of the loss since they were last logged."""
         self.units_seen = torch.zeros((), dtype=torch.float64, device=runtime.device)
         """The tokens or examples that all ranks together have trained on in this attempt."""
 
-    def freeze(self, step: int, epoch: float) -> None:
-        """Applies `optimizer.freeze`. DDP covers only the parameters that train, so it is rebuilt when they change."""
-        trainable = self._freezer.apply(step, epoch)
-        if trainable is not None:
-            for parameter in self._freezer.parameters.values():
-                parameter.grad = None
-            self._gradient_sum.close()
-            self._gradient_sum = gradient_sum(trainable, self._group, self._slice_count, self._runtime.exact)
-
-    def update(self, batch: Batch, step: int, repeat: int, lr_factor: float) -> Tensor:
+    def update(self, batch: Batch, step: int, repeat: int, lr_factor: float, agree: Agree) -> Tensor:
         """Trains on one batch. Returns whether the gradient was finite; if it was not, the update was skipped."""
+        tracker = self._group.tracker
         if batch.position.batch == 0:
             self.carry.clear()
-        buffers = Buffers(self._model)
-        terms = self._accumulate_gradients(batch, step, repeat, buffers)
-        divisor = self._global_count(terms, batch.slice_count)
+        snapshot = Snapshot(self._state)
+        terms, changes = self._run_slices(batch, step, repeat, snapshot)
 
-        self._group.tracker.begin("update")
-        norm = self.optimizer.step(lr_factor * batch.lr_factor, self._scaled(divisor))
+        tracker.begin("exchange")
+        count, (has_other,) = self._gradient_sum.finish(agree, bool(changes.other))
+        changes = changes.broadcast(self._group, has_other)
+
+        tracker.begin("update")
+        snapshot.apply(changes)
+        self.units_seen += count
+        norm = self.optimizer.step(lr_factor * batch.lr_factor, self._scaled(count.where(count != 0, 1)))
         finite = norm.isfinite()
-
-        buffers.commit(finite)
-        self.carry.zero_unless(finite)
         if self.shards:
             self.shards.broadcast_parameters()
+        snapshot.restore_unless(finite, changes)
+        self.carry.zero_unless(finite)
         if self.loss_scale:
             self.loss_scale.update(finite)
         if self.average:
@@ -106,56 +106,60 @@ class Updater:
             self.metrics.add(index, {name: value.where(finite, 0) for name, value in values.items()})
         return finite
 
-    def _accumulate_gradients(self, batch: Batch, step: int, repeat: int, buffers: Buffers) -> SliceTerms:
-        """Leaves the gradient of the whole batch's summed loss in each parameter's `grad`."""
-        group = self._group
-        terms: SliceTerms = {}
-        self._gradient_sum.zero_grad()
-        for first in range(0, batch.slice_count, group.world_size):  # In each round, a rank takes one slice.
-            index = first + group.rank
-            if first > 0:
-                buffers.reset()
-            reseed(group.device, self._seed, step, self.phase.name, repeat, index)
-            forward = partial(self._forward, batch, step, index, terms) if index in batch.slices else None
-            self._gradient_sum.add(forward, last=first + group.world_size >= batch.slice_count)
-            if first == 0:
-                buffers.capture()
-        group.tracker.begin("exchange")
-        for parameter, gradient in zip(self._gradient_sum.parameters, self._gradient_sum.total(), strict=True):
-            # A GPU reduces an unaligned view of a bucket in another order than a tensor of its own.
-            parameter.grad = gradient.clone() if self._runtime.exact and gradient.is_cuda else gradient
-        buffers.broadcast(group)
-        return terms
+    def _run_slices(self, batch: Batch, step: int, repeat: int, snapshot: Snapshot) -> tuple[dict[int, Terms], Changes]:
+        """Returns the terms of each of this rank's slices, and what the first of them has changed."""
+        terms: dict[int, Terms] = {}
+        changes = None
+        self._gradient_sum.begin(batch.slice_count)
+        for index in batch.slices:
+            if terms:
+                snapshot.restore()
+            run = partial(self._run_slice, batch, step, repeat, index)
+            try:
+                terms[index] = run()
+            except RuntimeError as error:
+                if not self._runtime.relaxes_for(error):
+                    raise
+                self._gradient_sum.discard()
+                snapshot.restore()
+                terms[index] = run()
+            changes = changes or snapshot.changes()
+        return terms, changes or snapshot.changes()
 
-    def _forward(self, batch: Batch, step: int, index: int, terms: SliceTerms) -> Tensor:
-        """Returns the summed loss of one slice, and adds the slice to `terms`."""
-        tracker = self._group.tracker
-        device = self._group.device
-        tracker.begin("data")
+    def _run_slice(self, batch: Batch, step: int, repeat: int, index: int) -> Terms:
+        group = self._group
+        group.tracker.begin("data")
+        reseed(group.device, self._seed, step, self.phase.name, repeat, index)
         size = min(self._slice_size, batch.rows - index * self._slice_size)
-        rows = Slice(on_device(batch.slices[index], device), self.carry.get(index, size), batch.epoch, step)
-        tracker.begin("forward")
-        if size == self._slice_size:
-            with tracker.timed_forward(), self._runtime.autocast():
-                loss = self._compiled_loss(rows)
-        else:  # A compiled kernel depends on the shapes seen before it, so a short slice stays eager.
-            with tracker.doing("working"), self._runtime.autocast():
-                loss = self.phase.loss(rows)
-        terms[index] = terms_of(loss, device)
+        rows = Slice(on_device(batch.slices[index], group.device), self.carry.get(index, size), batch.epoch, step)
+        with single_row_batch_norm() if size == 1 < self._slice_size else contextlib.nullcontext():
+            group.tracker.begin("forward")
+            loss = self._forward(rows, size)
+            terms = terms_of(loss, group.device)
+            group.tracker.begin("backward")
+            run_backward = partial(backward, self._scaled(loss.total), self._own, self._others)
+            self._gradient_sum.add(index, run_backward, terms[COUNT], _is_void(loss, terms[COUNT]))
         if loss.carry is not None:
             self.carry.put(index, size, loss.carry)
-        tracker.begin("backward")
-        return self._scaled(loss.total)
+        return terms
 
-    def _global_count(self, terms: SliceTerms, slice_count: int) -> Tensor:
-        """Returns the number of tokens or examples in the whole batch, or 1 if it has none."""
-        # Each slice has its own element, so that counts with fractions also add up the same on any number of ranks.
-        counts = self.units_seen.new_zeros(slice_count)
-        for index, values in terms.items():
-            counts[index] = values[COUNT]
-        count = self._group.all_reduce(counts).sum()
-        self.units_seen += count
-        return count.where(count != 0, 1).float()
+    def _forward(self, rows: Slice, size: int) -> Loss:
+        tracker = self._group.tracker
+        if size == self._slice_size:
+            with tracker.timed_forward(), self._runtime.autocast():
+                return (self._compiled_loss or self.phase.loss)(rows)
+        # A compiled kernel depends on the shapes seen before it, so a short slice stays eager.
+        with tracker.doing("working"), self._runtime.autocast():
+            return self.phase.loss(rows)
 
     def _scaled(self, tensor: Tensor) -> Tensor:
         return tensor * self.loss_scale.value if self.loss_scale else tensor
+
+
+def _is_void(loss: Loss, count: Tensor) -> Tensor | None:
+    """Returns whether the loss is a mean over nothing, whose gradient is NaN. None if the host knows that it is not."""
+    known = count if count.is_cpu else loss.count
+    is_on_host = not isinstance(known, Tensor) or known.is_cpu
+    if not loss.is_mean or (is_on_host and known != 0):
+        return None
+    return count == 0

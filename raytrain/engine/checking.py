@@ -1,0 +1,117 @@
+"""The measurements of `raytrain check`: a dry run and a few timed steps, in this process and in memory."""
+
+import math
+import resource
+import statistics
+import sys
+import time
+from dataclasses import dataclass, replace
+
+import torch
+
+from raytrain.engine.assembly import TrainingSpec
+from raytrain.engine.distributed.group import Group
+from raytrain.engine.dry_run import DryRun, checkpoint_files, short_loop
+from raytrain.engine.loop import Loop
+from raytrain.engine.runtime import Runtime
+
+_LR_POINTS = 60
+
+
+@dataclass
+class CheckReport:
+    """Holds what a check has measured. Its fields are keys in the output of `raytrain check --json`."""
+
+    parameters: int
+    trained_parameters: int
+    """Those that are not frozen at the first step."""
+    steps_per_epoch: float
+    first_step: int
+    losses: list[float]
+    step_seconds: float
+    evaluation_seconds: float | None
+    """The time of a whole validation, estimated from its first batch."""
+    memory_bytes: int
+    checkpoint_bytes: int
+    resumes_exactly: bool
+    resume_problem: str | None
+    """What a restart would lose, and the way out."""
+    rates: list[tuple[int, float]]
+    """The learning rate at evenly spaced steps of the whole run."""
+
+
+def check_steps(spec: TrainingSpec, initial: dict[str, bytes], runtime: Runtime, steps: int) -> CheckReport:
+    """Makes the dry run that training would, and then times `steps` steps."""
+    group = Group(runtime.device, alone=True)
+    dry_run = DryRun(spec, initial, runtime, group)
+    verdict = dry_run.run()
+    with short_loop(replace(spec, rewritten=frozenset(dry_run.rewritten)), dry_run.files, runtime, group) as loop:
+        first_step = loop.progress.step
+        parameters = loop.state.mutable.parameters.values()
+        trained = _trained_parameters(loop)
+        timed = [_timed_step(loop) for _ in range(steps)]
+        losses, seconds = zip(*timed, strict=True)
+        return CheckReport(
+            parameters=sum(parameter.numel() for parameter in parameters),
+            trained_parameters=trained,
+            steps_per_epoch=loop.state.updaters[0].optimizer.schedule.span.epoch_steps,
+            first_step=first_step,
+            losses=list(losses),
+            step_seconds=statistics.median(seconds[1:]),
+            evaluation_seconds=_evaluation_seconds(spec, loop),
+            memory_bytes=_peak_memory(runtime.device),
+            checkpoint_bytes=sum(map(len, checkpoint_files(loop).values())),
+            resumes_exactly=verdict.fault is None,
+            resume_problem=verdict.fault or verdict.doubt,
+            rates=_learning_rates(loop, first_step, spec.schedule_steps - 1),
+        )
+
+
+def _trained_parameters(loop: Loop) -> int:
+    trained = {}
+    for phase, parameters in loop.freezer.parameters.items():
+        with loop.freezer.applied(phase, loop.progress.step, loop.progress.epochs_done):
+            trained |= {name: parameter.numel() for name, parameter in parameters.items() if parameter.requires_grad}
+    return sum(trained.values())
+
+
+def _timed_step(loop: Loop) -> tuple[float, float]:
+    """Returns the loss of the next step, and its seconds."""
+    start = time.perf_counter()
+    loop.progress.metrics = {}
+    loop.step()  # Logging the loss waits for the device.
+    return loop.progress.metrics.get("train/loss", math.nan), time.perf_counter() - start
+
+
+def _evaluation_seconds(spec: TrainingSpec, loop: Loop) -> float | None:
+    validator = loop.validator
+    validator.validate(scheduled=False)  # With the task's samples and hooks, so that a fault in them shows now.
+    if "valid" not in validator.splits:
+        return None
+    start = time.perf_counter()
+    review = validator.evaluator.score(validator.splits["valid"], loop.progress.step)
+    seconds = time.perf_counter() - start
+    config = spec.config
+    length = len(spec.dataset.splits["valid"])
+    per_batch = config.train.batch_size * (getattr(config.task, "window", None) or 1)
+    scored = max(1, min(per_batch, length)) if review.metrics else 1
+    return seconds * min(length / scored, config.eval.max_batches or math.inf)
+
+
+def _learning_rates(loop: Loop, first: int, last: int) -> list[tuple[int, float]]:
+    optimizer = loop.state.updaters[0].optimizer
+    length = max(0, last - first)
+    rates = {}
+    for point in range(_LR_POINTS):
+        step = first + round(point * length / (_LR_POINTS - 1))
+        batches_ahead = (step - loop.progress.step) * loop.prefetcher.per_step
+        position = loop.prefetcher.batches.after(loop.progress.position, batches_ahead)
+        rates[step + 1] = optimizer.settings.lr * optimizer.schedule.factor(step, position.epoch)
+    return list(rates.items())
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
