@@ -23,7 +23,8 @@ Sample = str | Image | Tensor
 class Slice:
     """A micro-batch: some rows of the global batch, already on the device.
 
-    Index it as `rows["image"]` or `rows[0]`, or unpack it as `images, labels = rows`.
+    It stands for the batch that it holds, as in `rows["image"]`, `rows[0]`, `rows.input_ids`, `rows.pop("labels")` and
+    `model(**rows)`. Unlike a dict, it unpacks into its values: `images, labels = rows`.
     """
 
     columns: Any
@@ -39,8 +40,35 @@ class Slice:
         column: Tensor = self.columns[key]
         return column
 
+    def __setitem__(self, key: str | int, column: Any) -> None:
+        self.columns[key] = column
+
+    def __delitem__(self, key: str | int) -> None:
+        del self.columns[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.columns
+
     def __iter__(self) -> Iterator[Any]:
         return iter(self.columns.values() if isinstance(self.columns, Mapping) else self.columns)
+
+    def __len__(self) -> int:
+        """Returns the length of the batch, which for a dict or a tuple is its number of columns."""
+        return len(self.columns)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def keys(self) -> Any:
+        """Lets `**rows` work. torch.compile would not find this method through `__getattr__`."""
+        return self.columns.keys()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "columns":  # `copy` asks for these before the slice has any columns.
+            raise AttributeError(name)
+        if isinstance(self.columns, Mapping) and name in self.columns and not hasattr(type(self.columns), name):
+            return self.columns[name]
+        return getattr(self.columns, name)
 
 
 @dataclass(frozen=True)
@@ -66,7 +94,10 @@ class Loss:
 
     @classmethod
     def mean(cls, loss: Tensor, count: int | Tensor, **terms: Tensor | float) -> "Loss":
-        """Builds a Loss from means over `count` rows, which is what torch's losses return by default."""
+        """Builds a Loss from means over `count` rows, which is what torch's losses return by default.
+
+        `count` is what the mean divided by, such as the labels that are not ignored. It may be 0.
+        """
         sums = {name: _sum_of(term, count) for name, term in terms.items()}
         return cls(_sum_of(loss, count), count, sums, is_mean=True)
 
@@ -74,9 +105,11 @@ class Loss:
 def _sum_of(mean: Any, count: int | Tensor) -> Any:
     """Multiplies a mean by its count. A mean over nothing is NaN, and its sum is 0."""
     total = mean * count
-    if isinstance(total, Tensor):
-        return total.masked_fill(count == 0 if isinstance(count, Tensor) else total.new_full((), count == 0).bool(), 0)
-    return total if count else 0.0
+    if isinstance(count, Tensor):
+        return total.where(count != 0, 0)
+    if count:
+        return total
+    return total.nan_to_num(0, 0, 0) if isinstance(total, Tensor) else 0.0
 
 
 @dataclass(frozen=True)

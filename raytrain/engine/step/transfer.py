@@ -8,23 +8,66 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raytrain.engine.step.containers import attributes, is_container, rebuilt
+from raytrain.rng import CPU
+
 
 def on_device(rows: Any, device: torch.device) -> Any:
-    """Copies the arrays and tensors in a nested slice to the device. A task may change the copies in place."""
-    if isinstance(rows, np.ndarray) and rows.dtype.kind in "biuf":
-        tensor = torch.tensor(rows)
+    """Copies a slice to the device, in the classes that it has. A task may change the copy in place.
+
+    NumPy's arrays of numbers become tensors, except within an object that is more than a collection.
+    """
+    return _copy(rows, device, arrays_to_tensors=True, copies={})
+
+
+def _copy(value: Any, device: torch.device, arrays_to_tensors: bool, copies: dict[int, Any]) -> Any:
+    if isinstance(value, Tensor):
+        return _copy_tensor(value, device)
+    if isinstance(value, np.ndarray):
+        array = value.copy(order="K")
+        if not arrays_to_tensors or array.dtype.kind not in "biuf":
+            return array
+        tensor = torch.from_numpy(array)
         return _copy_to_gpu(tensor, device) if device.type == "cuda" else tensor
-    if isinstance(rows, Tensor):
-        can_pin = device.type == "cuda" and rows.is_cpu and rows.layout == torch.strided
-        return _copy_to_gpu(rows, device) if can_pin else rows.to(device, copy=True)
-    if callable(getattr(rows, "to", None)):  # Such as a tokenizer's batch, or a graph's.
-        return rows.to(device)
-    if isinstance(rows, Mapping):
-        return {key: on_device(item, device) for key, item in rows.items()}
-    if isinstance(rows, tuple | list):
-        items = [on_device(item, device) for item in rows]
-        return type(rows)(*items) if hasattr(rows, "_fields") else type(rows)(items)
-    return rows
+
+    moves_itself = callable(getattr(type(value), "to", None))
+    is_collection = isinstance(value, Mapping | list | tuple)
+    result = value
+    if is_container(value) and (is_collection or moves_itself or _holds_tensor(value)):
+        # Its own `to` may leave a tensor on the host, as that of a PackedSequence does, and may work in place.
+        target = CPU if moves_itself and not isinstance(value, Mapping) else device
+        converts = arrays_to_tensors and is_collection and not moves_itself
+        convert = functools.partial(_copy, device=target, arrays_to_tensors=converts, copies=copies)
+        result = rebuilt(value, convert, copies)
+    moved = result.to(device) if moves_itself else None
+    return result if moved is None else moved
+
+
+def _holds_tensor(record: Any) -> bool:
+    """Searches all that an object refers to. One without a tensor, such as a path or a vocabulary, is not copied."""
+    pending = [record]
+    seen = set()
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Tensor):
+            return True
+        if id(value) not in seen and is_container(value):
+            seen.add(id(value))
+            pending += attributes(value).values()
+            if isinstance(value, dict | list | tuple):
+                pending += dict.values(value) if isinstance(value, dict) else value
+    return False
+
+
+def _copy_tensor(tensor: Tensor, device: torch.device) -> Tensor:
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    if is_plain and tensor.is_cpu and device.type == "cuda":
+        result = _copy_to_gpu(tensor, device)
+    else:
+        result = tensor.to(device, copy=True)
+    for name, attribute in vars(tensor).items():  # `to` drops what a subclass has noted on the tensor.
+        vars(result).setdefault(name, attribute)
+    return result
 
 
 def _copy_to_gpu(tensor: Tensor, device: torch.device) -> Tensor:
