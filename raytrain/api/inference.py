@@ -1,6 +1,7 @@
-"""Loads a trained model, generates text or images with it, and classifies image files."""
+"""Loads a trained model, generates text or images with it, and classifies image files or tables."""
 
 import contextlib
+import itertools
 import math
 import os
 import tempfile
@@ -13,24 +14,33 @@ import torch
 from PIL.Image import Image
 from torch import nn
 
+from raytrain.config.data import TableSettings
 from raytrain.config.parsing import Override
 from raytrain.config.section import SettingError
+from raytrain.data.arrays import Columns, row_count, select_rows
 from raytrain.data.files.sources import Source, find_sources
 from raytrain.data.images.pixels import to_pixels
 from raytrain.data.images.readers import is_image
 from raytrain.data.images.schema import ImageSchema
+from raytrain.data.tables.preparation import read_inputs
+from raytrain.data.tables.schema import TableSchema
 from raytrain.data.text.tokenizers.base import Tokenizer
 from raytrain.engine.checkpoint.trained import ON_CPU, Trained, open_trained, require_average, weights_override
+from raytrain.engine.step.transfer import on_device
 from raytrain.errors import InputError
 from raytrain.rng import reseed
 from raytrain.runs.folder import RunFolder
 from raytrain.tasks.classifier import Classification
 from raytrain.tasks.gan import Gan
 from raytrain.tasks.language import LanguageModelling
+from raytrain.tasks.task import Slice
 from raytrain.tracking.terminal import Terminal
 
 _MAX_IMAGES = 10_000
-_BATCH_IMAGES = 64
+_BATCH_ROWS = 64
+
+_Batches = Iterator[tuple[list[dict[str, Any]], Columns]]
+"""For each batch, where its rows come from, and their inputs."""
 
 
 @contextlib.contextmanager
@@ -105,49 +115,66 @@ def predict(
     weights: str | None = None,
     trust: bool = False,
 ) -> list[dict[str, Any]]:
-    """Classifies image files, or those in folders.
+    """Classifies image files, or those in folders. A run on a table classifies the rows of tables.
 
-    Each result has `file`, `class`, `probability`, and the `top` highest `probabilities` by class.
+    Each result has `file`, `class`, `probability`, and the `top` highest `probabilities` by class. A table's has its
+    `row`, counted from 1. If a row may have several classes, `classes` lists those that are more likely than not.
     """
     if top is not None and top < 1:
         raise InputError(f"--top cannot be {top}. Use 1 or more.")
-    images = _image_files(files)
+    sources = {os.fspath(name): _found(os.fspath(name)) for name in files}
     predictions = []
     with open_run(run, checkpoint, weights, trust) as trained, trained.runtime.applied(), trained.runtime.autocast():
         task = trained.task
         schema = trained.schema
+        data = trained.config.data
         if not isinstance(task, Classification):
             raise InputError(f"{run} is not a classifier. Use `raytrain generate` or `raytrain eval`.")
-        if not isinstance(schema, ImageSchema):
-            raise InputError(f"Only the Dataset of {run} knows how to read an image. Use raytrain.load_model.")
-        for start in range(0, len(images), _BATCH_IMAGES):
-            batch = images[start : start + _BATCH_IMAGES]
-            with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch, torch.no_grad():
-                pixels = np.stack(
-                    [to_pixels(file.fetch(Path(scratch)), str(file), schema.shape, schema.levels) for file in batch]
-                )
-                rankings = task.ranked_classes(torch.tensor(pixels, device=trained.runtime.device))
-            for file, ranking in zip(batch, rankings, strict=True):
-                name, probability = ranking[0]
-                predictions.append(
-                    {"file": str(file), "class": name, "probability": probability, "probabilities": dict(ranking[:top])}
-                )
+        if isinstance(schema, ImageSchema):
+            batches = _image_batches(sources, schema)
+        elif isinstance(schema, TableSchema) and isinstance(data, TableSettings):
+            batches = _table_batches(sources, schema, data)
+        else:
+            raise InputError(
+                f"Only the Dataset of {run} knows how to read a file. Use raytrain.load_model, or export the run "
+                "with --format mlflow."
+            )
+        for origins, columns in batches:
+            with torch.no_grad():
+                results = task.classify(Slice(on_device(columns, trained.runtime.device)), len(origins))
+            for origin, result in zip(origins, results, strict=True):
+                likeliest = dict(itertools.islice(result["probabilities"].items(), top))
+                predictions.append({**origin, **result, "probabilities": likeliest})
     return predictions
 
 
-def _image_files(names: tuple[str | os.PathLike[str], ...]) -> list[Source]:
+def _found(name: str) -> list[Source]:
+    try:
+        return find_sources({"predict": [name]})["predict"]
+    except SettingError as error:
+        raise InputError(str(error)) from None
+
+
+def _image_batches(sources: dict[str, list[Source]], schema: ImageSchema) -> _Batches:
     images = []
-    for name in names:
-        try:
-            found = [
-                file for file in find_sources({"predict": [os.fspath(name)]})["predict"] if file.named or is_image(file)
-            ]
-        except SettingError as error:
-            raise InputError(str(error)) from None
-        if not found:
-            raise InputError(f"{os.fspath(name)} holds no images. Name image files, or a folder with batch.")
+    for name, files in sources.items():
+        if not (found := [file for file in files if file.named or is_image(file)]):
+            raise InputError(f"{name} holds no images. Name image files, or a folder with some.")
         images += found
-    return images
+    for start in range(0, len(images), _BATCH_ROWS):
+        batch = images[start : start + _BATCH_ROWS]
+        with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
+            pixels = [to_pixels(file.fetch(Path(scratch)), str(file), schema.shape, schema.levels) for file in batch]
+        yield [{"file": str(file)} for file in batch], {"image": np.stack(pixels)}
+
+
+def _table_batches(sources: dict[str, list[Source]], schema: TableSchema, settings: TableSettings) -> _Batches:
+    for file in itertools.chain(*sources.values()):
+        numbers = itertools.count(1)
+        for block in read_inputs(file, schema, settings):
+            for start in range(0, row_count(block), _BATCH_ROWS):
+                rows = select_rows(block, slice(start, start + _BATCH_ROWS))
+                yield [{"file": str(file), "row": next(numbers)} for _ in range(row_count(rows))], rows
 
 
 def warn_of_unknown_words(tokenizer: Tokenizer, text: str) -> None:

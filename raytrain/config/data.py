@@ -93,10 +93,6 @@ class DataSettings(Choice):
     def completed_for(self, task: TaskSettings, model: ModelSettings) -> Self:
         """Returns these settings with the keys that follow from the task and the model filled in."""
         if task.data_kind not in (None, self.kind):
-            if self.default_task is None:
-                raise SettingError(
-                    "task.kind", f"must name your own task for data.kind={self.kind}, as in model:MyTask."
-                )
             raise SettingError("data.kind", f"must be {task.data_kind} for task.kind={task.kind}.")
         return self
 
@@ -225,6 +221,25 @@ class RowSettings(DataSettings):
         "draw with replacement: `balanced` makes all classes equally likely, `weighted` follows each row's own "
         "weight, and a mapping such as `{cat: 2}` gives weights by class name (1 for the rest).",
     )
+    multi_label: bool | None = Field(
+        None,
+        description="Whether a row may have several classes, or none. Unset: if the labels plainly show it, as "
+        "`cat;indoor`, lists and multi-hot vectors do. `true` also splits labels at commas or spaces, and `false` "
+        "takes each as it is written.",
+    )
+
+    _for_built_in_task: bool = PrivateAttr(False)
+
+    @property
+    def for_built_in_task(self) -> bool:
+        """Whether the task is raytrain's. That knows of the rows only what preparing them has found out."""
+        return self._for_built_in_task
+
+    def content_values(self) -> dict[str, Any]:
+        values = super().content_values()
+        if self.multi_label is None:  # So that the stamps in a store of prepared data still match.
+            del values["multi_label"]
+        return values
 
 
 def _pair(value: Any) -> Any:
@@ -245,7 +260,7 @@ class ImageSettings(RowSettings):
     size: Annotated[tuple[Side, Side], BeforeValidator(_pair)] | None = Field(
         None,
         description="The size that images are stored at, in pixels: one number, or `[height, width]`. Unset: the "
-        "commonest size, shrunk to 224 at most, and cropped to a square for a Hugging Face model.",
+        "commonest size, shrunk to 224 at most, and cropped to a square for a model from Hugging Face or timm.",
     )
     channels: Literal[1, 3] | None = Field(
         None, description="The number of colour channels, 1 or 3. Unset: 3 if any training image is in colour."
@@ -270,12 +285,12 @@ class ImageSettings(RowSettings):
 
     @property
     def square(self) -> bool:
-        """Whether an unset size is a square. A Hugging Face model takes one, and its export can crop to no other."""
+        """Whether an unset size is a square. A published model takes one, and its export may crop to no other."""
         return self._square
 
     def completed_for(self, task: TaskSettings, model: ModelSettings) -> Self:
         completed = super().completed_for(task, model).model_copy()
-        completed._square = isinstance(model, HuggingFaceSettings) and self.size is None
+        completed._square = model.package is not None and self.size is None
         return completed
 
     def content_values(self) -> dict[str, Any]:
@@ -295,13 +310,14 @@ class TableSettings(RowSettings):
     """Columns of Parquet, Arrow, CSV, JSON Lines or `.npz` files, read as tensors."""
 
     target = "raytrain.data.tables.preparation:prepare_table"
+    default_task = "classifier"
     kind: Literal["table"] = "table"
     columns: Annotated[dict[str, Text | list[Text]], BeforeValidator(_by_tensor_name)] = Field(
         {},
         description="The columns to read, as a list. Or a mapping from each tensor's name to its column, or to a "
         "list of columns to join. Unset: all columns.",
     )
-    label_column: Text | None = Field(None, description="The column that holds each row's class.")
+    label_column: Text | None = Field(None, description="The column that holds each row's class or classes.")
     weight_column: Text | None = Field(
         None, description="The column that holds each row's weight, for `sampling: weighted`."
     )
@@ -312,6 +328,23 @@ class TableSettings(RowSettings):
         "refuse", description="What to do with an empty cell in a column of numbers."
     )
     encoding: Encoding = Field("utf-8", description="The text encoding of CSV and JSON Lines files.")
+
+    def completed_for(self, task: TaskSettings, model: ModelSettings) -> Self:
+        if not task.takes_any_input:
+            return super().completed_for(task, model)
+        if not self.label_column:
+            raise SettingError(
+                "data.label_column", "must name the classifier's labels. If there are none, name your own task.kind."
+            )
+        completed = self.model_copy()
+        completed._for_built_in_task = True
+        return completed
+
+    def content_values(self) -> dict[str, Any]:
+        values = super().content_values()
+        if self._for_built_in_task:
+            values["statistics"] = True
+        return values
 
 
 SplitArguments = Annotated[Text | Arguments, one_message("should be a path, or a mapping of arguments.")]
@@ -338,6 +371,10 @@ class CustomDataSettings(RowSettings, Custom):
         description="Read each sample's class when the data is prepared. Unset: only if "
         "the task or `sampling` needs it.",
     )
+    label_column: int | Text | None = Field(
+        None,
+        description="The key, or the position from 0, of the label in a batch. Unset: found by its name or its values.",
+    )
 
     def completed_for(self, task: TaskSettings, model: ModelSettings) -> Self:
         if task.data_kind not in (None, "images"):
@@ -345,7 +382,9 @@ class CustomDataSettings(RowSettings, Custom):
                 "task.kind", f"cannot be {task.kind} with a Dataset of your own. Name a task of your own."
             )
         needed = task.data_kind == "images" or self.sampling not in ("shuffled", "weighted")
-        return self.model_copy(update={"labelled": needed or bool(self.labelled)})
+        completed = self.model_copy(update={"labelled": needed or bool(self.labelled)})
+        completed._for_built_in_task = task.data_kind is not None
+        return completed
 
     def sources(self) -> dict[str, list[str]]:
         return {split: [] for split in self.given()}

@@ -15,6 +15,8 @@ class ModelSettings(Choice):
     kind: str = "lstm"
     family: ClassVar[str | None] = None
     """What it is a model of. A built-in task takes only the family that its `model_family` names."""
+    package: ClassVar[str | None] = None
+    """The optional package that builds it from a published name. Checkpoints hold such a model's architecture."""
 
     def completed_for(self, task: TaskSettings) -> Self:
         """Returns these settings with the keys that follow from the task filled in."""
@@ -155,9 +157,9 @@ class ConvNetSettings(_ClassifierModelSettings):
 
 
 class SoftmaxSettings(_ClassifierModelSettings):
-    """Softmax regression: one linear layer."""
+    """Softmax regression: one linear layer, on pixels, a table's columns or a Dataset's features."""
 
-    target = "raytrain.models.softmax:SoftmaxRegression"
+    target = "raytrain.models.features:softmax_regression"
     kind: Literal["softmax"] = "softmax"
 
 
@@ -196,6 +198,7 @@ class HuggingFaceSettings(ModelSettings):
     """A causal language model or an image classifier from Hugging Face. It needs the `transformers` package."""
 
     target = "raytrain.models.huggingface:huggingface_model"
+    package = "transformers"
     kind: Literal["huggingface"] = "huggingface"
     name: Text = Field(
         description="A model's name on the hub, with `@REVISION` to pin it, or a folder that holds a model."
@@ -209,6 +212,43 @@ class HuggingFaceSettings(ModelSettings):
     def completed_for(self, task: TaskSettings) -> Self:
         if isinstance(task, GanSettings):
             raise SettingError("model.kind", "cannot be huggingface for a GAN. Use dcgan, or a model of your own.")
+        return self
+
+
+class TimmSettings(ModelSettings):
+    """An image classifier from timm, with a new head for the data's classes. It needs the `timm` package."""
+
+    target = "raytrain.models.timm:timm_model"
+    package = "timm"
+    kind: Literal["timm"] = "timm"
+    name: Text = Field(
+        description="A name that timm knows, as in `resnet18.a1_in1k`, `hf-hub:NAME` or `local-dir:PATH`."
+    )
+    pretrained: bool | None = Field(None, description="Start from its weights. Unset: if the name has any.")
+    size: Side | None = Field(
+        None,
+        description="The side of the square that images are scaled to, in pixels. Unset: the model's own, except "
+        "that a Dataset's images keep theirs.",
+    )
+    args: Arguments = Field({}, description="More arguments for `timm.create_model`, such as `drop_path_rate`.")
+
+    @model_validator(mode="after")
+    def _check_arguments(self) -> Self:
+        reasons = {
+            "num_classes": "follows from the data's classes. Remove it.",
+            "in_chans": "follows from the data's channels. Remove it.",
+            "features_only": "would leave the model without a head. Wrap it in a model of your own.",
+            "pretrained": "is set as model.pretrained. Move it there.",
+            "img_size": "is set as model.size. Move it there.",
+        }
+        for key in self.args:
+            if key in reasons:
+                raise SettingError(f"args.{key}", reasons[key])
+        return self
+
+    def completed_for(self, task: TaskSettings) -> Self:
+        if task.model_family not in (None, "classifier"):
+            raise SettingError("model.kind", f"cannot be timm for task.kind={task.kind}. Set task.kind=classifier.")
         return self
 
 

@@ -221,8 +221,8 @@ class Config(Section):
         values = self.values()
         watch_for(values)
         for key, value in flatten(values).items():
-            # A Hugging Face model's `args` go into its config.json, which is stored.
-            is_recorded = not may_use_env(key) or (key.startswith("model.") and self.model.kind == "huggingface")
+            # A published model's `args` go into its architecture, which is stored.
+            is_recorded = not may_use_env(key) or (key.startswith("model.") and self.model.package)
             names = variables_in(value)
             if is_recorded and names:
                 raise SettingError(

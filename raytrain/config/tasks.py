@@ -15,13 +15,13 @@ ClassWeights = Annotated[
 
 
 class AugmentationSettings(Choice):
-    """An augmentation of the training images that you write yourself."""
+    """An augmentation of the training inputs that you write yourself."""
 
     kind: str = ""
 
 
 class CustomAugmentationSettings(AugmentationSettings, Custom):
-    """Your own function or class. It takes and returns images (rows, channels, height, width) between 0 and 1."""
+    """Your own function or class. It takes and returns a slice's input: for images, (rows, channels, height, width)."""
 
 
 class TaskSettings(Choice):
@@ -29,6 +29,8 @@ class TaskSettings(Choice):
 
     kind: str = "lm"
     data_kind: ClassVar[str | None] = None
+    takes_any_input: ClassVar[bool] = False
+    """Whether, besides its `data_kind`, it takes any table or Dataset whose rows have labels."""
     model_family: ClassVar[str | None] = None
     defaults: ClassVar[dict[str, Any]] = {}
     """What the other sections hold for this task, unless the config says otherwise."""
@@ -72,10 +74,11 @@ class LanguageSettings(TaskSettings):
 
 
 class ClassifierSettings(TaskSettings):
-    """Classification: the model predicts an image's class."""
+    """Classification: the model predicts the class or classes of an image, a table's row or a Dataset's sample."""
 
-    target = "raytrain.tasks.classifier:Classification"
+    target = "raytrain.tasks.pairing:classifier_task"
     data_kind = "images"
+    takes_any_input = True
     model_family = "classifier"
     defaults: ClassVar = {"data": {"kind": "images"}, "model": {"kind": "resnet"}}
     kind: Literal["classifier"] = "classifier"
@@ -93,15 +96,19 @@ class ClassifierSettings(TaskSettings):
     )
     mixup: NonNegative = Field(
         0.0,
-        description="Mixup's α: pairs of images and their labels are blended in shares drawn from Beta(α, α). 0 "
+        description="Mixup's α: pairs of inputs and their labels are blended in shares drawn from Beta(α, α). 0 "
         "turns it off.",
     )
     augmentation: AugmentationSettings | None = None
-    label_smoothing: Share = Field(0.0, description="The share of the target that is spread over all classes.")
+    label_smoothing: Share = Field(
+        0.0,
+        description="The share of the target that is spread over all classes, or with several labels over each "
+        "class's yes and no.",
+    )
     class_weights: ClassWeights | None = Field(
         None,
         description="Weights for the classes in the loss: `balanced`, or a mapping by class name (1 for the rest). "
-        "They are scaled to average 1.",
+        "They are scaled to average 1. With several labels they are not scaled, and weigh each class's positive rows.",
     )
 
     def evaluation_attack(self, given: AttackSettings | None) -> AttackSettings | None:
@@ -114,6 +121,7 @@ class AdversarialSettings(ClassifierSettings):
     """Adversarial training: a classifier learns from attacked images."""
 
     target = "raytrain.tasks.adversarial:AdversarialTraining"
+    takes_any_input = False
     kind: Literal["adversarial"] = "adversarial"  # type: ignore[assignment]
     attack: AttackSettings
     loss: Literal["cross_entropy", "trades"] = Field(

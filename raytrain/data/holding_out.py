@@ -17,10 +17,14 @@ def hold_out(digests: Array, classes: Array, settings: DataSettings, note: Note)
     """Returns a mask of the rows to hold out. Rows with equal `digests` form a group, which is never divided.
 
     It takes the first groups that fit, with the same share of each class, and leaves each class a row to train on.
+    Of `classes` that are vectors (rows, classes), each row counts for its rarest.
     """
     count = settings.held_out(len(digests))
     if count <= 0:
         return np.zeros(len(digests), bool)
+    if classes.ndim == 2:
+        by_rarity = np.argsort(classes.sum(0), kind="stable")
+        classes = np.where(classes.any(1), classes[:, by_rarity].argmax(1), len(by_rarity))
     _, firsts, groups, sizes = np.unique(digests, return_index=True, return_inverse=True, return_counts=True)
     totals = np.bincount(classes)
     quotas = _quotas(totals, count)

@@ -37,6 +37,8 @@ def write_huggingface(trained: Trained, folder: Path) -> None:
     if isinstance(config.model, HuggingFaceSettings) and isinstance(schema, ImageSchema):
         processor = image_processor(config.data, schema, model.architecture["preprocessor"])
         _write_json(folder / "preprocessor_config.json", processor)
+        if schema.multi_label:
+            model.network.config.problem_type = "multi_label_classification"  # Pipelines then apply a sigmoid.
         with quiet_transformers():
             model.network.save_pretrained(folder)
     elif isinstance(config.model, HuggingFaceSettings) and isinstance(schema, Tokenizer):

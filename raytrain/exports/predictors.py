@@ -19,10 +19,12 @@ from raytrain.errors import InputError
 from raytrain.rng import reseed
 from raytrain.tasks.classifier import Classification
 from raytrain.tasks.gan import Gan
+from raytrain.tasks.inputs import DatasetInputs
 from raytrain.tasks.language import LanguageModelling
 from raytrain.tasks.pictures import png_bytes, to_pil_image
 from raytrain.tasks.task import Slice
 from raytrain.tasks.transforms import as_input
+from raytrain.user_dataset.samples import TEXT, nested
 from raytrain.user_dataset.schema import DatasetSchema
 
 _BATCH_ROWS = 64
@@ -81,6 +83,30 @@ class Predictor(ABC):
         return torch.tensor(np.stack(images), device=self._device)
 
 
+class _RawTable:
+    """Describes the columns that some of a table's tensors are made of, and reads a request's as training did."""
+
+    def __init__(self, trained: Trained, keys: list[Any]) -> None:
+        self._schema: Any = trained.schema
+        self._keys = keys
+        self._device = trained.runtime.device
+        self._allows_missing = getattr(trained.config.data, "missing", None) == "nan"
+        self.fields = []
+        self.example = {}
+        for name in self._schema.sources(keys):
+            column = self._schema.columns[name]
+            dtype = "string" if "categories" in column else column["dtype"].replace("32", "64")
+            self.fields.append(Field(name, dtype, tuple(column["shape"])))
+            self.example[name] = column.get("categories", [np.zeros(column["shape"], column["dtype"]).tolist()])[:1]
+
+    def tensors(self, batch: Columns) -> Any:
+        arrays = {
+            name: self._schema.reader(name, self._allows_missing).read(list(rows), lambda _: "A row that was sent")
+            for name, rows in batch.items()
+        }
+        return on_device(self._schema.joined(arrays, self._keys), self._device)
+
+
 class _TextGenerator(Predictor):
     """Continues prompts with a language model."""
 
@@ -96,19 +122,75 @@ class _TextGenerator(Predictor):
         return {"text": [self._task.language_model.generate(prompt, tokens, *sampling) for prompt in batch["prompt"]]}
 
 
-class _ImageClassifier(Predictor):
+class _Classifier(Predictor):
+    """Names each row's class. Its `probabilities` and, where a row may have several, its `classes` are JSON."""
+
+    def __init__(self, trained: Trained) -> None:
+        super().__init__(trained)
+        self.outputs = [Field("class", "string"), Field("probability", "float64"), Field("probabilities", "string")]
+        if self._schema.multi_label:
+            self.outputs.append(Field("classes", "string"))
+
+    def _classified(self, tensors: dict[str, torch.Tensor]) -> Columns:
+        predictions = self._task.classify(Slice(tensors), len(next(iter(tensors.values()))))
+        columns = {name: [prediction[name] for prediction in predictions] for name in predictions[0]}
+        return columns | {name: map(json.dumps, columns[name]) for name in columns.keys() - {"class", "probability"}}
+
+
+class _ImageClassifier(_Classifier):
     """Classifies image files."""
 
     inputs = [Field("image", "binary")]
-    outputs = [Field("class", "string"), Field("probability", "float64"), Field("probabilities", "string")]
 
     def predict(self, batch: Columns, params: Params) -> Columns:
-        rankings = self._task.ranked_classes(self._pixels(batch["image"]))
-        return {
-            "class": [ranking[0][0] for ranking in rankings],
-            "probability": [ranking[0][1] for ranking in rankings],
-            "probabilities": [json.dumps(dict(ranking)) for ranking in rankings],
-        }
+        return self._classified({"image": self._pixels(batch["image"])})
+
+
+class _TableClassifier(_Classifier):
+    """Classifies rows of a table's raw columns."""
+
+    def __init__(self, trained: Trained) -> None:
+        super().__init__(trained)
+        self._table = _RawTable(trained, self._schema.inputs)
+        self.inputs = self._table.fields
+
+    def predict(self, batch: Columns, params: Params) -> Columns:
+        return self._classified(self._table.tensors(batch))
+
+
+class _DatasetClassifier(Predictor):
+    """Maps inputs like those that a Dataset's collate function gives, of any size, to logits."""
+
+    outputs = [Field(None, "float32", (-1,))]
+    tabular_inputs = False
+    tabular_outputs = False
+
+    def __init__(self, trained: Trained) -> None:
+        super().__init__(trained)
+        used = self._task.model_inputs.used_fields()
+        self._fields: list[Field | None] = []
+        for described, is_used in zip(self._schema.inputs, used, strict=True):
+            path = [described["key"], *described.get("path", ())]
+            if is_used and described["dtype"] not in (TEXT, *np.sctypeDict):
+                raise InputError(
+                    f"The input {path[-1]!r} is neither texts nor an array with a row for each sample, so it cannot "
+                    "be served. Choose --format safetensors."
+                )
+            # A tokenizer's keys keep their names, although the batch has them at a position.
+            name = ".".join(map(str, path[1:] if path[0] == 0 and len(path) > 1 else path)) if sum(used) > 1 else None
+            field = Field(name, described["dtype"], (-1,) * len(described["shape"]))
+            self._fields.append(field if is_used else None)
+        self.inputs = [field for field in self._fields if field]
+
+    def predict(self, batch: Columns, params: Params) -> Columns:
+        values = [self._values(field, batch) if field else None for field in self._fields]
+        arguments = self._task.model_inputs.arguments(Slice({"inputs": nested(self._schema.inputs, values)}))
+        logits = self._task.logits(arguments, len(batch[self.inputs[0].name]))
+        return {None: logits.float().cpu().numpy()}
+
+    def _values(self, field: Field, batch: Columns) -> Any:
+        rows = np.asarray(batch[field.name])
+        return rows.tolist() if field.dtype == TEXT else on_device(rows, self._device)
 
 
 class _ImageGenerator(Predictor):
@@ -151,25 +233,12 @@ class _TablePredictor(_CustomPredictor):
 
     def __init__(self, trained: Trained) -> None:
         super().__init__(trained)
-        schema = self._schema
-        features = [name for name in schema.tensors if name not in (schema.label, schema.weight)]
-        self._keys = list(trained.task.inputs or features[:1])
-        self._allows_missing = getattr(trained.config.data, "missing", None) == "nan"
-        self.inputs = []
-        example = {}
-        for name in dict.fromkeys(schema.sources(self._keys)):
-            column = schema.columns[name]
-            dtype = "string" if "categories" in column else column["dtype"].replace("32", "64")
-            self.inputs.append(Field(name, dtype, tuple(column["shape"])))
-            example[name] = column.get("categories", [np.zeros(column["shape"], column["dtype"]).tolist()])[:1]
-        self.outputs = self._infer_outputs(example)
+        self._table = _RawTable(trained, list(trained.task.inputs or self._schema.inputs[:1]))
+        self.inputs = self._table.fields
+        self.outputs = self._infer_outputs(self._table.example)
 
     def _tensors(self, batch: Columns) -> Any:
-        arrays = {
-            name: self._schema.reader(name, self._allows_missing).read(list(rows), lambda _: "A row that was sent")
-            for name, rows in batch.items()
-        }
-        return on_device(self._schema.joined(arrays, self._keys), self._device)
+        return self._table.tensors(batch)
 
 
 class _ImagePredictor(_CustomPredictor):
@@ -216,6 +285,10 @@ def predictor_for(trained: Trained) -> Predictor:
             return _ImageGenerator(trained)
         case Classification(), ImageSchema():
             return _ImageClassifier(trained)
+        case Classification(), TableSchema():
+            return _TableClassifier(trained)
+        case Classification(model_inputs=DatasetInputs()), _:
+            return _DatasetClassifier(trained)
         case _, TableSchema():
             return _TablePredictor(trained)
         case _, ImageSchema():

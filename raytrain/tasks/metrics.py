@@ -20,3 +20,16 @@ def auroc(scores: Tensor, labels: Tensor) -> float:
     positives = positive.sum().double()
     negatives = (~positive).sum()
     return float((ranks[positive].sum() - positives * (positives + 1) / 2) / (positives * negatives))
+
+
+def average_precision(scores: Tensor, labels: Tensor) -> float:
+    """Averages, over the positive rows, the precision among the rows that score at least as high.
+
+    The scores and the binary labels are each (rows,). It is NaN without a positive row, or if any score is NaN.
+    """
+    if scores.isnan().any():
+        return math.nan
+    _, inverse, ties = torch.unique(-scores, return_inverse=True, return_counts=True)
+    positives = torch.bincount(inverse[labels.bool()], minlength=len(ties)).double()
+    precisions = positives.cumsum(0) / ties.cumsum(0)
+    return float((precisions * positives).sum() / positives.sum())

@@ -1,16 +1,56 @@
-"""Checks that a built-in task and a built-in model can read the data."""
+"""Checks that a built-in task and a built-in model can read the data, and chooses the classifier that suits it."""
 
-from raytrain.config.settings import Config
+from torch import nn
+
+from raytrain.config.models import SoftmaxSettings
+from raytrain.config.section import SettingError
+from raytrain.config.settings import Config, EvalSettings
+from raytrain.config.tasks import ClassifierSettings
 from raytrain.data.images.schema import ImageSchema
 from raytrain.data.prepared.schema import Schema
+from raytrain.tasks.classifier import Classification
+from raytrain.tasks.inputs import LabelledSchema
+from raytrain.tasks.multi_label import MultiLabelClassification
+from raytrain.user_dataset.schema import DatasetSchema
 
 
 def require_readable(config: Config, schema: Schema) -> None:
     offered = schema.offered()
-    if config.task.data_kind == "images" and not isinstance(offered["schema"], ImageSchema):
-        problem = f"is {config.task.kind}, which needs samples of an image (channels, height, width) and a class"
-        raise config.mistake("task.kind", f"{problem}. Name a task of your own.")
-    if config.model.family and (config.model.family == "language") != ("vocabulary_size" in offered):
-        raise config.mistake(
-            "model.kind", f"is {config.model.kind}, which cannot read this data. Name a model of your own."
-        )
+    images = offered["schema"] if isinstance(offered["schema"], ImageSchema) else None
+    if config.task.data_kind == "images" and not config.task.takes_any_input:
+        _require_images(config, images, "task.kind", f"is {config.task.kind}, which ", "Name a task of your own.")
+    elif config.task.takes_any_input and config.eval.attack:
+        _require_images(config, images, "eval.attack", "", "Remove it.")
+    if not config.model.family:
+        return
+    has_features = offered.get("feature_count") and "class_count" in offered
+    if config.model.family == "language":
+        can_read = "vocabulary_size" in offered
+    else:
+        can_read = bool(images or (has_features and isinstance(config.model, SoftmaxSettings)))
+    if not can_read:
+        advice = "Use softmax, or name a model of your own." if has_features else "Name a model of your own."
+        raise config.mistake("model.kind", f"is {config.model.kind}, which cannot read this data. {advice}")
+
+
+def _require_images(config: Config, images: ImageSchema | None, key: str, lead: str, advice: str) -> None:
+    if images is None:
+        raise config.mistake(key, f"{lead}needs samples of an image (channels, height, width) and a class. {advice}")
+    if images.multi_label:
+        problem = f"{lead}needs one class for an image, and this data has several"
+        raise config.mistake(key, f"{problem}. {advice} With data.multi_label=false, each combination is a class.")
+
+
+def classifier_task(
+    model: nn.Module,
+    settings: ClassifierSettings,
+    schema: LabelledSchema,
+    evaluation: EvalSettings,
+    dataset_schema: DatasetSchema | None = None,
+) -> Classification:
+    task_class = MultiLabelClassification if schema.multi_label else Classification
+    task = task_class(model, settings, dataset_schema or schema, evaluation)
+    inputs = task.model_inputs
+    if evaluation.attack and not (inputs.are_images and len(inputs.example(task.class_weights.device).values) == 1):
+        raise SettingError("kind", "can attack only a model whose one input is images. Remove eval.attack.")
+    return task

@@ -68,11 +68,12 @@ def color_jitter(images: Tensor, strength: float) -> Tensor:
     return _grayscale(images).lerp(images, saturation).clamp(0, 1)
 
 
-def mixup(images: Tensor, labels: Tensor, alpha: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Blends each image with its neighbour (Zhang et al., 2018). Also returns the neighbours' labels and shares."""
-    concentration = torch.full((), float(alpha), device=images.device)
-    shares = torch.distributions.Beta(concentration, concentration, validate_args=False).sample((len(images),))
-    return images.lerp(images.roll(1, 0), shares.view(-1, 1, 1, 1)), labels.roll(1, 0), shares
+def mixup(inputs: Tensor, labels: Tensor, alpha: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Blends each input with its neighbour (Zhang et al., 2018). Also returns the neighbours' labels and shares."""
+    concentration = torch.full((), float(alpha), device=inputs.device)
+    shares = torch.distributions.Beta(concentration, concentration, validate_args=False).sample((len(inputs),))
+    weights = shares.view(-1, *[1] * (inputs.ndim - 1)).to(inputs.dtype)
+    return inputs.lerp(inputs.roll(1, 0), weights), labels.roll(1, 0), shares
 
 
 def custom_augmentation(settings: CustomAugmentationSettings) -> Callable[[Tensor], Tensor]:

@@ -1,7 +1,6 @@
 """Builds the user's Dataset for a split, and finds its collate function."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any, cast
 
 from torch.utils.data import IterableDataset, default_collate
@@ -11,8 +10,7 @@ from raytrain.config.environment import resolve_env
 from raytrain.config.importing import accepted_arguments, call, implementation, resolve_custom
 from raytrain.config.section import SettingError
 from raytrain.rng import CPU, reseed
-
-Collate = Callable[[list[Any]], Any]
+from raytrain.user_dataset.samples import Collate
 
 
 def origins(settings: CustomDataSettings) -> dict[str, str]:

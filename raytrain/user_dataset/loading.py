@@ -14,7 +14,10 @@ from raytrain.config.settings import Config
 from raytrain.data.arrays import Columns
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.rng import CPU, reseed
-from raytrain.user_dataset.datasets import Collate, collate_of, make_dataset, origins
+from raytrain.user_dataset.datasets import collate_of, make_dataset, origins
+from raytrain.user_dataset.labels import LabelCoding
+from raytrain.user_dataset.samples import Collate, Key, inputs_and_labels
+from raytrain.user_dataset.schema import DatasetSchema
 
 _GRACE_SECONDS = 60
 
@@ -44,7 +47,6 @@ class SampleLoader(Loader):
     collate: Collate
     seed: int
     processes: int
-    as_images: bool
 
     def load(self, requests: Iterable[Request]) -> Generator[Any, None, None]:
         if not self.processes:
@@ -67,12 +69,7 @@ class SampleLoader(Loader):
         for place, index in enumerate(request.rows["index"].tolist(), request.first):
             reseed(CPU, self.seed, "sample", *request.batch, place)
             samples.append(self.dataset[index])
-        batch = self.collate(samples)
-        if not self.as_images:
-            return batch
-        images, labels, *_ = batch if isinstance(batch, tuple | list) else batch.values()
-        # From (rows, channels, height, width) to channels last, as prepared images are.
-        return {"image": images.permute(0, 2, 3, 1), "label": labels}
+        return self.collate(samples)
 
     def _in_this_process(self, request: Request) -> Any:
         """Loads with one thread, as a loader process does. More could round differently."""
@@ -86,14 +83,33 @@ class SampleLoader(Loader):
             torch.set_num_threads(threads)
 
 
+@dataclass(frozen=True)
+class _LabelledCollate:
+    """Collates for a built-in task, which gets the `inputs` by their keys, or one `image`, and the coded `label`."""
+
+    collate: Collate
+    label_key: Key | None
+    coding: LabelCoding
+    as_images: bool
+
+    def __call__(self, samples: list[Any]) -> dict[str, Any]:
+        inputs, labels = inputs_and_labels(self.collate, samples, self.label_key)
+        labels = self.coding.tensor(labels)
+        if not self.as_images:
+            return {"inputs": inputs, "label": labels}
+        # From (rows, channels, height, width) to channels last, as prepared images are.
+        images = next(iter(inputs.values())).permute(0, 2, 3, 1)
+        return {"image": images, "label": labels if labels.ndim == 1 else labels.argmax(1)}
+
+
 def loaders_for(config: Config, prepared: Dataset, splits: Iterable[str]) -> dict[str, Loader]:
     """A loader for each split. Splits that are read from one Dataset share it, so it is built once."""
     settings = config.data
     if not isinstance(settings, CustomDataSettings):
         return dict.fromkeys(splits, Loader())
+    schema = prepared.schema
     origin_of = origins(settings)
     wanted = {split: origin_of[split] for split in splits}
-    as_images = config.task.data_kind == "images"
     loaders = {}
     for origin in dict.fromkeys(wanted.values()):
         try:
@@ -107,7 +123,11 @@ def loaders_for(config: Config, prepared: Dataset, splits: Iterable[str]) -> dic
         if len(dataset) != indexed and len(prepared.splits) >= len(sharing):
             problem = f"has {len(dataset):,} samples here, and had {indexed:,} when the run began"
             raise config.mistake(f"data.{origin}", f"{problem}. Restore its files, or use a new run.dir.")
-        loaders[origin] = SampleLoader(dataset, collate, config.run.seed, settings.loaders, as_images)
+        if settings.for_built_in_task:
+            assert isinstance(schema, DatasetSchema)
+            coding = LabelCoding(schema.classes or [], schema.multi_label)
+            collate = _LabelledCollate(collate, schema.label_at, coding, as_images=not config.task.takes_any_input)
+        loaders[origin] = SampleLoader(dataset, collate, config.run.seed, settings.loaders)
     return {split: loaders[origin] for split, origin in wanted.items()}
 
 

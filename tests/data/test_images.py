@@ -297,7 +297,7 @@ REFUSALS = {
     "holds the splits seg_train, not": lambda: tree("seg_train/ant", "seg_train/bee", "seg_pred"),
     "holds the splits train and val, not": lambda: tree("ant/train", "ant/val", "bee/train"),
     "holds the splits test2017 and train2017": split_folders_by_name,
-    "'ant;indoor' looks like several labels": lambda: listing(row="{0}/é {1}.PNG,{0};indoor\n"),
+    "'ant,indoor' looks like several labels": lambda: listing(row='{0}/é {1}.PNG,"{0},indoor"\n'),
     "labels.CSV:2: there is no image 'ant/0'": lambda: listing("path,label\nant/0,ant\n"),
     "labels.CSV:1: there is no image 'ant/0'": lambda: listing("ant/0,ant\n"),
     "has the labels -1, 0 and 1": lambda: npz(x=PIXELS, y=np.array(LABELS) - 1),

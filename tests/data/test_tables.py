@@ -132,8 +132,11 @@ def test_missing_numbers_and_numeric_names_are_taken_when_asked():
         ("a,b\n1,-1\n2,0\n3,1\n", {"label_column": "b"}, "b has the labels -1, 0 and 1"),
         *[
             (f'a,b\n1,cat\n2,indoor\n3,"{both}"\n', {"label_column": "b"}, "t.csv:4: .* looks like several labels")
-            for both in ("cat;indoor", "cat|toy", "cat,toy", "cat, indoor", "cat indoor", "['cat', 'toy']")
+            for both in ("cat,toy", "cat, indoor", "cat indoor")
         ],
+        ('a,b\n1,"[0, 1]"\n2,"[1, 0]"\n', {"label_column": "b"}, "t.csv:2: .* every row has just one"),
+        ('a,b\n1,"[0.3, 0.7]"\n2,"[1, 0]"\n', {"label_column": "b"}, "t.csv:2: .* Soft labels need a Dataset"),
+        ('a,b\n1,"[0, 2]"\n2,"[2, 2]"\n', {"label_column": "b"}, "t.csv:3: .* is neither a list of classes"),
     ],
 )
 def test_what_is_ambiguous_is_named(content, settings, message):
@@ -202,6 +205,7 @@ def test_long_ids_and_versions_stay_apart_as_names():
         ([-2, -1, 0], {}, ["-2", "-1", "0"], [0, 1, 2]),
         ([-1, 0, 1], {"categories": "label"}, ["-1", "0", "1"], [0, 1, 2]),
         (["a;b", "a"], {"categories": "label"}, ["a", "a;b"], [1, 0]),
+        (["a;b", "a"], {"multi_label": False}, ["a", "a;b"], [1, 0]),
         (["dog", "hot dog", "tench, Tinca tinca"], {}, ["dog", "hot dog", "tench, Tinca tinca"], [0, 1, 2]),
     ],
 )
@@ -237,6 +241,6 @@ def test_new_rows_are_not_cut_to_fit_a_trained_models_types():
         schema.joined(sent | {"size": np.array([1e39])}, ["x"])
 
 
-def test_a_table_needs_a_task_of_the_users():
-    with pytest.raises(raytrain.InputError, match="task.kind must name your own task"):
+def test_a_table_without_labels_needs_a_task_of_the_users():
+    with pytest.raises(raytrain.InputError, match="data.label_column must name .* your own task"):
         raytrain.prepare({"data": {"kind": "table", "train": "t.csv"}})

@@ -14,6 +14,7 @@ from PIL import Image
 import raytrain
 from raytrain.storage.location import Location
 from tests.support.images import COLOURS, IMAGES, coloured
+from tests.support.labelled import labelled
 from tests.support.own import own
 from tests.support.pretrained import write_language_model
 from tests.support.runs import ROTARY, TRANSFORMER, cli, snapshot, train
@@ -153,6 +154,16 @@ def test_a_users_task_is_served_from_tensors_or_from_a_tables_raw_columns():
     train("train.steps=2", config={**own(), "data": table}, fresh=True)
     answer = served(trust=True, overwrite=True).predict({"size": [2.0], "town": ["York"]})
     np.testing.assert_allclose(answer, raytrain.load_model("run", trust=True)(torch.tensor([[2.0, 1]])).detach())
+
+
+def test_a_datasets_classifier_is_served_with_inputs_of_any_length():
+    train(config=labelled("tokens", "Bag", "as_keywords"))
+    inputs = {"ids": np.array([[1, 4, 4], [3, 0, 0]]), "lengths": np.array([3, 1])}
+    expected = raytrain.load_model("run", trust=True)(*map(torch.tensor, inputs.values())).logits.detach()
+    np.testing.assert_allclose(served(trust=True).predict(inputs), expected)
+    train(config=labelled("text", "Reader"), fresh=True)
+    expected = raytrain.load_model("run", trust=True)(["1 4", "3"])["logits"].detach()
+    np.testing.assert_allclose(served(trust=True, overwrite=True).predict(np.array(["1 4", "3"])), expected)
 
 
 def test_a_model_is_registered_where_mlflows_settings_say(mlflow_server, workspace, monkeypatch):

@@ -162,7 +162,7 @@ def test_a_dataset_of_another_length_is_refused():
         ("data.args.size=3", "data.args do not fit .*unexpected keyword argument 'size'"),
         ("data.collate=absent:collate", "data.collate cannot be imported"),
         ("data.sampling={cat: 2}", "data.sampling.cat is not a class"),
-        ("task.kind=classifier", "needs samples of an image"),
+        ("task.kind=gan", "needs samples of an image"),
         ("model.kind=lstm", "cannot read this data"),
     ],
 )

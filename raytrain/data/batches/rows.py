@@ -83,6 +83,15 @@ def _weights_by_class(settings: RowSettings, schema: Schema, split: Split) -> Ar
             if name not in classes:
                 raise SettingError(f"data.sampling.{name}", f"is not a class. {suggestion(name, classes)}")
         weights = np.array([settings.sampling.get(name, 1.0) for name in classes])
+        if labels.ndim == 2:
+            products: Array = np.prod(np.broadcast_to(weights, labels.shape), 1, where=labels > 0)
+            return products
+    elif labels.ndim == 2:
+        # Each class shares an equal weight among its rows, and the rows without any form one more class.
+        has_class = np.column_stack([labels > 0, ~labels.any(1)])
+        shares = 1 / np.maximum(1, has_class.sum(0))
+        sums: Array = np.sum(np.broadcast_to(shares, has_class.shape), 1, where=has_class)
+        return sums
     else:
         weights = 1 / np.maximum(1, np.bincount(labels))
     return weights.take(labels)

@@ -4,12 +4,16 @@ import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from raytrain.config.data import ImageSettings
 from raytrain.config.section import SettingError, suggestion
+from raytrain.data.arrays import Array
 from raytrain.data.files.decoding import read_text
 from raytrain.data.files.sources import Source, find_sources
-from raytrain.data.images.examples import Example, Label
-from raytrain.data.labels import NO_LABEL, as_name, minus_one_is_a_class, require_single_labels
+from raytrain.data.images.examples import Example, Label, as_label, without_label
+from raytrain.data.images.schema import ImageSchema
+from raytrain.data.labels import NO_LABEL, as_name, find_multi_label, minus_one_is_a_class, multi_hot
 from raytrain.errors import InputError
 
 
@@ -32,38 +36,57 @@ def given_names(settings: ImageSettings, scratch: Path) -> list[str] | None:
 
 
 class ClassMap:
-    """Learns the classes from the training split, unless they are `fixed` by a trained model."""
+    """Learns the classes from the training split, unless they are `known` to a trained model."""
 
-    def __init__(self, given: Sequence[str] | None, fixed: Sequence[str] | None, are_folders: bool) -> None:
+    def __init__(self, given: Sequence[str] | None, known: ImageSchema | None, multi_label: bool | None) -> None:
         self._given = given
-        self._are_folders = are_folders
+        self._wants_multi_label = multi_label
         self._numbered: Sequence[str] | None = given
         """Names for the labels 0, 1, 2..., from the config or from the first file that has some."""
-        self.names = list(fixed or ())
+        self.names = list(known.classes if known else ())
+        self.multi_label = known.multi_label if known else None
 
     def label(self, example: Example) -> Label:
         """The example's label, as a name if its file gives one, since two files may number the classes differently."""
-        if isinstance(example.label, str) or self._given or not example.classes:
+        if self._given or not example.classes:
             return example.label
         self._numbered = self._numbered or example.classes
-        return _numbered(example.classes, example.label, example.name) if example.label != -1 else -1
+        if isinstance(example.label, str) or example.label == -1:
+            return example.label
+        return _numbered(example.classes, example.label, example.name)
 
     def fit(self, places: Mapping[Label, str]) -> None:
         """Sets the classes from the training labels. `places` says where each first occurs."""
-        if not self._numbered and not self._are_folders:
-            require_single_labels({str(label): place for label, place in places.items()}, "them all in data.classes")
+        listed = set(map(as_name, self._numbered or ()))
+        texts = {str(label): place for label, place in places.items() if as_name(label) not in listed}
+        self.multi_label = find_multi_label(texts, self._wants_multi_label)
+        if self.multi_label:
+            self.names = list(dict.fromkeys(self._numbered or self.multi_label.classes(texts)))
+            return
         seen = sorted(places, key=lambda label: (isinstance(label, str), label))
         if -1 in seen and not self._numbered and not minus_one_is_a_class(list(map(str, seen)), "data.train"):
             seen.remove(-1)
         self.names = list(dict.fromkeys(self._numbered or map(str, seen)))
 
+    def coded(self, places: Mapping[Label, str]) -> Array:
+        """The class of each label (labels,), or with several its vector (labels, classes). -1 marks no label."""
+        if not self.multi_label:
+            return np.array([self._index(label, where) for label, where in places.items()], "<i4")
+        rows = []
+        for label, where in places.items():
+            names = [str(label)] if label in self._indices else self.multi_label.names(str(label), where)
+            rows.append([self._index(as_label(name, where), where) for name in names])
+        return multi_hot(rows, len(self.names))
+
     @functools.cached_property
     def _indices(self) -> dict[str, int]:
         return {as_name(name): index for index, name in enumerate(self.names)}
 
-    def index(self, label: Label, where: str) -> int:
+    def _index(self, label: Label, where: str) -> int:
         """The index of a label's class, or -1 for an image without a label."""
         name = as_name(label)
+        if not name:
+            raise without_label(where)
         if name == NO_LABEL:
             return self._indices.get(name, -1)
         if isinstance(label, int) and self._numbered and (self._given or name not in self._indices):

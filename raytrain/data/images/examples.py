@@ -30,6 +30,8 @@ class Example:
     """The names that its file gives to the labels 0, 1, 2..."""
     white: float = 255
     """The value of white, if the picture is an array."""
+    listed_at: str | None = None
+    """The file and line of its label, if that is not stored with the image."""
 
     @property
     def identity(self) -> Hashable:
@@ -75,9 +77,15 @@ def label_candidates(columns: Sequence[str], image_column: str) -> list[str]:
     return known_columns(others, LABEL_COLUMNS) or others
 
 
+def without_label(where: str) -> InputError:
+    return InputError(f"{where} does not have one label. Give it one, or remove it.")
+
+
 def as_label(value: object, where: str) -> Label:
-    """A whole number, even as a spreadsheet writes it, or else a name."""
-    name = as_name(value)
-    if isinstance(value, list | dict) or name in ("", "nan"):
-        raise InputError(f"{where} does not have one label. Give it one, or remove it.")
+    """A whole number, even as a spreadsheet writes it, or else text: a name, several of them, or none."""
+    if isinstance(value, dict):
+        raise without_label(where)
+    name = as_name(value[0] if isinstance(value, list) and len(value) == 1 else value)
+    if name == "nan":
+        return ""
     return int(name) if re.fullmatch(r"0|-?[1-9]\d{0,17}", name) else name

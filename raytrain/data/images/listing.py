@@ -29,10 +29,12 @@ _ADVICE = "Set data.image_folder to the folder that holds the images"
 
 
 def read_listing(file: Source, context: ReadContext) -> Iterator[Example]:
-    return (Example(str(image), image, label) for image, label in listed_images(file, context.settings))
+    for image, label, where in listed_images(file, context.settings):
+        yield Example(str(image), image, label, listed_at=where)
 
 
-def listed_images(file: Source, settings: ImageSettings) -> Iterator[tuple[Source, Label]]:
+def listed_images(file: Source, settings: ImageSettings) -> Iterator[tuple[Source, Label, str]]:
+    """Yields each image with its label, and the file and line that list it."""
     segment = Segment(file, "csv", settings.encoding)
     finder = _Finder(file, settings.image_folder)
     rows = [(line, [cell.strip() for cell in cells]) for line, cells in read_rows(segment, segment.refuse)]
@@ -50,7 +52,7 @@ def listed_images(file: Source, settings: ImageSettings) -> Iterator[tuple[Sourc
         if cells != header:
             values = dict(zip(header, cells, strict=False))
             where = f"{file}:{line}"
-            yield finder.find(values.get(image_column, ""), where), as_label(values.get(label_column), where)
+            yield finder.find(values.get(image_column, ""), where), as_label(values.get(label_column), where), where
 
 
 def _header_and_body(rows: list[Row], start: int) -> tuple[list[str], list[Row]]:

@@ -25,7 +25,9 @@ def read_npz(file: Source, context: ReadContext) -> Iterator[Example]:
     with file.fetch(context.scratch).open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
         image_key, label_key = _choose_keys(archive.files, context, where)
         images = _channels_last(read_array(archive, image_key, where), where)
-        labels = _flat(read_array(archive, label_key, where), where)
+        labels = read_array(archive, label_key, where)
+    if not (context.settings.multi_label and labels.ndim == 2):
+        labels = _flat(labels, where)
     if len(images) != len(labels):
         raise InputError(f"{where} has {len(images):,} images and {len(labels):,} labels. Save one label for each.")
     if images.shape[1] * images.shape[2] > MAX_PIXELS:
@@ -63,12 +65,17 @@ def _channels_last(images: Array, where: str) -> Array:
 
 
 def _flat(labels: Array, where: str) -> Array:
-    """One label for each image, from the shapes (count,), (count, 1) and one-hot (count, classes)."""
+    """One label for each image, from the shapes (count,), (count, 1) and one-hot (count, classes).
+
+    Other vectors stay as they are, and may give an image several classes.
+    """
     if labels.ndim == 1 or labels.shape[1:] == (1,):
         return labels.ravel()
     if labels.ndim == 2 and ((labels == 1).sum(1) == 1).all() and ((labels != 0).sum(1) == 1).all():
         classes: Array = labels.argmax(1)
         return classes
+    if labels.ndim == 2:
+        return labels
     raise InputError(f"{where} has labels of the shape {labels.shape}. Save one class for each image.")
 
 

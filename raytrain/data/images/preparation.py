@@ -22,7 +22,7 @@ from raytrain.data.images.examples import Example, Label, ReadContext
 from raytrain.data.images.levels import choose_levels
 from raytrain.data.images.readers import is_image, read_examples
 from raytrain.data.images.schema import ImageSchema, Levels, Shape
-from raytrain.data.labels import note_look_alikes, note_unlabelled
+from raytrain.data.labels import class_counts, is_labelled, note_look_alikes, note_multi_label, note_unlabelled
 from raytrain.data.notes import Note
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.schema import Schema
@@ -39,8 +39,10 @@ def prepare_images(settings: ImageSettings, sources: Files, staging: Staging, sc
     known = schema if isinstance(schema, ImageSchema) else None
     reader = _Reader(settings, sources, staging)
     shape, levels = (known.shape, known.levels) if known else reader.survey()
-    are_folders = any(map(is_image, sources.get("train", ())))
-    classes = ClassMap(given_names(settings, staging.scratch), known.classes if known else None, are_folders)
+    multi_label = settings.multi_label
+    if multi_label is None and any(map(is_image, sources.get("train", ()))):
+        multi_label = False  # A folder's name is one class, however it is spelt.
+    classes = ClassMap(given_names(settings, staging.scratch), known, multi_label)
     splits = {}
     for split in sources:
         splits[split] = _to_scratch(
@@ -62,10 +64,14 @@ def prepare_images(settings: ImageSettings, sources: Files, staging: Staging, sc
                     histogram[channel] += np.bincount(block["image"][..., channel].ravel(), minlength=256)
     if known:
         return staging.finish(known)
-    train = splits["train"]
-    counts = np.bincount(train.labels[train.order], minlength=len(classes.names)).tolist()
+    labels = splits["train"].labels[splits["train"].order]
+    counts = class_counts(labels, len(classes.names)).tolist()
     mean, deviation = map(list, zip(*map(_mean_and_deviation, histogram.tolist()), strict=True))
-    return staging.finish(ImageSchema(shape, classes.names, counts, mean, deviation, levels))
+    schema = ImageSchema(shape, classes.names, counts, mean, deviation, levels)
+    if classes.multi_label:
+        note_multi_label(labels, staging.note)
+        schema = replace(schema, multi_label=replace(classes.multi_label, rows=len(labels)))
+    return staging.finish(schema)
 
 
 class _Reader:
@@ -182,17 +188,20 @@ def _to_scratch(
             file.write(pixels)
             hashes += hashlib.sha256(pixels).digest()[:8]
             labels.append(classes.label(example))
-            first_seen.setdefault(labels[-1], example.name)
+            first_seen.setdefault(labels[-1], example.listed_at or example.name)
     if not classes.names:
         classes.fit(first_seen)
         note_look_alikes(f"data.{split}", classes.names, staging.note)
-    indices = {label: classes.index(label, where) for label, where in first_seen.items()}
-    numbers = np.array([indices[label] for label in labels], "<i4")
-    digests = np.frombuffer(hashes, ">u8")
-    order = np.lexsort((numbers, digests))
-    order = order[numbers[order] >= 0]
-    if not order.size:
+    distinct = {label: index for index, label in enumerate(first_seen)}
+    codes = np.array([distinct[label] for label in labels], int)
+    coded = classes.coded(first_seen)
+    if not coded.size or not is_labelled(coded).any():
         raise SettingError(split, "has no images with a label. Name a file or folder with some.")
+    numbers = coded[codes]
+    digests = np.frombuffer(hashes, ">u8")
+    ranks = np.unique(coded, axis=0, return_inverse=True)[1].ravel()  # They order the copies of one image.
+    order = np.lexsort((ranks[codes], digests))
+    order = order[is_labelled(numbers)[order]]
     note_unlabelled(len(labels) - len(order), "images", split, staging.note)
     return _Decoded(np.memmap(path, np.uint8, "r", shape=(len(labels), *shape)), numbers, digests, order)
 

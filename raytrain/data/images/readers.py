@@ -78,7 +78,7 @@ def companions(settings: ImageSettings, files: list[Source]) -> list[Source]:
     for file in _containers(files):
         reader = _reader(file)
         if reader is read_listing:
-            found += [image for image, _ in listed_images(file, settings)]
+            found += [image for image, *_ in listed_images(file, settings)]
         elif reader is read_idx:
             found.append(labels_beside(file))
         elif reader is read_cifar_batch:

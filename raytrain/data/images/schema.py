@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+from raytrain.data.labels import MultiLabel
 from raytrain.data.prepared.schema import Schema
 
 Levels = tuple[float, float]
@@ -29,6 +30,7 @@ class ImageSchema(Schema):
     """For each channel, on a scale of 0 to 1, as is the standard deviation."""
     deviation: list[float]
     levels: Levels | None = None
+    multi_label: MultiLabel | None = None
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -57,4 +59,5 @@ class ImageSchema(Schema):
             values["mean"],
             values["deviation"],
             levels,
+            MultiLabel.from_json(values.get("multi_label")),
         )

@@ -106,6 +106,9 @@ class Column:
         self._at_risk.append(_values_at_risk(numbers))
         return numbers
 
+    def without_class(self, place: str) -> InputError:
+        return InputError(f"{place}: {self.name} has no class. Fill it in, or remove the row.")
+
     def _problem(self, kind: str) -> str:
         """Says why a cell of this kind does not belong in the column."""
         if kind == "unclear date" or self.holds == "times":
@@ -125,8 +128,8 @@ class Column:
             elif self._is_fixed and name not in self.codes and kinds[index] in ("decimal", "comma"):
                 # The model may know 1.50 as 1.5.
                 name = as_name(float(name.replace(",", ".").replace("−", "-")))
-            if self.is_label and not name:
-                raise InputError(f"{where(index)}: {self.name} has no class. Fill it in, or remove the row.")
+            if self.is_label and self._is_fixed and not name:
+                raise self.without_class(where(index))
             if name not in self.codes and not self._is_fixed:
                 self.codes[name] = len(self.codes)
                 if self.is_label:

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,14 +11,16 @@ from raytrain.config.data import TableSettings
 from raytrain.config.section import SettingError
 from raytrain.data.arrays import Array, Columns, row_count, select_rows
 from raytrain.data.files.records.formats import data_files
-from raytrain.data.files.sources import Files
+from raytrain.data.files.sources import Files, Source, scratch_folder
 from raytrain.data.holding_out import hold_out_at_random
-from raytrain.data.labels import note_look_alikes, note_unlabelled
+from raytrain.data.labels import is_labelled, note_look_alikes, note_multi_label, note_unlabelled
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.schema import Schema
 from raytrain.data.prepared.staging import Staging
 from raytrain.data.tables.reader import TableReader
 from raytrain.data.tables.schema import TableSchema
+from raytrain.data.tables.statistics import Statistics, require_features
+from raytrain.errors import InputError
 
 
 def prepare_table(settings: TableSettings, sources: Files, staging: Staging, schema: Schema | None) -> Dataset:
@@ -27,9 +30,14 @@ def prepare_table(settings: TableSettings, sources: Files, staging: Staging, sch
     reader = TableReader(settings, known, staging.scratch)
     reader.survey(files)
     counts = {split: reader.read(split, found) for split, found in files.items()}
-    table = known or reader.schema(files)
+    table = reader.schema(files)
     for name, column in reader.columns.items():
         note_look_alikes(name, column.codes, staging.note)
+    statistics = None
+    if settings.for_built_in_task and not known:
+        require_features(table, settings, sum(counts.values()))
+        statistics = Statistics(table)
+    vectors = []
 
     for split, count in counts.items():
         held = np.zeros(count, bool)
@@ -40,24 +48,48 @@ def prepare_table(settings: TableSettings, sources: Files, staging: Staging, sch
         for tensors in _labelled(reader, split, table):
             is_held = held[kept : kept + row_count(tensors)]
             kept += len(is_held)
-            staging.add(split, select_rows(tensors, ~is_held))
+            rows = select_rows(tensors, ~is_held)
+            staging.add(split, rows)
             staging.add("valid", select_rows(tensors, is_held))
+            if split == "train" and statistics:
+                statistics.add(rows)
+            if split == "train" and table.multi_label and not known:
+                vectors.append(rows[str(table.label)])
         if not kept:
             raise SettingError(split, "has no rows with a label: -1 marks them all. Name a file with some.")
         note_unlabelled(count - kept, "rows", split, staging.note)
+    if statistics:
+        table = replace(table, statistics=statistics.result())
+    if table.multi_label and vectors:
+        note_multi_label(np.concatenate(vectors), staging.note)
+        table = replace(table, multi_label=replace(table.multi_label, rows=sum(map(len, vectors))))
     return staging.finish(table)
+
+
+def read_inputs(file: Source, schema: TableSchema, settings: TableSettings) -> Iterator[Columns]:
+    """Yields, block by block, the inputs of a file's rows for a trained model. The file needs no labels."""
+    tensors = {name: schema.tensors[name] for name in schema.inputs}
+    columns = {name: schema.columns[name] for name in schema.sources(schema.inputs)}
+    unlabelled = TableSchema(tensors, columns, None, None)
+    with scratch_folder() as scratch:
+        reader = TableReader(settings, unlabelled, scratch)
+        try:
+            reader.read("predict", [file])
+        except SettingError as error:
+            raise InputError(str(error)) from None
+        yield from _labelled(reader, "predict", unlabelled)
 
 
 def _labelled(reader: TableReader, split: str, table: TableSchema) -> Iterator[Columns]:
     """Yields a split's tensors block by block, without the rows whose label is -1."""
     for block in reader.blocks(split):
         tensors = table.joined(block)
-        yield select_rows(tensors, tensors[table.label] >= 0) if table.label else tensors
+        yield select_rows(tensors, is_labelled(tensors[table.label])) if table.label else tensors
 
 
 def _digests(tensors: Columns, table: TableSchema) -> Array:
     """A hash of each row's inputs, or of all of it if the table has only a label and a weight."""
-    inputs = [tensor for name, tensor in tensors.items() if name not in (table.label, table.weight)]
+    inputs = [tensors[name] for name in table.inputs]
     parts = []
     for tensor in inputs or tensors.values():
         tensor = tensor + tensor.dtype.type(0)  # This makes -0.0 equal to 0.0.

@@ -17,7 +17,14 @@ from raytrain.data.files.decoding import Where
 from raytrain.data.files.records.formats import find_column, format_of, read_records
 from raytrain.data.files.records.segment import Segment
 from raytrain.data.files.sources import Files, Source, all_files
-from raytrain.data.labels import NO_LABEL, declared_classes, minus_one_is_a_class, require_single_labels
+from raytrain.data.labels import (
+    NO_LABEL,
+    MultiLabel,
+    declared_classes,
+    find_multi_label,
+    minus_one_is_a_class,
+    multi_hot,
+)
 from raytrain.data.tables.columns import Column
 from raytrain.data.tables.schema import TableSchema, columns_of
 from raytrain.errors import InputError
@@ -28,11 +35,12 @@ _BLOCK_ROWS = 4096
 class TableReader:
     """Reads every split through one set of columns, and keeps the blocks in scratch files.
 
-    Call `survey`, then `read` for each split, then `schema` unless one is `known`, and last `blocks`.
+    Call `survey`, then `read` for each split, then `schema`, and last `blocks`.
     """
 
     def __init__(self, settings: TableSettings, known: TableSchema | None, scratch: Path) -> None:
         self._settings = settings
+        self._known = known
         self._scratch = scratch
         self._allows_missing = settings.missing == "nan"
         self._tensors = dict(known.tensors if known else settings.columns)
@@ -68,7 +76,13 @@ class TableReader:
         return count
 
     def schema(self, files: Files) -> TableSchema:
-        """Fixes each column's type and categories from all that was read."""
+        """Fixes each column's type and categories from all that was read, unless they are known."""
+        if self._known:
+            if self._known.multi_label:
+                label = self.columns[str(self._known.tensors[str(self._known.label)])]
+                self._final_codes[label.name] = _vectors(label, self._known.multi_label, self._known.classes)
+            return self._known
+        multi_label = None
         joined_with_floats = set()
         for names in self._tensors.values():
             if isinstance(names, list) and any(self.columns[name].has_floats for name in names):
@@ -78,12 +92,17 @@ class TableReader:
             described[name] = {"dtype": column.dtype(name in joined_with_floats), "shape": list(column.shape or ())}
             if column.holds == "times":
                 described[name]["holds"] = column.holds
+            elif column.is_label and (multi_label := self._multi_label(column)):
+                classes = multi_label.classes(column.places)
+                classes = self._declared(column, classes, all_files(files)[0]) or classes
+                described[name] = {"dtype": "int8", "shape": [len(classes)], "categories": classes}
+                self._final_codes[name] = _vectors(column, multi_label, classes)
             elif column.holds == "names":
                 categories = self._categories(column, all_files(files)[0])
                 described[name]["categories"] = categories
                 codes = {category: code for code, category in enumerate(categories)}
                 self._final_codes[name] = np.array([codes.get(category, -1) for category in column.codes])
-        return TableSchema(self._tensors, described, self._label, self._weight)
+        return TableSchema(self._tensors, described, self._label, self._weight, multi_label)
 
     def blocks(self, split: str) -> Iterator[Columns]:
         """Yields a split's stored blocks, with the codes that the schema gives to names."""
@@ -92,17 +111,33 @@ class TableReader:
                 block = dict(zip(self.columns, arrays.values(), strict=True))
             yield block | {name: codes[block[name]] for name, codes in self._final_codes.items()}
 
+    def _is_listed(self, column: Column) -> bool:
+        """Whether `data.categories` lists a column. The rules for labels then do not apply to it."""
+        return any(find_column(listed, [column.name]) for listed in self._settings.categories)
+
+    def _multi_label(self, column: Column) -> MultiLabel | None:
+        wanted = self._settings.multi_label
+        found = find_multi_label(column.places, wanted) if wanted or not self._is_listed(column) else None
+        if "" in column.places and not (found and found.classes(column.places)):
+            raise column.without_class(column.places[""])
+        return found
+
     def _categories(self, column: Column, first_file: Source) -> list[str]:
-        """A column's names. The rules for labels apply to the label column, unless `data.categories` lists it."""
         names = column.categories()
-        if not column.is_label or any(find_column(listed, [column.name]) for listed in self._settings.categories):
+        if not column.is_label or self._is_listed(column):
             return names
-        require_single_labels(column.places, "the column in data.categories")
-        if format_of(first_file) == "parquet":
-            declared = declared_classes(pq.read_schema(first_file.fetch(self._scratch)), column.name)
-            if declared and set(names) <= set(map(str, range(-1, len(declared)))):
-                return list(map(str, range(len(declared))))
+        if declared := self._declared(column, names, first_file):
+            return declared
         return names if minus_one_is_a_class(names, column.name) else [name for name in names if name != NO_LABEL]
+
+    def _declared(self, column: Column, names: list[str], file: Source) -> list[str] | None:
+        """The numbers of all the classes that a Parquet file declares, if the labels are among them."""
+        if format_of(file) != "parquet":
+            return None
+        declared = declared_classes(pq.read_schema(file.fetch(self._scratch)), column.name)
+        if declared and set(names) <= set(map(str, range(-1, len(declared)))):
+            return list(map(str, range(len(declared))))
+        return None
 
     def _require_one_decimal_mark(self) -> None:
         """In a file with decimal commas, 1.234 may be a thousand times what it seems."""
@@ -164,3 +199,15 @@ class TableReader:
                 return name
         self._tensors.setdefault(column, column)
         return column
+
+
+def _vectors(column: Column, multi_label: MultiLabel, classes: list[str]) -> Array:
+    """The vector of each of a label column's codes: (codes, classes)."""
+    indices = {NO_LABEL: -1} | {name: index for index, name in enumerate(classes)}
+    rows = []
+    for label, place in column.places.items():
+        names = multi_label.names(label, place)
+        if unknown := set(names) - indices.keys():
+            raise InputError(f"{place}: the model has never seen {min(unknown)!r} in {column.name}. Remove the row.")
+        rows.append([indices[name] for name in names])
+    return multi_hot(rows, len(classes))

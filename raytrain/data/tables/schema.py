@@ -1,5 +1,6 @@
 """The schema of a prepared table."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from raytrain.data.arrays import Array, Columns
+from raytrain.data.labels import MultiLabel
 from raytrain.data.prepared.schema import Schema
 from raytrain.data.tables.columns import Column
 from raytrain.errors import InputError
@@ -24,6 +26,29 @@ class TableSchema(Schema):
     label: str | None
     """The tensor that holds each row's class."""
     weight: str | None
+    multi_label: MultiLabel | None = None
+    statistics: dict[str, list[Any]] | None = None
+    """For the classifier, the training rows' `class_counts`, and the `mean` and `deviation` of each feature."""
+
+    @property
+    def classes(self) -> list[str]:
+        classes: list[str] = self.columns[str(self.tensors[self.label])]["categories"] if self.label else []
+        return classes
+
+    @property
+    def class_counts(self) -> list[int] | None:
+        return self.statistics["class_counts"] if self.statistics else None
+
+    @property
+    def inputs(self) -> list[str]:
+        """The tensors other than the label and the weight."""
+        return [name for name in self.tensors if name not in (self.label, self.weight)]
+
+    def features(self) -> list[str]:
+        """The column of each feature. The features are the inputs, flattened and side by side."""
+        sources = [self.tensors[name] for name in self.inputs]
+        columns = [column for source in sources for column in ([source] if isinstance(source, str) else source)]
+        return [column for column in columns for _ in range(math.prod(self.columns[column]["shape"]))]
 
     def reader(self, column: str, allows_missing: bool) -> Column:
         """A reader that takes new cells of a column as the training rows were taken."""
@@ -35,6 +60,8 @@ class TableSchema(Schema):
         else:
             holds = described.get("holds", "numbers")
         is_label = column == self.tensors.get(self.label or "")
+        if is_label and self.multi_label:  # New rows may combine the classes in new ways.
+            return Column(column, holds, allows_missing, is_label)
         reader = Column(column, holds, allows_missing, is_label, described.get("categories"))
         reader.shape = tuple(described["shape"])
         return reader
@@ -57,13 +84,17 @@ class TableSchema(Schema):
         """The columns that these tensors are made of."""
         return columns_of(self.tensors[name] for name in names)
 
+    def zeros(self) -> Columns:
+        """The tensors of one row of zeros."""
+        return self.joined({name: np.zeros((1, *column["shape"])) for name, column in self.columns.items()})
+
     def facts(self) -> dict[str, Any]:
-        empty = {name: np.zeros((1, *column["shape"])) for name, column in self.columns.items()}
         facts: dict[str, Any] = {
-            "shapes": {name: list(tensor.shape[1:]) for name, tensor in self.joined(empty).items()},
+            "shapes": {name: list(tensor.shape[1:]) for name, tensor in self.zeros().items()},
             "categories": {
                 name: column["categories"] for name, column in self.columns.items() if "categories" in column
             },
+            "feature_count": len(self.features()),
         }
         if labels := self.labels():
             facts["class_count"] = len(labels[1])
@@ -76,19 +107,25 @@ class TableSchema(Schema):
         return summary
 
     def labels(self) -> tuple[str, list[str]] | None:
-        if not self.label:
-            return None
-        return self.label, self.columns[str(self.tensors[self.label])]["categories"]
+        return (self.label, self.classes) if self.label else None
 
     def weights(self) -> str | None:
         return self.weight
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": self.kind, **asdict(self), "tensors": list(self.tensors.items())}
+        values = {key: value for key, value in asdict(self).items() if value or key in ("label", "weight")}
+        return {"kind": self.kind, **values, "tensors": list(self.tensors.items())}
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "TableSchema":
-        return cls(dict(values["tensors"]), values["columns"], values["label"], values["weight"])
+        return cls(
+            dict(values["tensors"]),
+            values["columns"],
+            values["label"],
+            values["weight"],
+            MultiLabel.from_json(values.get("multi_label")),
+            values.get("statistics"),
+        )
 
 
 def _cast(values: Array, dtype: str, column: str) -> Array:
