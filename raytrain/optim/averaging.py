@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.config.optimizers import AverageSettings, MovingAverageSettings, TriggeredAverageSettings
+from raytrain.nested import from_tensors, to_tensors
 
 Settings = TypeVar("Settings", bound=AverageSettings)
 
@@ -85,7 +86,7 @@ class Average(Generic[Settings]):
             stored = self._model.state_dict(keep_vars=True)
             by_id = {id(stored[name]): average for name, average in weights.items()}
             aliases = {name: by_id[id(tensor)] for name, tensor in stored.items() if id(tensor) in by_id}
-            state["tensors"] = aliases | weights
+            state["tensors"] = to_tensors(aliases | weights)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -94,7 +95,7 @@ class Average(Generic[Settings]):
             return
         self._history = dict(state["values"])
         self._averages = {}
-        saved = state.get("tensors", {}) if self._history["count"] else {}
+        saved = from_tensors(state.get("tensors", {})) if self._history["count"] else {}
         for name, (layer, key) in self._places.items():
             tensor: Any = getattr(layer, key, None)
             if name in saved and _has_mean(tensor) and saved[name].shape == tensor.shape:

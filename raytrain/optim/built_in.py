@@ -68,7 +68,7 @@ class BuiltInRule(UpdateRule):
         self._step(lr_factor, grad_scale=None, found_inf=None)
 
     def step_unless(self, skip: Tensor, lr_factor: float, divisor: Tensor) -> None:
-        self._step(lr_factor, grad_scale=divisor.float(), found_inf=skip.float())
+        self._step(lr_factor, grad_scale=divisor, found_inf=skip.float())
 
     def state_dict(self) -> dict[str, Any]:
         """Stores complex state as its two parts, since safetensors lacks most complex types."""

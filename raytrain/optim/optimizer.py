@@ -55,7 +55,9 @@ class Optimizer:
         gradients = self._reader.read()
         if not gradients.values:
             return torch.zeros_like(divisor)
-        norm = gradients.norm() / divisor
+        summed_norm = gradients.norm()
+        divisor = divisor.to(summed_norm.dtype)
+        norm = summed_norm / divisor
         limit = self.settings.clip
         clips_each_tensor = limit and self.settings.clip_kind != "norm"
         if limit and not clips_each_tensor:

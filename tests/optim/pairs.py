@@ -1,9 +1,11 @@
 """Steps raytrain's optimizer and a plain torch one on the same gradients, and takes state through a save."""
 
+import safetensors.torch
 import torch
 from torch import nn
 
 from raytrain.config.optimizers import OptimizerSettings
+from raytrain.engine.distributed.group import host_copy
 from raytrain.optim.optimizer import Optimizer
 from raytrain.optim.schedules import Span
 
@@ -24,13 +26,10 @@ def dense_gradient(name, parameter, step):
 
 
 def saved(part):
-    """A state dict as it comes back from a file: in memory of its own, with no strides of its own."""
+    """A state dict as it comes back from a file."""
     state = part.state_dict()
-    tensors = state.get("tensors", {})
-    copies = {
-        key: tensor.clone() if tensor.is_sparse else tensor.contiguous().clone() for key, tensor in tensors.items()
-    }
-    return {**state, "tensors": copies}
+    content = safetensors.torch.save(host_copy(state.get("tensors", {})))
+    return {**state, "tensors": safetensors.torch.load(content)}
 
 
 def parameters_of(make):
@@ -49,7 +48,7 @@ def ours(settings, make, gradient_of=dense_gradient, steps=4, resumes=False):
     optimizer = built(settings, parameters)
     for step in range(steps):
         set_gradients(parameters, gradient_of, step, ROWS)
-        optimizer.step(1.0, torch.tensor(ROWS))
+        optimizer.step(1.0, torch.tensor(ROWS, dtype=torch.float64))
         if resumes:
             state = saved(optimizer)
             optimizer = built(settings, parameters)

@@ -298,6 +298,19 @@ def test_an_option_keeps_the_same_bits(settings):
     require_same_bits(settings, "train.steps=8", "eval.every_steps=6", "eval.max_batches=2", kill_after=5)
 
 
+def test_odd_parameters_and_their_average_keep_their_bits_through_a_kill_and_sharding():
+    config = toy("Shrinking", samples=20)
+    config["model"]["kind"] = "tests.support.probes:OddParameters"
+    settings = {"optimizer": {"kind": "adamw", "weight_decay": 0.1, "clip": 1, "average": {"decay": 0.9}}}
+    short = ["train.steps=8", "train.micro_batch_size=1"]
+    require_same_bits(settings, *short, config=config, kill_after=5, then=["train.shard_optimizer=true"])
+    resumed = raytrain.load_model("run", "latest", trust=True)
+    unbroken = raytrain.load_model("unbroken", "latest", trust=True)
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+    assert not resumed.complex.equal(raytrain.load_model("run", "latest", weights="raw", trust=True).complex)
+    assert resumed.spare.tolist() == [1, 1, 1]
+
+
 @pytest.mark.usefixtures("corpus")
 @pytest.mark.parametrize(
     ("override", "message"),

@@ -1,7 +1,6 @@
 """Users' own models and tasks that show from inside a run what an option has done."""
 
 import itertools
-import os
 
 import torch
 from torch import nn
@@ -41,6 +40,23 @@ class Layers(nn.Module):
     def forward(self, numbers):
         hidden = self.tall(self.embedding(numbers.long())).tanh()
         return self.output(self.wide(F.dropout(hidden, self.dropout, self.training)))
+
+
+class OddParameters(nn.Module):
+    """Has a sparse embedding, a mask, and parameters that are narrow, complex, full of gaps, or never used."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(20, 4, sparse=True)
+        self.narrow = nn.Parameter(torch.randn(4, 4).bfloat16())
+        self.columns = nn.Parameter(torch.randn(4, 8)[:, :4])
+        self.complex = nn.Parameter(torch.randn(4, dtype=torch.complex128))
+        self.spare = nn.Parameter(torch.ones(3))
+        self.register_buffer("mask", torch.tensor([0, 0, 0, -torch.inf]))
+
+    def forward(self, numbers):
+        hidden = self.embedding(numbers.long()) @ self.narrow.float() @ self.columns
+        return ((hidden * self.complex).abs() + self.mask).softmax(-1)
 
 
 class KnownGradients(Task):
@@ -97,16 +113,14 @@ class Introspection(Task):
 
 
 class SliceGradients(Task):
-    """Slice n of each batch gives `gradients[n]` to every weight of the output layer."""
+    """On one worker, slice n of each batch gives `gradients[n]` to every weight of the output layer."""
 
     def __init__(self, model, gradients):
         super().__init__(model)
-        rank = int(os.environ["RANK"])
-        world_size = int(os.environ["WORLD_SIZE"])
-        self.own_gradients = itertools.cycle(gradients[rank::world_size])
+        self.gradients = itertools.cycle(gradients)
 
     def loss(self, rows):
-        return Loss(next(self.own_gradients) * self.model.output.weight.sum(), 1)
+        return Loss(next(self.gradients) * self.model.output.weight.sum(), 1)
 
 
 class ColumnMean(Task):
