@@ -122,7 +122,8 @@ class WassersteinGan(Gan):
         return -distance, {"distance": distance}
 
     def penalty(self, real: Tensor, fake: Tensor, labels: Tensor) -> tuple[Tensor | float, _Terms]:
-        with torch.enable_grad():
+        # The penalty is differentiated twice, which a compiled graph cannot be.
+        with torch.enable_grad(), torch.compiler.set_stance("force_eager"):
             mixed = torch.lerp(real, fake, torch.rand(len(real), 1, 1, 1, device=real.device)).requires_grad_()
             (gradient,) = torch.autograd.grad(self.score(mixed, labels).sum(), mixed, create_graph=self.model.training)
         penalty = (torch.linalg.vector_norm(gradient, dim=(1, 2, 3)) - 1).square().sum()

@@ -183,3 +183,9 @@ def test_an_attacks_ramp_compiles_nothing_again(graphs):
         assert loss(image_slice(epoch=step / 2)).terms["epsilon"] == pytest.approx(6 * 0.1 * step / 8)
         counts.append(len(graphs.compiled))
     assert 0 < counts[0] == counts[-1]
+
+
+def test_a_gradient_penalty_runs_outside_the_compiled_graphs(graphs):
+    task = image_task({"task": {"kind": "gan", "loss": "wgan_gp"}, "model": {"kind": "dcgan"}})
+    compile_loss(task.loss, True, True, task.model)(image_slice()).total.backward()
+    assert len(graphs.runs) == 3  # The generator, and the discriminator on real and on fake images.

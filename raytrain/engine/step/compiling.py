@@ -9,9 +9,10 @@ import contextlib
 import sys
 import types
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -74,7 +75,7 @@ class _CompiledLoss:
         self._loss = loss
         self._exact = exact
         self._compiled_loss = compiler(_with_own_code(_call_loss))
-        self._compiled_call = cache(lambda module_class: compiler(_with_own_code(_call_module)))
+        self._compiled_calls: dict[type, Any] = defaultdict(lambda: compiler(_with_own_code(_call_module)))
         task = getattr(loss, "__self__", module)
         roots = nn.ModuleList(value for value in (module, task, *vars(task).values()) if isinstance(value, nn.Module))
         self._modules = list(roots.modules())[1:]
@@ -120,7 +121,7 @@ class _CompiledLoss:
         if torch.compiler.is_compiling() or not self._can_compile(module, (args, kwargs)):
             return module._call_impl(*args, **kwargs)
         with _calls_sent_to(None, list(module.modules())):
-            return self._compiled_call(type(module))(module, *args, **kwargs)
+            return self._compiled_calls[type(module)](module, *args, **kwargs)
 
     def _can_compile(self, module: nn.Module, arguments: Any) -> bool:
         # A checkpoint repeats its pass after the loss has returned, and must save the same tensors then.
@@ -141,7 +142,9 @@ def _calls_sent_to(call: Callable[..., Any] | None, modules: list[nn.Module]) ->
         yield
     finally:
         for module, previous in zip(modules, before, strict=True):
-            vars(module)["_compiled_call_impl"] = previous
+            del vars(module)["_compiled_call_impl"]
+            if previous:
+                module._compiled_call_impl = previous
 
 
 def _plain_attributes(owners: list[Any]) -> list[_Attribute]:
@@ -150,7 +153,7 @@ def _plain_attributes(owners: list[Any]) -> list[_Attribute]:
         _Attribute(owner, name, value)
         for owner in owners
         for name, value in vars(owner).items()
-        if type(value) in plain and name != "_compiled_call_impl"
+        if type(value) in plain
     ]
 
 
@@ -168,7 +171,7 @@ def _restore_numbers(attributes: list[_Attribute]) -> None:
     for owner, name, number in attributes:
         value = vars(owner).get(name)
         if type(number) in _NUMBERS and isinstance(value, Tensor) and (value.dtype, value.ndim) == (torch.float64, 0):
-            result = value.item()
+            result = float(value)
             vars(owner)[name] = type(number)(result) if result.is_integer() else result
 
 

@@ -44,7 +44,8 @@ def rebuilt(value: Any, convert: Callable[[Any], Any], copies: dict[int, Any]) -
         return copies[id(value)]
     if isinstance(value, types.MappingProxyType):
         return types.MappingProxyType({key: convert(item) for key, item in value.items()})
-    result = copies[id(value)] = _blank(value, convert)
+    result = _blank(value, convert)
+    copies[id(value)] = result
     if isinstance(value, list):
         list.extend(result, map(convert, list.__iter__(value)))
     items = {}

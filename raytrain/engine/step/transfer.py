@@ -39,8 +39,9 @@ def _copy(value: Any, device: torch.device, arrays_to_tensors: bool, copies: dic
         converts = arrays_to_tensors and is_collection and not moves_itself
         convert = functools.partial(_copy, device=target, arrays_to_tensors=converts, copies=copies)
         result = rebuilt(value, convert, copies)
-    moved = result.to(device) if moves_itself else None
-    return result if moved is None else moved
+    if moves_itself and (moved := result.to(device)) is not None:
+        return moved
+    return result
 
 
 def _holds_tensor(record: Any) -> bool:
@@ -54,8 +55,10 @@ def _holds_tensor(record: Any) -> bool:
         if id(value) not in seen and is_container(value):
             seen.add(id(value))
             pending += attributes(value).values()
-            if isinstance(value, dict | list | tuple):
-                pending += dict.values(value) if isinstance(value, dict) else value
+            if isinstance(value, dict):
+                pending += dict.values(value)
+            elif isinstance(value, list | tuple):
+                pending += value
     return False
 
 
