@@ -150,7 +150,7 @@ def test_numbers_that_move_compile_nothing_again_and_a_resume_runs_the_same_grap
 
 
 def test_slices_of_many_lengths_all_stay_compiled_and_the_run_says_so_once(graphs):
-    task = Annealing(Tempered(), lambda task, rows: rows.x)
+    task = Annealing(nn.Identity(), lambda task, rows: rows.x)
     said = []
     loss = compile_loss(task.loss, True, True, task.model, said.append)
     for length in [*range(1, 11), 1, 10]:
@@ -177,6 +177,7 @@ def test_a_mistake_in_a_compiled_loss_is_raised_as_itself(graphs):
 def test_an_attacks_ramp_compiles_nothing_again(graphs):
     settings = {"kind": "adversarial", "ramp_epochs": 4, "attack": {"kind": "fgsm", "epsilon": 0.1}}
     task = image_task({"task": settings})
+    task.model = nn.Sequential(nn.Flatten(), nn.Linear(8 * 8 * 3, 3))
     loss = compile_loss(task.loss, True, True, task.model)
     counts = []
     for step in range(4):
