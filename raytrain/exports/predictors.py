@@ -24,7 +24,7 @@ from raytrain.tasks.language import LanguageModelling
 from raytrain.tasks.pictures import png_bytes, to_pil_image
 from raytrain.tasks.task import Slice
 from raytrain.tasks.transforms import as_input
-from raytrain.user_dataset.samples import TEXT, nested
+from raytrain.user_dataset.samples import TEXT, nested, path_of
 from raytrain.user_dataset.schema import DatasetSchema
 
 _BATCH_ROWS = 64
@@ -87,7 +87,8 @@ class _RawTable:
     """Describes the columns that some of a table's tensors are made of, and reads a request's as training did."""
 
     def __init__(self, trained: Trained, keys: list[Any]) -> None:
-        self._schema: Any = trained.schema
+        assert isinstance(trained.schema, TableSchema)
+        self._schema = trained.schema
         self._keys = keys
         self._device = trained.runtime.device
         self._allows_missing = getattr(trained.config.data, "missing", None) == "nan"
@@ -170,7 +171,7 @@ class _DatasetClassifier(Predictor):
         used = self._task.model_inputs.used_fields()
         self._fields: list[Field | None] = []
         for described, is_used in zip(self._schema.inputs, used, strict=True):
-            path = [described["key"], *described.get("path", ())]
+            path = path_of(described)
             if is_used and described["dtype"] not in (TEXT, *np.sctypeDict):
                 raise InputError(
                     f"The input {path[-1]!r} is neither texts nor an array with a row for each sample, so it cannot "

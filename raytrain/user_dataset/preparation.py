@@ -94,7 +94,7 @@ def _with_fields(schema: DatasetSchema, settings: CustomDataSettings, dataset: A
     collate = collate_of(settings, dataset)
     if not (settings.for_built_in_task and schema.multi_label):  # torch's collate takes no set of classes.
         batch = collate([dataset[0]])
-        items = items_of(batch) if isinstance(batch, Mapping | tuple | list) else {0: batch}
+        items = items_of(batch if isinstance(batch, Mapping | tuple | list) else [batch])
         schema = replace(schema, fields=tensor_fields(items))
     if not settings.for_built_in_task:
         return schema

@@ -26,7 +26,7 @@ def items_of(batch: Any) -> dict[Key, Any]:
         return dict(batch)
     if isinstance(batch, tuple | list):
         return dict(enumerate(batch))
-    labels = {key: getattr(batch, key) for key in LABEL_KEYS if getattr(batch, key, None) is not None}
+    labels: dict[Key, Any] = {key: getattr(batch, key) for key in LABEL_KEYS if getattr(batch, key, None) is not None}
     return {0: batch, **labels}
 
 
@@ -96,15 +96,19 @@ def _tensor(tensor: torch.Tensor) -> Field:
     return {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape[1:])}
 
 
+def path_of(field: Field) -> list[Key]:
+    return [field["key"], *field.get("path", [])]
+
+
 def nested(fields: list[Field], values: list[Any]) -> dict[Key, Any]:
     """Puts a value in the place of each field, in the dicts and lists that `all_fields` found."""
     items: dict[Key, Any] = {}
     for field, value in zip(fields, values, strict=True):
-        *outer, last = [field["key"], *field.get("path", ())]
+        path = path_of(field)
         place = items
-        for key in outer:
+        for key in path[:-1]:
             place = place.setdefault(key, {})
-        place[last] = value
+        place[path[-1]] = value
     return {key: _with_lists(item) for key, item in items.items()}
 
 

@@ -110,6 +110,12 @@ def test_one_hot_and_soft_labels_are_separate_answers_when_asked(name, targets):
     assert status.metrics["valid/loss"] == pytest.approx(expected.item())
 
 
+def test_an_images_labels_are_one_class_when_asked():
+    write_listing()
+    Path("labels.csv").write_text("path,label\n0.png,ant;bee\n1.png,ant\n")
+    assert raytrain.prepare(LISTED, "data.multi_label=false")["classes"] == ["ant", "ant;bee"]
+
+
 @settings(max_examples=30, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.integers(-3, 3), st.booleans()), min_size=1, max_size=20))
 def test_average_precision_is_scikit_learns_with_ties(rows):

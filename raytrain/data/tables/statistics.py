@@ -54,6 +54,7 @@ class Statistics:
         self._sums += [is_finite.sum(0), distances.sum(0), np.square(distances).sum(0)]
 
     def result(self) -> dict[str, list[Any]]:
+        assert self._origin is not None
         count, total, squares = self._sums
         shift = total / np.maximum(1, count)
         variance = np.maximum(0, squares / np.maximum(1, count) - shift**2)
