@@ -62,7 +62,8 @@ PLAIN_LOSSES = {
 
 
 @pytest.mark.parametrize("name", PLAIN_LOSSES)
-def test_a_dataset_trains_and_is_scored_as_in_a_plain_loop(name):
+def test_a_dataset_trains_and_is_scored_as_in_a_plain_loop(name, monkeypatch):
+    monkeypatch.setattr("raytrain.engine.worker.needs_dry_run", lambda _: False)  # It would take most of the time.
     config, plain_loss = PLAIN_LOSSES[name]
     model = task_of(config).model
     optimizer = torch.optim.SGD(model.parameters(), 0.01)

@@ -40,7 +40,8 @@ def test_a_worker_without_a_slice_needs_no_loader():
     require_same_bits("data.loaders=1", "train.micro_batch_size=8", config=own())
 
 
-def test_each_sample_comes_once_an_epoch_with_new_noise_and_whatever_the_slices():
+def test_each_sample_comes_once_an_epoch_with_new_noise_and_whatever_the_slices(monkeypatch):
+    monkeypatch.setattr("raytrain.engine.worker.needs_dry_run", lambda _: False)  # Its slices would be seen too.
     train("train.steps=14", config=own(task="Watching"))
     indices, points = seen()
     assert sorted(indices[:49]) == sorted(indices[49:]) == list(range(49))
