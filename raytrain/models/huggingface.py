@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -31,8 +32,9 @@ def huggingface_model(settings: HuggingFaceSettings, schema: Schema, architectur
         raise SettingError(
             "kind", "can be huggingface only for text or labelled images. Wrap it in a model of your own."
         )
-    downloads = settings.pretrained and architecture is None
-    with quiet_transformers() as transformers:
+    untried = architecture is None
+    downloads = settings.pretrained and untried
+    with quiet_transformers() as transformers, _explain_failure(settings):
         architecture = architecture or _architecture(settings, schema, transformers)
         config = _config(architecture["config"], transformers)
         auto_class = _auto_class(settings.name, config, schema, transformers)
@@ -41,8 +43,13 @@ def huggingface_model(settings: HuggingFaceSettings, schema: Schema, architectur
             model, new_keys = _from_pretrained(auto_class, settings.name, config)
         else:
             model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    if downloads:
+        architecture["parameters"] = {name: weight.requires_grad for name, weight in model.named_parameters()}
+    else:
+        _restore_parameters(model, architecture.get("parameters", {}))
     if isinstance(schema, Tokenizer):
         model.end_tokens = eos_token_ids(architecture.get("generation") or architecture["config"])
+        model.untried = untried
     else:
         if downloads and not architecture["keeps_head"]:
             new_keys |= _reset_head(model)  # A head for other classes is wrong even if their number is the same.
@@ -145,6 +152,19 @@ def tokenizer_config(model: str, schema: Tokenizer) -> dict[str, Any]:
     return config
 
 
+@contextlib.contextmanager
+def _explain_failure(settings: HuggingFaceSettings) -> Iterator[None]:
+    """Reports a config that transformers cannot build as a mistake in the settings."""
+    try:
+        yield
+    except (SettingError, InputError, RuntimeError, MemoryError):  # torch reports too little memory as a RuntimeError.
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split()).rstrip(".")
+        advice = "Correct model.args." if settings.args else "Name another."
+        raise SettingError("name", f"is {settings.name}, which transformers cannot build: {reason}. {advice}") from None
+
+
 def _architecture(settings: HuggingFaceSettings, schema: Tokenizer | ImageSchema, transformers: Any) -> Architecture:
     """Fetches the model's configs, and adapts them to `model.args` and to the data's vocabulary or classes."""
     values = json_file(settings.name, "config.json")
@@ -154,16 +174,11 @@ def _architecture(settings: HuggingFaceSettings, schema: Tokenizer | ImageSchema
             "name", f"is {settings.name}, which {problem}. Name another, or wrap it in a model of your own."
         )
     config = _config(values, transformers)
-    for key, value in settings.args.items():
-        if not hasattr(config, key):
-            raise SettingError(f"args.{key}", f"is not in this model's config. {suggestion(key, config.to_dict())}")
-        setattr(config, key, value)
+    _change(config, settings.args, "args", transformers)
     others = {}
     if isinstance(schema, Tokenizer):
         if not settings.pretrained:
-            config.vocab_size = len(schema.vocabulary)
-            config.bos_token_id = schema.end
-            config.eos_token_id = schema.end
+            _fit_vocabulary(config, schema)
         # Training needs none of it. If the hub cannot give it now, an export asks again.
         with contextlib.suppress(InputError, SettingError):
             others = text_configs(settings, schema)
@@ -173,6 +188,36 @@ def _architecture(settings: HuggingFaceSettings, schema: Tokenizer | ImageSchema
         config.label2id = {name: index for index, name in enumerate(schema.classes)}
         others = {"preprocessor": _preprocessor(settings, schema, config), "keeps_head": same_classes}
     return {"config": json.loads(config.to_json_string(use_diff=False)), **others}
+
+
+def _change(config: Any, changes: dict[str, Any], prefix: str, transformers: Any) -> None:
+    """Applies `model.args`. A key may be the text config's, and a mapping changes only those keys of a sub-config."""
+    for key, value in changes.items():
+        owners = [part for part in (config, config.get_text_config()) if hasattr(part, key)]
+        if not owners:
+            known = {**config.get_text_config().to_dict(), **config.to_dict()}
+            raise SettingError(f"{prefix}.{key}", f"is not in this model's config. {suggestion(key, known)}")
+        present = getattr(owners[0], key)
+        if isinstance(present, transformers.PreTrainedConfig) and isinstance(value, dict):
+            _change(present, value, f"{prefix}.{key}", transformers)
+        else:
+            setattr(owners[0], key, value)
+
+
+def _fit_vocabulary(config: Any, schema: Tokenizer) -> None:
+    """Gives a model that starts afresh the data's tokens."""
+    size = len(schema.vocabulary)
+    for part in (config, config.get_text_config()):
+        for key in ("vocab_size", "decoder_vocab_size", "unpadded_vocab_size"):
+            if getattr(part, key, None):
+                setattr(part, key, size)
+        part.bos_token_id = schema.end
+        part.eos_token_id = schema.end
+        if (getattr(part, "pad_token_id", None) or 0) >= size:
+            try:
+                part.pad_token_id = None
+            except StrictDataclassError:
+                part.pad_token_id = schema.end
 
 
 def _preprocessor(settings: HuggingFaceSettings, schema: ImageSchema, config: Any) -> dict[str, Any]:
@@ -198,16 +243,15 @@ def _preprocessor(settings: HuggingFaceSettings, schema: ImageSchema, config: An
 
 
 def _config(values: dict[str, Any], transformers: Any) -> Any:
-    return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(_without_remote_code(values))
+    decoded = json.loads(json.dumps(values), object_hook=_decode_object)
+    return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(decoded)
 
 
-def _without_remote_code(config: dict[str, Any]) -> dict[str, Any]:
-    """Drops the keys by which a config can name classes and kernels on the hub."""
-    return {
-        key: _without_remote_code(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key != "auto_map" and "implementation" not in key
-    }
+def _decode_object(values: dict[str, Any]) -> dict[str, Any] | float:
+    """Restores a float that JSON lacks, and drops the keys by which a config can name code on the hub."""
+    if values.keys() == {"__float__"}:  # This is how transformers writes an infinity or a NaN.
+        return float(values["__float__"])
+    return {key: value for key, value in values.items() if key != "auto_map" and "implementation" not in key}
 
 
 def _auto_class(name: str, config: Any, schema: Tokenizer | ImageSchema, transformers: Any) -> Any:
@@ -215,7 +259,8 @@ def _auto_class(name: str, config: Any, schema: Tokenizer | ImageSchema, transfo
     is_text = isinstance(schema, Tokenizer)
     auto_class = transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageClassification
     # BERT has a causal class too, whose pretrained weights would read the very tokens that they are to predict.
-    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    is_causal = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_causal
     if type(config) not in auto_class._model_mapping or (is_text and is_masked):
         needed = "a causal language model" if is_text else "an image classifier"
         raise SettingError("name", f"is {name}, a {config.model_type} model, and this data needs {needed}. Name one.")
@@ -240,6 +285,17 @@ def _from_pretrained(auto_class: Any, name: str, config: Any) -> tuple[Any, set[
     except Exception as error:  # The hub's errors and safetensors' share no base class.
         raise SettingError("name", f"cannot be loaded. {unreachable(name, error)}") from None
     return network, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+
+
+def _restore_parameters(network: nn.Module, trainable: dict[str, bool]) -> None:
+    """Unties and unfreezes what loading the pretrained weights did, which building from the config does not."""
+    built = dict(network.named_parameters())
+    for name, parameter in list(network.named_parameters(remove_duplicate=False)):
+        if name in built:
+            parameter.requires_grad_(trainable.get(name, parameter.requires_grad))
+        elif name in trainable:
+            owner, _, attribute = name.rpartition(".")
+            setattr(network.get_submodule(owner), attribute, nn.Parameter(parameter.detach().clone(), trainable[name]))
 
 
 def _reset_head(network: nn.Module) -> set[str]:

@@ -1,6 +1,5 @@
 """Generates and scores text with a trained language model, in time linear in the length."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from raytrain.tasks import huggingface
+from raytrain.tasks.huggingface_cache import CacheUse, find_cache_use
 from raytrain.tasks.prompts import PromptEncoder
 
 _Item = TypeVar("_Item")
@@ -52,9 +53,10 @@ class LanguageModel:
         self._encoder = encoder
         self._reverse = reverse
         self._recurrent = getattr(model, "recurrent", False)
+        self._cache_use: CacheUse | None = None
         self.context = window
         """The most tokens that the model attends to."""
-        if _is_huggingface(model) and (positions := getattr(model.config, "max_position_embeddings", None)):
+        if huggingface.is_huggingface(model) and (positions := huggingface.position_limit(model)):
             # A model that was trained from scratch has learnt no position beyond the window.
             self.context = positions if getattr(model, "pretrained", True) else min(window, positions)
         self.end_tokens: set[int] = set()
@@ -161,7 +163,8 @@ class LanguageModel:
                 cache = None
             chunk = tuple(ids[done : done + min(_CHUNK_TOKENS, self.context - len(attended))])
             # Without a cache, the model reads its whole context again.
-            logits, cache = self._forward(attended + chunk if cache is None else chunk, cache, copy_cache)
+            start = 0 if cache is None else len(attended)
+            logits, cache = self._forward(attended[start:] + chunk, start, cache, copy_cache)
             done += len(chunk)
             if not self._recurrent:
                 attended += chunk
@@ -171,7 +174,7 @@ class LanguageModel:
             yield predictions, State(predictions[-1].clone(), attended, cache, tail)
 
     @torch.no_grad()
-    def _forward(self, ids: tuple[int, ...], cache: Any, copy_cache: bool) -> tuple[Tensor, Any]:
+    def _forward(self, ids: tuple[int, ...], start: int, cache: Any, copy_cache: bool) -> tuple[Tensor, Any]:
         """Returns logits (1, time, vocabulary) and the next cache, which is None for a model that keeps none."""
         model: Any = self.model
         tokens = torch.tensor([ids], device=next(model.parameters()).device)
@@ -179,18 +182,12 @@ class LanguageModel:
             logits, cache = model(tokens, cache)
         elif hasattr(model, "with_cache"):
             logits, cache = model.with_cache(tokens, cache)
-        elif _is_huggingface(model):  # It writes into the cache that it is given.
-            output = model(tokens, cache=copy.deepcopy(cache) if copy_cache else cache, use_cache=True)
-            return output.logits, output.cache
+        elif huggingface.is_huggingface(model):
+            self._cache_use = self._cache_use or find_cache_use(model, len(self.vocabulary), self.context)
+            logits, cache = self._cache_use.forward(model, tokens, start, cache, copy_cache)
         else:
             logits = model(tokens)
         return logits, cache
-
-
-def logits_of(model: nn.Module, tokens: Tensor) -> Tensor:
-    """Maps tokens (batch, time) to logits (batch, time, vocabulary), with a plain or a Hugging Face model."""
-    logits: Tensor = model(tokens, use_cache=False).logits if _is_huggingface(model) else model(tokens)
-    return logits
 
 
 def sample_token(logits: Tensor, temperature: float, top_k: int | None, top_p: float | None) -> int:
@@ -204,7 +201,3 @@ def sample_token(logits: Tensor, temperature: float, top_k: int | None, top_p: f
     if top_p:
         probabilities[probabilities.cumsum(0) - probabilities >= top_p] = 0
     return int(ids[torch.multinomial(probabilities, 1)])
-
-
-def _is_huggingface(model: nn.Module) -> bool:
-    return hasattr(model, "save_pretrained") and hasattr(model, "config")

@@ -1,0 +1,167 @@
+"""Calls a causal language model from transformers, of whichever family, without importing that package."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from raytrain.errors import InputError, TrainingError
+from raytrain.tasks.task import evaluation_mode
+
+_POSITION_LIMITS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "moe_topk", "moe_k")
+_TRIAL_TOKENS = 8
+
+
+def is_huggingface(model: nn.Module) -> bool:
+    return hasattr(model, "save_pretrained") and hasattr(model, "config")
+
+
+def position_limit(model: Any) -> int | None:
+    """Returns the most tokens that the model can read at once, if its config has a limit."""
+    limit = _first_setting(model, _POSITION_LIMITS)
+    if limit is None or limit < 1:
+        return None
+    for name, module in model.named_modules():
+        if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
+            return int(limit - module.padding_idx - 1)  # As in RoBERTa, positions count on from the padding's.
+    return limit
+
+
+def has_auxiliary_loss(model: Any) -> bool:
+    """Tells whether the config adds to the cross-entropy: by the routers' switch, or by another loss's coefficient."""
+    settings = vars(_text_config(model))
+    coefficients = [value for key, value in settings.items() if "loss" in key and "aux_loss" not in key]
+    is_weighted = any(isinstance(value, int | float) and value > 0 for value in coefficients)
+    return is_weighted or bool(settings.get("output_router_logits"))
+
+
+class AuxiliaryLoss:
+    """Gets whatever a family's own forward pass adds to the cross-entropy, such as a balancing loss or a z-loss.
+
+    The model is given labels while its `loss_function` returns zero, so the loss that comes out is that addition alone.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        # A wrapper, such as PEFT's, would not pass the replacement on to the model within it.
+        self._owners: list[Any] = [module for module in model.modules() if hasattr(type(module), "loss_function")]
+
+    def __call__(self, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns logits (batch, time, vocabulary), and the addition to the mean loss, with its coefficients."""
+        calls = []
+
+        def zero(*_: Any, **__: Any) -> Tensor:
+            calls.append(True)
+            return torch.zeros((), device=tokens.device)
+
+        originals = [owner.loss_function for owner in self._owners]
+        try:
+            for owner in self._owners:
+                owner.loss_function = zero
+            output = self._model(tokens, labels=targets, use_cache=False)
+        finally:
+            for owner, original in zip(self._owners, originals, strict=True):
+                owner.loss_function = original
+        if not calls:
+            raise TrainingError(
+                f"{type(self._model).__name__} has an auxiliary loss in its config, and task lm cannot tell it from "
+                "the cross-entropy. Compute that with self.loss_function, or name a task of your own."
+            )
+        return output.logits, output.loss
+
+
+def weights_per_token(model: Any) -> float:
+    """Counts the weights in the matrices that multiply one token: not those of other experts, or of a vision tower."""
+    is_composite = is_huggingface(model) and _text_config(model) is not model.config
+    parts = [model.get_decoder(), model.get_output_embeddings()] if is_composite else [model]
+    chosen = _first_setting(model, _EXPERTS_PER_TOKEN)
+    total = 0.0
+    for module in nn.ModuleList(filter(None, parts)).modules():
+        for parameter in module.parameters(recurse=False):
+            if chosen and parameter.ndim == 3 and len(parameter) == getattr(module, "num_experts", None):
+                total += chosen * parameter[0].numel()
+            elif parameter.ndim > 1 and not isinstance(module, nn.Embedding):
+                total += parameter.numel()
+    return total
+
+
+def attention_widths(model: Any) -> int:
+    """Adds up the widths of the layers that attend to every earlier token, which a state space layer does not."""
+    config = _text_config(model)
+    if not _first_setting(model, ("num_attention_heads",)):
+        return 0
+    recurrent = sum(kind in ("linear_attention", "conv") for kind in getattr(config, "layer_types", None) or ())
+    layers = _first_setting(model, ("num_hidden_layers",)) or 0
+    return (layers - recurrent) * (_first_setting(model, ("hidden_size",)) or 0)
+
+
+def require_causal(model: Any, vocabulary_size: int, window: int) -> None:
+    """Refuses a model that next-token prediction cannot train. Every run builds its task on a CPU first."""
+    if model.device.type == "cpu" and (objection := _objection(model, vocabulary_size, window)):
+        raise InputError(
+            f"model.name is a {model.config.model_type} model that {objection}, so task lm cannot train it. "
+            "Change its config with model.args, name another model, or name a task of your own."
+        )
+
+
+def _objection(model: nn.Module, vocabulary_size: int, window: int) -> str | None:
+    """Runs the model on a few tokens, and says why next-token prediction would not train it as transformers does."""
+    length = max(2, min(window, _TRIAL_TOKENS))
+    tokens = torch.arange(-length, 0)[None] % vocabulary_size
+    layers = list(model.modules())
+    try:
+        logits = _try(model, tokens).logits
+    except Exception as error:  # A family may raise anything for an input that it misses.
+        if torch.cuda.is_available():  # It may have kernels that run only there.
+            return None
+        reason = " ".join(str(error).split()).rstrip(".")
+        return f"fails on tokens alone ({type(error).__name__}: {reason})"
+    if list(model.modules()) != layers:
+        return "replaces its own layers as it runs"
+    if logits.shape[:-1] != tokens.shape:
+        return "does not give one prediction for each token"
+    # An expert multiplies all of its tokens at once. So rounding can differ, and in one text may even change a route.
+    if all(_reads_ahead(model, text, vocabulary_size) for text in (tokens, tokens.flip(1))):
+        return "reads the tokens that it is to predict"
+    if not has_auxiliary_loss(model) and _has_another_loss(model, tokens, logits[0]):
+        return "has a loss other than the next token's cross-entropy"
+    return None
+
+
+def _reads_ahead(model: nn.Module, tokens: Tensor, vocabulary_size: int) -> bool:
+    half = tokens.shape[1] // 2
+    changed = torch.cat([tokens[:, :half], (tokens[:, half:] - 1) % vocabulary_size], 1)
+    before, after = (_try(model, text).logits[:, :half] for text in (tokens, changed))
+    return bool((after - before).abs().max() > 1e-4 * before.abs().max())
+
+
+def _has_another_loss(model: nn.Module, tokens: Tensor, logits: Tensor) -> bool:
+    """Compares the model's loss with the cross-entropy. Most families shift their labels, and older ones do not."""
+    try:
+        loss = _try(model, tokens, labels=tokens).loss.item()
+    except Exception:  # Then a plain script would have to take the cross-entropy of the logits too.
+        return False
+    entropies = [F.cross_entropy(logits[:-1], tokens[0, 1:]), F.cross_entropy(logits, tokens[0])]
+    return all(abs(entropy.item() - loss) > 1e-5 * (1 + loss) for entropy in entropies)
+
+
+def _try(model: nn.Module, tokens: Tensor, **inputs: Tensor) -> Any:
+    """Runs the model with the same random numbers at each call, since some draw them in evaluation too."""
+    with evaluation_mode(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        return model(tokens, use_cache=False, **inputs)
+
+
+def _text_config(model: Any) -> Any:
+    config: Any = getattr(model, "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
+
+
+def _first_setting(model: Any, names: tuple[str, ...]) -> int | None:
+    """Reads a number that families name in several ways. Where layers differ in it, it is the first layer's."""
+    config = _text_config(model)
+    if getattr(config, "is_heterogeneous", False):
+        config = config.per_layer_config[0]
+    values = (getattr(config, name, None) for name in names)
+    return next((value for value in values if isinstance(value, int)), None)
