@@ -1,4 +1,4 @@
-"""Calls a causal language model from transformers, of whichever family, without importing that package."""
+"""What next-token prediction needs to know of a causal language model from transformers, of whichever family."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raytrain.errors import InputError, TrainingError
+from raytrain.models.huggingface import quiet_transformers
 from raytrain.tasks.task import evaluation_mode
 
 _POSITION_LIMITS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
@@ -44,9 +45,17 @@ class AuxiliaryLoss:
     """
 
     def __init__(self, model: nn.Module) -> None:
+        from transformers.utils.output_capturing import maybe_install_capturing_hooks
+
         self._model = model
         # A wrapper, such as PEFT's, would not pass the replacement on to the model within it.
-        self._owners: list[Any] = [module for module in model.modules() if hasattr(type(module), "loss_function")]
+        owners: list[Any] = [module for module in model.modules() if hasattr(type(module), "loss_function")]
+        with quiet_transformers():
+            self._originals = [(owner, owner.loss_function) for owner in owners]
+        # Left to the first call, these changes to the model would make torch.compile give that call other kernels.
+        self._restore()
+        for owner in owners:
+            maybe_install_capturing_hooks(owner.base_model)
 
     def __call__(self, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Returns logits (batch, time, vocabulary), and the addition to the mean loss, with its coefficients."""
@@ -56,20 +65,22 @@ class AuxiliaryLoss:
             calls.append(True)
             return torch.zeros((), device=tokens.device)
 
-        originals = [owner.loss_function for owner in self._owners]
         try:
-            for owner in self._owners:
+            for owner, _ in self._originals:
                 owner.loss_function = zero
             output = self._model(tokens, labels=targets, use_cache=False)
         finally:
-            for owner, original in zip(self._owners, originals, strict=True):
-                owner.loss_function = original
+            self._restore()
         if not calls:
             raise TrainingError(
                 f"{type(self._model).__name__} has an auxiliary loss in its config, and task lm cannot tell it from "
                 "the cross-entropy. Compute that with self.loss_function, or name a task of your own."
             )
         return output.logits, output.loss
+
+    def _restore(self) -> None:
+        for owner, original in self._originals:
+            owner.loss_function = original
 
 
 def weights_per_token(model: Any) -> float:
@@ -149,7 +160,7 @@ def _has_another_loss(model: nn.Module, tokens: Tensor, logits: Tensor) -> bool:
 
 def _try(model: nn.Module, tokens: Tensor, **inputs: Tensor) -> Any:
     """Runs the model with the same random numbers at each call, since some draw them in evaluation too."""
-    with evaluation_mode(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with quiet_transformers(), evaluation_mode(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
         return model(tokens, use_cache=False, **inputs)
 
 

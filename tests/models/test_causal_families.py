@@ -90,6 +90,17 @@ def test_the_balancing_loss_follows_the_configs_switch_and_leaves_the_models_own
     torch.testing.assert_close(sweep.plain_step(task.model)[0], entropy + 0.5 * balance)
 
 
+def test_the_loss_of_a_rebuilt_mixture_of_experts_compiles_once(sweep):
+    expected = sweep.plain_step(sweep.write_family("mixtral", FOLDER, num_hidden_layers=1))
+    first = sweep.build(FOLDER).model
+    task = sweep.build(FOLDER, first.architecture)
+    task.model.load_state_dict(first.state_dict())
+    task.loss = torch.compile(task.loss, backend="eager", fullgraph=True)
+    sweep.check_step(task, expected)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        sweep.check_step(task, expected)
+
+
 def test_flops_count_only_the_chosen_experts(sweep):
     sweep.write_family("mixtral", FOLDER)
     attention = 4 * 32 * 32
