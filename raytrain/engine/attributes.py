@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ Attributes = dict[str, Summary]
 
 def attributes_of(state: MutableState) -> Attributes:
     """Summarises each attribute under a name such as `task.count` or `model.blocks.0.temperature`."""
-    owners: dict[str, object] = {HELD: state.root.task()}
+    owners: dict[str, object] = {HELD: state.root.task}
     for name, module in state.modules.items():
         if module is not state.root.held:
             is_held = name.startswith(f"{HELD}.")
@@ -57,6 +57,7 @@ def _summarize(item: Any, skipped: set[int], depth: int) -> Any:
         return item.shape, hash(item.flat[:_MAX_ITEMS].tobytes()) if item.dtype != object else None
     if (state := _generator_state(item)) is not None:
         return state
+    parts: Collection[Any]
     if isinstance(item, Mapping):
         parts = item.values()
     elif isinstance(item, list | tuple | deque | set):

@@ -68,7 +68,7 @@ def check_steps(spec: TrainingSpec, initial: dict[str, bytes], runtime: Runtime,
 
 
 def _trained_parameters(loop: Loop) -> int:
-    trained = {}
+    trained: dict[str, int] = {}
     for phase, parameters in loop.freezer.parameters.items():
         with loop.freezer.applied(phase, loop.progress.step, loop.progress.epochs_done):
             trained |= {name: parameter.numel() for name, parameter in parameters.items() if parameter.requires_grad}

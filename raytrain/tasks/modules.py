@@ -17,7 +17,8 @@ class TaskModules(nn.Module):
         super().__init__()
         self.model = task.model
         self.held = nn.Module()
-        self.task = lambda: task  # A task may itself be a module, and must not become a child.
+        self.task: Task
+        vars(self)["task"] = task  # A task may itself be a module, and must not become a child.
         of_model = set(map(id, (*task.model.modules(), *task.model.parameters())))
         for name, item in _members("", vars(task), set()):
             if id(item) in of_model:

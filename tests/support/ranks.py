@@ -6,7 +6,11 @@ import signal
 import subprocess
 import sys
 import tempfile
+import traceback
+from functools import partial
 from pathlib import Path
+
+import torch.distributed as dist
 
 import raytrain
 from raytrain.engine.loop import Loop
@@ -16,9 +20,22 @@ from tests.support.servers import free_port, kill_tree
 
 def train_on(workers, *overrides, config=LSTM, setup=None, **options):
     """Returns each rank's status or error, or None for one that was killed. `setup(rank)` runs first, in the rank."""
+    return _on_ranks(workers, partial(_train, setup, config, overrides, options))
+
+
+def call_on(workers, function):
+    """Returns what `function()` returns on each rank of a process group, which may be many runs' for one start."""
+    results = _on_ranks(workers, partial(_in_process_group, function))
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
+
+
+def _on_ranks(workers, function):
     variables = {**os.environ, "WORLD_SIZE": str(workers), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "request").write_bytes(pickle.dumps((setup, config, overrides, options)))
+        Path(folder, "request").write_bytes(pickle.dumps(function))
         command = [sys.executable, "-m", __name__, folder]
         processes = [subprocess.Popen(command, env={**variables, "RANK": str(rank)}) for rank in range(workers)]
         try:
@@ -75,12 +92,27 @@ def require_same_bits(*overrides, config=LSTM, kill_after=17, workers=2, then=()
     return resumed
 
 
-def _run_rank(folder):
-    setup, config, overrides, options = pickle.loads(Path(folder, "request").read_bytes())
+def _train(setup, config, overrides, options):
     if setup:
         setup(int(os.environ["RANK"]))
+    return raytrain.train(config, *overrides, "cluster.launcher=torchrun", **options)
+
+
+def _in_process_group(function):
+    dist.init_process_group("gloo")
     try:
-        result = raytrain.train(config, *overrides, "cluster.launcher=torchrun", **options)
+        result = function()
+    except Exception:
+        traceback.print_exc()
+        raise
+    dist.barrier()
+    return result
+
+
+def _run_rank(folder):
+    function = pickle.loads(Path(folder, "request").read_bytes())
+    try:
+        result = function()
     except BaseException as error:
         result = error
     Path(folder, os.environ["RANK"]).write_bytes(pickle.dumps(result))

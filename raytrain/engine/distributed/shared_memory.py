@@ -38,7 +38,7 @@ class SharedMemoryExchange:
         most = max(map(len, plan))
         start = self._offset
         self._offset += most * size * dtype.itemsize
-        by_rank = [half[start : self._offset].view(dtype).view(most, size) for half in self._halves[0]]
+        by_rank: list[Tensor] = [half[start : self._offset].view(dtype).view(most, size) for half in self._halves[0]]
         subtrees = [
             Subtree(subtree.start, subtree.size, row)
             for of_rank, rows in zip(plan, by_rank, strict=True)

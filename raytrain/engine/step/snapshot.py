@@ -26,7 +26,7 @@ class MutableState:
         self.rewritten: set[str] = set()
         """The parameters that the forward pass itself writes, as a momentum encoder's. The dry run finds them."""
         self.device = device
-        self._task = modules.task()
+        self._task = modules.task
         self._with_extra_state = {
             f"{name}._extra_state".lstrip("."): module
             for name, module in self.modules.items()
