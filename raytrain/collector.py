@@ -1,4 +1,4 @@
-"""Pauses Python's garbage collector, which makes importing torch take 40% less time."""
+"""Keeps Python's garbage collector off torch's million objects. Importing torch then takes 40% less time."""
 
 import contextlib
 import gc
@@ -18,3 +18,13 @@ def collector_paused() -> Iterator[None]:
                 gc.freeze()
                 gc.unfreeze()
             gc.enable()
+
+
+@contextlib.contextmanager
+def old_objects_spared() -> Iterator[None]:
+    """Limits each collection in the block to the objects that the block has made."""
+    with contextlib.ExitStack() as undo:
+        if not gc.get_freeze_count():
+            gc.freeze()
+            undo.callback(gc.unfreeze)
+        yield

@@ -87,7 +87,8 @@ class TrainSettings(Section):
     exact: bool | None = Field(
         None,
         description="Add the slices' gradients in a fixed order and use deterministic kernels, so that the weights "
-        "do not depend on the number of workers. Unset: on for CPUs, off for GPUs.",
+        "do not depend on the number of workers. Unset: on, and an operation that has no deterministic kernel trains "
+        "with a warning. With `true`, that is an error.",
     )
     max_skipped: Whole = Field(
         10,

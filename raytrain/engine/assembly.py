@@ -71,7 +71,7 @@ def assemble(
         warn("train.activation_checkpointing found no blocks. Keep the model's in an nn.ModuleList or nn.Sequential.")
     mutable = MutableState(TaskModules(task), group.device)
     mutable.rewritten.update(spec.rewritten)
-    require_independent_slices(mutable.root, group.world_size)
+    require_independent_slices(mutable.root, max(group.world_size, config.cluster.max_workers))
 
     evaluated = [split for split in dataset.splits if split in (*config.eval.scheduled, *config.eval.final)]
     loaders = loaders_for(config, dataset, dict.fromkeys(["train", *evaluated]))

@@ -66,7 +66,7 @@ def build_freezer(config: Config, task: Task) -> Freezer:
 
 def build_optimizer(config: Config, phase: str, model: nn.Module, parameters: Parameters, span: Span) -> Optimizer:
     layers = dict(model.named_modules())
-    embeddings = [name for name, layer in layers.items() if isinstance(layer, nn.Embedding)]
+    embeddings = [name for name, layer in layers.items() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
     linears = [
         name for name, layer in layers.items() if isinstance(layer, nn.Linear) and not name.startswith(f"{HELD}.")
     ]

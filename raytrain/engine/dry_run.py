@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from raytrain.collector import old_objects_spared
 from raytrain.config.settings import Config
 from raytrain.engine.assembly import TrainingSpec, assemble
 from raytrain.engine.attributes import Attributes, attributes_of
@@ -71,13 +72,14 @@ class DryRun:
 
     def run(self) -> Verdict:
         """Returns the same verdict on all ranks."""
-        try:
-            return self._compare()
-        except UnsavableError as error:
-            raise InputError(str(error)) from None
-        finally:
-            gc.collect()  # Two models may not fit in memory.
-            self._group.tracker.pop_timing()
+        with old_objects_spared():
+            try:
+                return self._compare()
+            except UnsavableError as error:
+                raise InputError(str(error)) from None
+            finally:
+                gc.collect()  # Two models may not fit in memory.
+                self._group.tracker.pop_timing()
 
     def _compare(self) -> Verdict:
         while True:

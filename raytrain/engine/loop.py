@@ -88,6 +88,8 @@ class Loop:
                 for repeat, batch in enumerate(batches[: phase.repeats]):
                     finite = updater.update(batch, progress.step, repeat, lr_factors[phase.name], self._ballot.any)
                     self._skips.add(phase.name, finite)
+            while updater.warnings:
+                self.reporter.warn(updater.warnings.pop(0))
         tracker.begin("other")
         self._advance(len(batches))
         self._log(lr_factors)

@@ -228,5 +228,6 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for module, training in modes:
-            module.training = training
+        for module, training in modes:  # Parents come first.
+            if module.training != training:
+                module.train(training)  # A module may act on this, for example by dropping a cache.

@@ -11,30 +11,15 @@ from raytrain.engine.checkpoint.trained import open_trained
 from raytrain.rng import CPU, reseed
 from raytrain.runs.folder import RunFolder
 from tests.support import oddities
+from tests.support.oddities import SLICES, STEPS, config_of
 from tests.support.ranks import call_on
 from tests.support.runs import curve, stored, warnings
 
-STEPS = 5
-SLICES = 4
 MODELS = ["ExtraState", "RotaryCache", "MemoryBank", "OddBuffers", "Lazy", "SparseEmbedding", "Fourier"]
 MODELS += ["Parametrized", "Checkpointed", "Experts", "MomentumEncoder"]
 CASES = [(model, "Fit") for model in MODELS]
 CASES += [("Plain", task) for task in ("LearntLoss", "Baseline", "Thawing", "Ignoring")]
 CASES += [("Checkpointed", "TwoParts")]
-
-
-def config_of(model, task):
-    return {
-        "data": {"kind": f"{oddities.__name__}:rows_of", "train": {"samples": 12}, "valid": {"samples": 12}},
-        "model": f"{oddities.__name__}:{model}",
-        "task": f"{oddities.__name__}:{task}",
-        "optimizer": {"kind": "momentum", "lr": 0.1, "weight_decay": 0 if model == "SparseEmbedding" else 0.1},
-        "train": {"steps": STEPS, "batch_size": 12, "micro_batch_size": 12 // SLICES},
-        "eval": {"every_steps": 2},
-        "log": {"every_steps": 1},
-        "cluster": {"launcher": "local", "gpus_per_worker": 0},
-        "tracking": {"uri": "none"},
-    }
 
 
 def train(model, task, run, *overrides):

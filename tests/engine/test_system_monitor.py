@@ -1,8 +1,11 @@
 """Finding a worker that holds the others up."""
 
+import statistics
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from raytrain.engine.monitoring import system
 from raytrain.engine.monitoring.system import Reading, slow_workers
@@ -26,6 +29,13 @@ def readings(*timings):
 )
 def test_a_worker_is_slow_by_its_time_for_a_slice(timings, expected):
     assert slow_workers(readings(*timings), elapsed=10) == pytest.approx(expected)
+
+
+@given(st.lists(st.integers(1, 20), min_size=2, max_size=9))
+def test_a_worker_is_compared_with_the_median_of_the_others(seconds):
+    ratios = {rank: own / statistics.median(seconds[:rank] + seconds[rank + 1 :]) for rank, own in enumerate(seconds)}
+    expected = {rank: ratio for rank, ratio in ratios.items() if ratio > 1.5}
+    assert slow_workers(readings(*((own, 1) for own in seconds)), elapsed=0) == pytest.approx(expected)
 
 
 def measure_often(rank):

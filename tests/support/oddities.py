@@ -12,6 +12,23 @@ from torch.utils.checkpoint import checkpoint
 
 from raytrain import Loss, Phase, Task
 
+STEPS = 5
+SLICES = 4
+
+
+def config_of(model, task):
+    return {
+        "data": {"kind": f"{__name__}:rows_of", "train": {"samples": 12}, "valid": {"samples": 12}},
+        "model": f"{__name__}:{model}",
+        "task": f"{__name__}:{task}",
+        "optimizer": {"kind": "momentum", "lr": 0.1, "weight_decay": 0 if model == "SparseEmbedding" else 0.1},
+        "train": {"steps": STEPS, "batch_size": 12, "micro_batch_size": 12 // SLICES},
+        "eval": {"every_steps": 2},
+        "log": {"every_steps": 1},
+        "cluster": {"launcher": "local", "gpus_per_worker": 0},
+        "tracking": {"uri": "none"},
+    }
+
 
 def rows_of(samples=10):
     return torch.utils.data.TensorDataset(torch.arange(samples))
@@ -116,6 +133,7 @@ class OddBuffers(Plain):
 
     def __deepcopy__(self, memo):
         twin = OddBuffers()
+        twin.ones = twin.ones.contiguous()
         twin.load_state_dict(self.state_dict())
         twin.totals.copy_(self.totals)
         return twin

@@ -41,12 +41,10 @@ def compile_loss(
     module: nn.Module,
     warn: Callable[[str], None] = warnings.warn,
 ) -> LossFunction:
-    """Compiles the loss as `train.compile` asks. If that setting is false, the loss is returned as it is.
+    """Compiles the loss in the mode that `train.compile` names, or else in torch's default one.
 
     Call it before a checkpoint is loaded, since it tells the attributes that have moved by their values at this call.
     """
-    if not setting:
-        return loss
     mode = setting if isinstance(setting, str) else None
     # A kernel for shapes that vary would be tuned for the first shape that the process has seen.
     compiler = partial(torch.compile, mode=mode, dynamic=False if exact else None)

@@ -56,7 +56,7 @@ class MutableState:
         if SWITCHES in state:
             flipped = set(state[SWITCHES])
             for name, parameter in self.parameters.items():
-                parameter.requires_grad_(self._built_switches[name] != (name in flipped))
+                parameter.requires_grad = self._built_switches[name] != (name in flipped)
             for name, module in self.modules.items():
                 module.training = self._built_switches[name] != (name in flipped)
 

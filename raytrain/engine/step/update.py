@@ -62,7 +62,11 @@ class Updater:
         slices = math.ceil(config.train.batch_size / slice_size)
         compiles = config.train.compile
         self._gradient_sum = GradientSum(self._own, group, slices, runtime.exact, uses_cuda_graphs(compiles))
-        self._compiled_loss = compile_loss(phase.loss, compiles, runtime.exact, phase.module) if compiles else None
+        self.warnings: list[str] = []
+        """They wait here until the loop reports them."""
+        self._compiled_loss = None
+        if compiles:
+            self._compiled_loss = compile_loss(phase.loss, compiles, runtime.exact, phase.module, self.warnings.append)
         self.optimizer = build_optimizer(config, phase.name, state.root, parameters, span)
         self.shards = OptimizerShards(self.optimizer, group) if config.train.shard_optimizer else None
         self.average: Average[Any] | None = None
