@@ -1,9 +1,10 @@
 """Breaks a copy of the code in one way at a time, and expects a test to fail.
 
-    python benchmarks/mutations.py [WORD ...]
+    .tools/vision/bin/python benchmarks/mutations.py [WORD ...]
 
 It tries the mutations whose names hold all the words. A mutation either replaces a piece of the source, or makes one
-setting read as its default whatever the config says. The tests must pass before any is tried.
+setting read as its default whatever the config says. The tests must pass before any is tried. Only the mutations
+of timm's settings need the environment of `make test-vision`.
 """
 
 import importlib
@@ -233,6 +234,7 @@ HELD_SETTINGS = {
     Tests(MODELS, "within_the_range"): "model[lstm].init_range",
     Tests(MODELS, "rotary"): "model[transformer].positions",
     Tests(MODELS, "hugging_face"): "model[huggingface].pretrained model[huggingface].size model[huggingface].args",
+    Tests("tests/vision/test_timm.py", "reach_timm"): "model[timm].pretrained model[timm].size model[timm].args",
     Tests(MODELS, "users_model"): "model[module:name].args",
 }
 # These are filled in from other settings if they are unset. Ignored, they read as they would be filled in.

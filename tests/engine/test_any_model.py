@@ -23,7 +23,8 @@ CASES += [("Checkpointed", "TwoParts")]
 
 
 def train(model, task, run, *overrides):
-    return raytrain.train(config_of(model, task), f"run.dir={run}", *overrides, quiet=True)
+    config = config_of(getattr(oddities, model), getattr(oddities, task))
+    return raytrain.train(config, f"run.dir={run}", *overrides, quiet=True)
 
 
 def plain_script(task, settings):
@@ -78,7 +79,7 @@ def test_it_ends_where_a_plain_script_does(model, task):
     with opened("start") as plain, opened("run") as ours:
         plain.task.model.train()
         getattr(plain.task, "projection", plain.task.model).train()
-        plain_script(plain.task, config_of(model, task)["optimizer"])
+        plain_script(plain.task, config_of(getattr(oddities, model), oddities.Fit)["optimizer"])
         torch.testing.assert_close(state_of(ours), state_of(plain), rtol=1e-4, atol=1e-5)
     assert warnings() == ""
 
@@ -145,7 +146,7 @@ class Exploding(oddities.Baseline):
 
 @pytest.mark.parametrize("model", ["ExtraState", "MemoryBank", "MomentumEncoder"])
 def test_a_skipped_update_takes_back_what_its_forward_pass_changed(model):
-    config = {**config_of(model, "Fit"), "task": Exploding}
+    config = config_of(getattr(oddities, model), Exploding)
     before = raytrain.train(config, "run.dir=run", "train.steps=2")
     task_file = stored("task.safetensors")
     assert raytrain.train(config, "run.dir=run", "train.steps=3").weights_sha256 == before.weights_sha256

@@ -84,10 +84,6 @@ def the_one_model():
     return Plain()
 
 
-def config(model, task):
-    return {**config_of("Plain", "Fit"), "run": {"dir": "run"}, "model": model, "task": task}
-
-
 @pytest.mark.parametrize(
     ("model", "task", "message"),
     [
@@ -101,38 +97,37 @@ def config(model, task):
 )
 def test_what_a_restart_would_change_is_refused_by_name_unless_the_run_is_inexact(model, task, message):
     with pytest.raises(raytrain.InputError, match=f"{message}.*train.exact=false"):
-        raytrain.train(config(model, task))
+        raytrain.train(config_of(model, task))
     assert saved_steps() == []
-    assert raytrain.train(config(model, task), "train.exact=false").state == "finished"
+    assert raytrain.train(config_of(model, task), "train.exact=false").state == "finished"
 
 
 def test_every_rank_refuses_together():
-    errors = train_on(2, config=config(f"{oddities.__name__}:Plain", f"{__name__}:Counting"))
+    errors = train_on(2, config=config_of(Plain, Counting))
     assert ["would lose task.calls" in str(error) for error in errors] == [True, True]
 
 
 def test_state_that_cannot_be_saved_is_refused_before_step_1():
     with pytest.raises(raytrain.InputError, match="_extra_state holds a ReLU at activation"):
-        raytrain.train(config(Unsavable, Fit), "train.exact=false")
+        raytrain.train(config_of(Unsavable, Fit), "train.exact=false")
     assert curve("train/loss") == {}
 
 
 def test_a_log_that_training_does_not_read_gets_a_warning():
-    assert raytrain.train(config(Plain, Remembering)).state == "finished"
+    assert raytrain.train(config_of(Plain, Remembering)).state == "finished"
     assert "A restart loses task.seen. That matters if training reads it." in warnings()
 
 
 def test_check_reports_the_same_fault():
-    report = raytrain.check(config(Plain, Counting), quiet=True)
+    report = raytrain.check(config_of(Plain, Counting), quiet=True)
     assert (report["sound"], report["resumes_exactly"]) == (False, False)
     assert "would lose task.calls" in report["resume_problem"]
 
 
 @pytest.mark.parametrize("model", [oddities.MemoryBank, the_one_model])
 def test_a_run_has_the_weights_that_it_would_have_without_a_dry_run(monkeypatch, model):
-    model = f"{model.__module__}:{model.__name__}"
     the_one_model.cache_clear()
-    tried = raytrain.train(config(model, oddities.Baseline))
+    tried = raytrain.train(config_of(model, oddities.Baseline))
     the_one_model.cache_clear()
     monkeypatch.setattr(worker, "needs_dry_run", lambda _: False)
-    assert raytrain.train(config(model, oddities.Baseline), "run.dir=untried").weights_sha256 == tried.weights_sha256
+    assert raytrain.train(config_of(model, oddities.Baseline), "run.dir=untried").weights_sha256 == tried.weights_sha256

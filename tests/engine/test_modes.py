@@ -37,8 +37,7 @@ class SharedBody(Fit):
 
 
 def train(model, task, *overrides):
-    config = {**config_of("Plain", "Fit"), "run": {"dir": "run"}, "model": model, "task": task}
-    return raytrain.train(config, *overrides, quiet=True)
+    return raytrain.train(config_of(model, task), *overrides, quiet=True)
 
 
 @pytest.mark.parametrize(("name", "trains"), [("body", 1), ("backbone", 1), ("teacher", 0), ("norm", 0)])

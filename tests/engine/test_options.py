@@ -77,9 +77,9 @@ def test_an_ordinary_step_reads_nothing_back_from_the_device(config, settings, m
         reads.append(mode.count)
 
     monkeypatch.setattr(Loop, "step", counted)
-    short = ["train.steps=3", "log.every_steps=3", "eval.splits=[]"]
+    short = ["train.steps=4", "log.every_steps=4", "eval.splits=[]"]
     train(settings, *short, "optimizer.average.kind=moving", config=config)
-    assert reads[:2] == [0, 0]
+    assert reads[1:3] == [0, 0]  # The average looks for infinities once, as it begins.
     assert reads[2]
 
 

@@ -7,7 +7,7 @@ import raytrain
 from raytrain.config.loading import load_config
 from raytrain.engine.runtime import Runtime
 from raytrain.errors import InputError
-from tests.support.oddities import Plain, config_of
+from tests.support.oddities import Fit, Plain, config_of
 from tests.support.runs import warnings
 
 
@@ -46,7 +46,7 @@ class Scattering(Plain):
 
 
 def test_an_operation_without_a_deterministic_kernel_trains_with_one_warning_unless_exact_is_set():
-    config = {**config_of("Plain", "Fit"), "model": Scattering}
+    config = config_of(Scattering, Fit)
     trained = raytrain.train(config, "run.dir=run")
     assert warnings().count("torch has no deterministic kernel for put_") == 1
     assert trained.weights_sha256 == raytrain.train(config, "run.dir=again").weights_sha256

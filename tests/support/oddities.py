@@ -17,11 +17,13 @@ SLICES = 4
 
 
 def config_of(model, task):
+    """Names the classes, since a run that is handed a class checks it in a new process, which takes seconds."""
     return {
+        "run": {"dir": "run"},
         "data": {"kind": f"{__name__}:rows_of", "train": {"samples": 12}, "valid": {"samples": 12}},
-        "model": f"{__name__}:{model}",
-        "task": f"{__name__}:{task}",
-        "optimizer": {"kind": "momentum", "lr": 0.1, "weight_decay": 0 if model == "SparseEmbedding" else 0.1},
+        "model": f"{model.__module__}:{model.__name__}",
+        "task": f"{task.__module__}:{task.__name__}",
+        "optimizer": {"kind": "momentum", "lr": 0.1, "weight_decay": 0 if model is SparseEmbedding else 0.1},
         "train": {"steps": STEPS, "batch_size": 12, "micro_batch_size": 12 // SLICES},
         "eval": {"every_steps": 2},
         "log": {"every_steps": 1},
