@@ -162,7 +162,7 @@ class Contest:
             launcher = [python] if contender.startswith("ray") else torchrun
             return [*launcher, str(PEERS / SCRIPTS[contender]), job]
         own = ["-m", "raytrain", "train", self.workload.config, *self.settings, f"run.dir={out}/run"]
-        if VARIANTS[contender]:  # With two slices the stock all-reduce is exact, so there would be nothing to pay.
+        if VARIANTS[contender]:  # Two slices have the same sum in either order, so there would be nothing to compare.
             own += [*VARIANTS[contender], f"train.micro_batch_size={self.batch_size // 4}"]
         through_ray = not VARIANTS[contender] and self.options.workers > 1
         variables = ["env", f"RAYTRAIN_SHARED_MEMORY={int(contender == 'raytrain')}"]

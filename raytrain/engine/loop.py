@@ -17,6 +17,7 @@ from raytrain.engine.validation import Validator
 from raytrain.rng import reseed
 from raytrain.runs.attempts import Ending
 from raytrain.runs.recorder import Recorder
+from raytrain.tasks.task import Task
 
 _FP16_TOLERATED_SKIPS = 3  # fp16 finds its loss scale by overflowing, so this many in a row need no warning.
 
@@ -131,9 +132,10 @@ class Loop:
         epoch_before = progress.epoch
         progress.step += 1
         progress.epoch, progress.batch = self.prefetcher.batches.after(progress.position, batches)
-        reseed(self.group.device, self.config.run.seed, progress.step, "after")
-        with torch.no_grad():
-            self.task.after_step(progress.step)
+        if getattr(self.task.after_step, "__func__", None) is not Task.after_step:
+            reseed(self.group.device, self.config.run.seed, progress.step, "after")
+            with torch.no_grad():
+                self.task.after_step(progress.step)
         every = self.config.eval.every_steps
         due = progress.at_multiple(every) if every else progress.epoch > epoch_before
         progress.evaluation = "owed" if due else "none"

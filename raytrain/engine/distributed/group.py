@@ -87,8 +87,8 @@ class Group:
 
     def broadcast_flat(self, flat: Flat, src: int = 0) -> None:
         if self.world_size > 1:
-            for vector in flat.values():
-                dist.broadcast(vector.view(torch.uint8), src)
+            for work in [dist.broadcast(vector.view(torch.uint8), src, async_op=True) for vector in flat.values()]:
+                wait(work)
 
     def broadcast_object(self, value: T) -> T:
         """Returns rank 0's value on every rank."""

@@ -82,8 +82,9 @@ class Prefetcher:
             batch = pending.popleft().result()
             size = sum(column.nbytes for rows in batch.slices.values() for column in rows.values())
             depth = min(max(_PREFETCH_BYTES // max(1, size), _MIN_PREFETCH), _MAX_PREFETCH)
-            while len(pending) < self.per_step + depth:
-                pending.append(next(reads))
+            missing = self.per_step + depth - len(pending)
+            if missing > depth // 4:  # Several reads in a row cost the step less than waking the reader for each.
+                pending.extend(itertools.islice(reads, missing))
             yield batch
 
     def _read(self, position: Position) -> Batch:

@@ -64,6 +64,7 @@ class _WorkerHeartbeat:
         self._tracker = group.tracker
         self._training_thread = threading.get_ident()
         self._beats = 0
+        self._has_skipped = False
         self._progressed_at = time.monotonic()
         node_id = ray.get_runtime_context().get_node_id()
         self.command: Command = ray.get(coordinator.command.remote())
@@ -82,8 +83,11 @@ class _WorkerHeartbeat:
         self._post(**outcome)
 
     def _try_to_post(self) -> None:
-        with contextlib.suppress(ray.exceptions.RayError):
-            self._post()
+        """Leaves out every other heartbeat while the worker makes progress."""
+        self._has_skipped = not self._has_skipped and self._tracker.beats != self._beats
+        if not self._has_skipped:
+            with contextlib.suppress(ray.exceptions.RayError):
+                self._post()
 
     def _post(self, **outcome: Any) -> None:
         if self._tracker.beats != self._beats:
