@@ -5,7 +5,6 @@ import gc
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -23,7 +22,6 @@ from raytrain.engine.progress import ARCHITECTURE_FILE, STATE_FILE
 from raytrain.engine.runtime import Runtime
 from raytrain.errors import InputError
 from raytrain.nested import UnsavableError
-from raytrain.tasks.task import Loss, Slice
 
 Files = dict[str, bytes]
 
@@ -56,7 +54,7 @@ def needs_dry_run(config: Config) -> bool:
 
 
 class DryRun:
-    """Trains two steps with a save between them, and then the second again on a task that is built anew.
+    """Trains two steps with a save between them, evaluates, and trains the second again on a task that is built anew.
 
     All ranks take part, so it tries what the run will do. Nothing is written, and nothing is compiled.
     """
@@ -82,6 +80,11 @@ class DryRun:
                 self._group.tracker.pop_timing()
 
     def _compare(self) -> Verdict:
+        if 0 in (self._spec.config.train.steps, self._spec.config.train.epochs):
+            with self._loop(self.files) as loop:
+                self._keep_start(loop)
+                self._evaluate(loop)
+            return Verdict()
         while True:
             known = len(self.rewritten)
             saved, before, unbroken = self._train_unbroken()
@@ -124,18 +127,28 @@ class DryRun:
     def _train_unbroken(self) -> tuple[Files, Attributes, _Outcome]:
         with self._loop(self.files) as loop:
             for updater in loop.state.updaters:
-                updater.phase = replace(updater.phase, loss=partial(self._watched, loop, updater.phase.loss))
-            if STATE_FILE not in self.files:
-                start = checkpoint_files(loop)
-                kept = {name: start[name] for name in start.keys() & {MODEL_FILE, TASK_FILE, ARCHITECTURE_FILE}}
-                self.files = self._group.broadcast_files(kept)
+                updater.phase = replace(updater.phase, loss=self._watching(loop)(updater.phase.loss))
+            self._keep_start(loop)
             if loop.progress.step + 1 < loop.last_step:
                 self._step(loop)
             saved = self._group.broadcast_files(checkpoint_files(loop))
             before = attributes_of(loop.state.mutable)
             outcome = self._finish(loop)
-        self.rewritten = self._group.broadcast_object(self._group.reduce_object(self.rewritten, set.union))
+            self._evaluate(loop)
         return saved, before, outcome
+
+    def _keep_start(self, loop: Loop) -> None:
+        if STATE_FILE not in self.files:
+            start = checkpoint_files(loop)
+            kept = {name: start[name] for name in start.keys() & {MODEL_FILE, TASK_FILE, ARCHITECTURE_FILE}}
+            self.files = self._group.broadcast_files(kept)
+
+    def _evaluate(self, loop: Loop) -> None:
+        """Scores one batch and draws the samples. The ranks then share which parameters they have seen written."""
+        with self._watching(loop):
+            for split in (*loop.config.eval.scheduled, *loop.validator.splits)[:1]:
+                loop.validator.evaluate(split, split)
+        self.rewritten = self._group.broadcast_object(self._group.reduce_object(self.rewritten, set.union))
 
     def _train_resumed(self, saved: Files) -> _Outcome:
         gc.collect()
@@ -160,14 +173,15 @@ class DryRun:
         spec = replace(self._spec, config=eager, rewritten=frozenset(self.rewritten))
         return short_loop(spec, files, self._runtime, self._group)
 
-    def _watched(self, loop: Loop, loss: Callable[[Slice], Loss], rows: Slice) -> Loss:
+    @contextlib.contextmanager
+    def _watching(self, loop: Loop) -> Iterator[None]:
+        """Notes the parameters that the block writes."""
         parameters = loop.state.mutable.parameters
         before = torch.stack([_checksum(parameter) for parameter in parameters.values()])
-        result = loss(rows)
+        yield
         after = torch.stack([_checksum(parameter) for parameter in parameters.values()])
         are_kept = before.isclose(after, rtol=0, atol=0, equal_nan=True).all(1).tolist()
         self.rewritten |= {name for name, is_kept in zip(parameters, are_kept, strict=True) if not is_kept}
-        return result
 
 
 def require_sound(verdict: Verdict, runtime: Runtime, warn: Callable[[str], None]) -> None:

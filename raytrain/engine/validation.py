@@ -53,7 +53,7 @@ class Validator:
         The unscheduled validation that closes a run steers nothing, so a run that is extended equals an unbroken one.
         """
         with swap_weights(self._task.model, self._state.evaluated_averages()):
-            reviews = {split: self._evaluate(split, _metric_prefix(split)) for split in self._settings.scheduled}
+            reviews = {split: self.evaluate(split, _metric_prefix(split)) for split in self._settings.scheduled}
         for split, review in reviews.items():
             self._call_after_evaluation(review, keep_changes=scheduled and split == "valid")
         self._progress.evaluation = "done"
@@ -73,9 +73,9 @@ class Validator:
                 prefix = _metric_prefix(split)
                 if split in self._settings.scheduled:
                     prefix = f"best_{prefix}"
-                self._call_after_evaluation(self._evaluate(split, prefix), keep_changes=False)
+                self._call_after_evaluation(self.evaluate(split, prefix), keep_changes=False)
 
-    def _evaluate(self, split: str, prefix: str) -> Review:
+    def evaluate(self, split: str, prefix: str) -> Review:
         """Logs a split's scores and the task's samples. Without such a split, there are still samples."""
         progress = self._progress
         review = Review({}, None, {}, split, progress.step)

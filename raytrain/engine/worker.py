@@ -85,10 +85,10 @@ class _Worker:
         return ending
 
     def _is_untried(self, checkpoint: Checkpoint | None) -> bool:
-        """Returns whether the run has steps to train, with code that has not been through a dry run."""
-        if not needs_dry_run(self.config) or self.config.train.steps == 0:
+        """Returns whether the run has code that has not been through a whole dry run."""
+        if not needs_dry_run(self.config):
             return False
-        if checkpoint is None:
+        if checkpoint is None or checkpoint.name.step == 0:
             return True
         return CODE_FILE in checkpoint.files and checkpoint.json(CODE_FILE)["digest"] != self.job.code.digest
 

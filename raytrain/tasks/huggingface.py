@@ -110,11 +110,18 @@ def attention_widths(model: Any) -> int:
 
 def require_causal(model: Any, vocabulary_size: int, window: int) -> None:
     """Refuses a model that next-token prediction cannot train. Every run builds its task on a CPU first."""
-    if model.device.type == "cpu" and (objection := _objection(model, vocabulary_size, window)):
+    if model.device.type != "cpu":
+        return
+    versions = [parameter._version for parameter in model.parameters()]
+    if objection := _objection(model, vocabulary_size, window):
         raise InputError(
             f"model.name is a {model.config.model_type} model that {objection}, so task lm cannot train it. "
             "Change its config with model.args, name another model, or name a task of your own."
         )
+    if versions != [parameter._version for parameter in model.parameters()]:
+        # RWKV rescales its weights for inference, and takes that back in its next pass in training mode.
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            model(torch.zeros(1, 2, dtype=torch.int64), use_cache=False)
 
 
 def _objection(model: nn.Module, vocabulary_size: int, window: int) -> str | None:

@@ -16,7 +16,7 @@ from tests.support.ranks import call_on
 from tests.support.runs import curve, stored, warnings
 
 MODELS = ["ExtraState", "RotaryCache", "MemoryBank", "OddBuffers", "Lazy", "SparseEmbedding", "Fourier"]
-MODELS += ["Parametrized", "Checkpointed", "Experts", "MomentumEncoder"]
+MODELS += ["Parametrized", "Checkpointed", "Experts", "MomentumEncoder", "Rescaled"]
 CASES = [(model, "Fit") for model in MODELS]
 CASES += [("Plain", task) for task in ("LearntLoss", "Baseline", "Thawing", "Ignoring")]
 CASES += [("Checkpointed", "TwoParts")]

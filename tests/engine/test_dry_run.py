@@ -131,3 +131,9 @@ def test_a_run_has_the_weights_that_it_would_have_without_a_dry_run(monkeypatch,
     the_one_model.cache_clear()
     monkeypatch.setattr(worker, "needs_dry_run", lambda _: False)
     assert raytrain.train(config_of(model, oddities.Baseline), "run.dir=untried").weights_sha256 == tried.weights_sha256
+
+
+def test_a_run_that_has_only_saved_its_first_weights_is_tried_when_it_gets_steps():
+    raytrain.train(config_of(Plain, Counting), "train.steps=0")
+    with pytest.raises(raytrain.InputError, match="would lose task.calls"):
+        raytrain.train(config_of(Plain, Counting))

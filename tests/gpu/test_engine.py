@@ -2,13 +2,15 @@
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 import raytrain
 from raytrain.engine.loop import Loop
 from tests.support.gpus import NEEDS_CUDA
 from tests.support.images import IMAGES
+from tests.support.oddities import Fit, Plain, config_of
 from tests.support.ranks import KillAfter, finish_on, train_on
-from tests.support.runs import LSTM, TRANSFORMER, curve, entries, train
+from tests.support.runs import LSTM, TRANSFORMER, curve, entries, train, warnings
 
 pytestmark = [
     *NEEDS_CUDA,
@@ -47,6 +49,22 @@ def test_an_ordinary_step_does_not_wait_for_the_gpu(config, settings, monkeypatc
 
     monkeypatch.setattr(Loop, "step", watched)
     assert train(settings, "cluster.gpus_per_worker=1", "train.steps=6", "log.every_steps=6", config=config).step == 6
+
+
+class Pooled(Plain):
+    def bend(self, hidden):
+        return F.adaptive_avg_pool2d(hidden.repeat(1, 4).view(-1, 1, 4, 4), 2).flatten(1)
+
+
+class FitOnGpu(Fit):
+    def loss(self, rows):
+        with rows[0].device:
+            return super().loss(rows)
+
+
+def test_by_default_an_operation_without_a_deterministic_kernel_trains_with_one_warning():
+    assert train("cluster.gpus_per_worker=1", config=config_of(Pooled, FitOnGpu)).state == "finished"
+    assert warnings().count("no deterministic kernel for adaptive_avg_pool2d_backward") == 1
 
 
 def test_cuda_graphs_train_as_eager_does():

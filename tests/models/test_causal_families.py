@@ -10,7 +10,7 @@ import raytrain
 from raytrain.config.section import SettingError
 from raytrain.tasks.task import Slice
 from tests.support.pretrained import write_tokenizer
-from tests.support.runs import curve, train
+from tests.support.runs import curve, stored, train
 
 FOLDER = Path("model")
 
@@ -133,3 +133,15 @@ def test_a_run_reports_the_balancing_loss_apart_resumes_without_the_folder_and_e
     prompt = torch.tensor([[1, 2]])
     written = exported.generate(prompt, attention_mask=torch.ones_like(prompt), min_new_tokens=3, max_new_tokens=3)
     assert written.shape == (1, 5)
+
+
+@pytest.mark.usefixtures("corpus")
+def test_weights_that_a_family_rescales_for_inference_are_saved_as_training_has_them(sweep):
+    published = sweep.write_family("rwkv", FOLDER, vocab_size=300, rescale_every=1).state_dict()
+    write_tokenizer(FOLDER, Path("train.txt").read_text())
+    settings = ({"model.kind": "huggingface", "model.name": "model"}, "eval.max_batches=1")
+    train(*settings, "train.steps=0", "run.dir=start")
+    torch.testing.assert_close(stored(run="start"), dict(published), rtol=0, atol=0)
+    unbroken = train(*settings, "train.steps=2", "run.dir=unbroken")
+    train(*settings, "train.steps=1")
+    assert train(*settings, "train.steps=2").weights_sha256 == unbroken.weights_sha256

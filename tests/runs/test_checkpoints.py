@@ -240,3 +240,15 @@ def test_format_1_opens_and_resumes():
         Path(f"{name}.txt").unlink()
     config = json.loads(Path("old/run/run.json").read_text())["config"]
     assert train("run.dir=old/run", "data.dir=old/prepared", "train.steps=5", config=config).attempts == 2
+
+
+def test_a_released_run_goes_on_as_its_release_did_and_says_that_the_sums_order_is_new():
+    shutil.copytree(ROOT / "tests/fixtures/format-1", "old")
+    for name in ("train", "valid", "test"):
+        Path(f"{name}.txt").unlink()
+    config = json.loads(Path("old/run/run.json").read_text())["config"]
+    settings = ["run.dir=old/run", "data.dir=old/prepared", "train.steps=8", "train.micro_batch_size=2"]
+    metrics = train(*settings, config=config).metrics
+    by_release = {"train/loss": 2.4766976, "train/grad_norm": 0.2063113, "valid/loss": 2.4623691}  # From ae21ce5.
+    assert {name: metrics[name] for name in by_release} == pytest.approx(by_release, rel=1e-5)
+    assert "sum was one slice after another and is now a binary tree" in warnings("old/run")

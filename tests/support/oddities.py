@@ -206,6 +206,27 @@ class MomentumEncoder(Plain):
         return self.key(hidden)
 
 
+class Rescaled(Plain):
+    """It sets a bias from its first input, as ActNorm does, and rescales a weight for inference, as RWKV does."""
+
+    def __init__(self):
+        super().__init__()
+        self.is_rescaled = False
+
+    @torch.no_grad()
+    def adapt(self, hidden):
+        if not hasattr(self, "initialized"):
+            self.initialized = True
+            self.head.bias.data.copy_(hidden.mean(0)[:3])
+        if self.is_rescaled == self.training:
+            self.is_rescaled = not self.training
+            self.head.weight.mul_(2 if self.training else 0.5)
+
+    def bend(self, hidden):
+        self.adapt(hidden)
+        return hidden
+
+
 class LearntLoss(Fit):
     """It holds a module, a parameter, a bare tensor in a dict, and a teacher that must not train."""
 

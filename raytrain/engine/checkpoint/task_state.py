@@ -47,7 +47,7 @@ class TaskState:
             SWITCHES: mutable.flipped_switches(),
             _REWRITTEN: sorted(mutable.rewritten),
         }
-        state = mutable.root.held_state_dict() | mutable.task_state()
+        state = mutable.root.held_state_dict() | mutable.task_state() | mutable.notes()
         state |= {name: value for name, value in changes.items() if value}
         return {"tensors": to_tensors(state)} if state else {}
 

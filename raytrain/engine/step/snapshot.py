@@ -14,6 +14,7 @@ from raytrain.tasks.modules import TaskModules
 TASK_STATE = "The task's state_dict"
 REPLACED = "Replaced buffers"
 SWITCHES = "Switches"
+NOTES = "Notes on rewritten parameters"
 
 
 class MutableState:
@@ -33,6 +34,7 @@ class MutableState:
             if type(module).set_extra_state is not nn.Module.set_extra_state
         }
         self._built_switches = self._switches()
+        self._built_scalars = {name: _scalars_of(module) for name, module in self.modules.items()}
 
     def task_state(self) -> dict[str, Any]:
         is_module = type(self._task).state_dict is nn.Module.state_dict  # type: ignore[comparison-overlap]
@@ -46,6 +48,20 @@ class MutableState:
         """Lists the parameters whose `requires_grad`, and the modules whose mode, is not as it was built."""
         return [name for name, value in self._switches().items() if value != self._built_switches[name]]
 
+    def notes(self) -> dict[str, Any]:
+        """Returns the scalar attributes that have changed in the modules around the rewritten parameters.
+
+        A module that rewrites its parameters often notes that in an attribute, such as `initialized`.
+        """
+        if not self.rewritten:
+            return {}
+        changed = {}
+        for name in self._rewriting_modules():
+            built = self._built_scalars[name]
+            now = _scalars_of(self.modules[name])
+            changed[name] = {key: value for key, value in now.items() if key not in built or built[key] != value}
+        return {NOTES: changed}
+
     def load(self, state: dict[str, Any]) -> None:
         """Takes over those of the above that `state` has, and any replaced buffers."""
         apply_replacements(self.modules, state.get(REPLACED, {}))
@@ -53,6 +69,11 @@ class MutableState:
             self._with_extra_state[name].set_extra_state(state[name])
         if TASK_STATE in state:
             self._task.load_state_dict(state[TASK_STATE])
+        for name in self.modules.keys() & state.get(NOTES, ()):
+            attributes = vars(self.modules[name])
+            for key in _scalars_of(self.modules[name]):
+                del attributes[key]
+            attributes.update(self._built_scalars[name] | state[NOTES][name])
         if SWITCHES in state:
             flipped = set(state[SWITCHES])
             for name, parameter in self.parameters.items():
@@ -65,6 +86,10 @@ class MutableState:
         group.broadcast_tensors([*self.parameters.values(), *BufferRecord(self.modules).dense])
         own = to_tensors(self.extra_state() | self.task_state())
         self.load(from_tensors(placed(group.broadcast_named(own), own, self.device)))
+
+    def _rewriting_modules(self) -> list[str]:
+        paths = [name.split(".") for name in self.rewritten]
+        return sorted(self.modules.keys() & {".".join(path[:depth]) for path in paths for depth in range(len(path))})
 
     def _switches(self) -> dict[str, bool]:
         modes = {name: module.training for name, module in self.modules.items()}
@@ -131,10 +156,16 @@ class Snapshot:
             self.restore()
 
     def _declared(self) -> Tensors:
-        state = self._state.extra_state() | self._state.task_state()
+        state = self._state.extra_state() | self._state.task_state() | self._state.notes()
         if self._whole:
             state[SWITCHES] = self._state.flipped_switches()
         return to_tensors(state)
+
+
+def _scalars_of(module: nn.Module) -> dict[str, Any]:
+    return {
+        key: value for key, value in vars(module).items() if type(value) in (bool, int, float) and key != "training"
+    }
 
 
 def _are_equal(first: Tensors, second: Tensors) -> bool:
