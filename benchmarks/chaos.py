@@ -41,7 +41,7 @@ TASKS = {
     "gan": {"extends": "mnist-dcgan", "model": {"width": 8}},
 }
 SHARED = {
-    "optimizer": {"schedule": {"steps": 10_000}},
+    "optimizer": {"schedule": {"kind": "cosine", "steps": 10_000, "final_factor": 0.1}},
     "train": {"batch_size": 32, "micro_batch_size": 9},
     "eval": {"every_steps": 150, "max_batches": 4},
     "log": {"every_steps": 5},

@@ -14,6 +14,8 @@ from raytrain import Loss, Phase, Task
 from raytrain.config.tasks import LanguageSettings
 from raytrain.tasks.language import LanguageModelling
 
+DRY_RUN_STEPS = 2
+
 
 def toy(task, model="Table", samples=40, **task_args):
     """A config whose training data is `samples` different numbers, one for each row."""
@@ -192,7 +194,8 @@ class Slowed(LanguageModelling):
         self.when = when
 
     def loss(self, rows):
-        if self.model.training == (self.when == "loss") and self.rank in (None, int(os.environ.get("RANK", 0))):
+        is_due = self.model.training if self.when == "loss" else not self.model.training and rows.step > DRY_RUN_STEPS
+        if is_due and self.rank in (None, int(os.environ.get("RANK", 0))):
             with contextlib.suppress(FileNotFoundError, ValueError):
                 seconds = float(self.gate.read_text())
                 self.gate.with_name("slowed").touch()

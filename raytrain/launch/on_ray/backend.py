@@ -48,7 +48,7 @@ def _prepare(config: ProcessGroupConfig) -> tuple[str, int]:
     global _store
     with collector_paused():
         import ray.train.torch
-        import torch._dynamo  # noqa: F401  # DDP and the optimizers would.
+        import torch._dynamo  # noqa: F401  # The optimizers would.
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         import raytrain.engine.worker  # noqa: F401
