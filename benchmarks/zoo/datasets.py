@@ -110,6 +110,14 @@ class Objects(Synthetic):
         return image, {"boxes": boxes.float(), "labels": torch.randint(1, CLASSES, (count,)), "masks": masks}
 
 
+class DoubleObjects(Objects):
+    """The images and boxes are float64."""
+
+    def draw(self):
+        image, target = super().draw()
+        return image.double(), target | {"boxes": target["boxes"].double()}
+
+
 class CentredObjects(Synthetic):
     """Objects as DETR takes them: the images are stacked, and the labels stay a list of dicts."""
 

@@ -20,7 +20,7 @@ from torchvision.models.swin_transformer import PatchMergingV2, SwinTransformerB
 
 import raytrain
 from benchmarks.zoo.case import ADAMW, SGD, case
-from benchmarks.zoo.datasets import CLASSES, DoubleImages, Images, Objects, Segments, Videos
+from benchmarks.zoo.datasets import CLASSES, DoubleImages, DoubleObjects, Images, Objects, Segments, Videos
 from benchmarks.zoo.tasks import Classification, SeveralHeads
 
 _PYRAMID_WIDTH = 32
@@ -151,11 +151,12 @@ def retinanet():
     return detection.RetinaNet(_pyramid(), CLASSES, anchor_generator=_anchors(), **limits, **_DETECTOR)
 
 
-@case(Detection, Objects, SGD, size=48)
-def fcos():
+@case(Detection, DoubleObjects, SGD, size=48)
+def fcos_float64():
+    """In float32, rounding flips a ReLU on some processors, and the losses of two plain loops then differ by 1e-5."""
     limits = {"score_thresh": 0.0, "topk_candidates": 16}
     anchors = AnchorGenerator(((4,), (8,), (16,)), ((1.0,),) * 3)
-    return detection.FCOS(_pyramid(), CLASSES, anchor_generator=anchors, **limits, **_DETECTOR)
+    return detection.FCOS(_pyramid(), CLASSES, anchor_generator=anchors, **limits, **_DETECTOR).double()
 
 
 @case(Detection, Objects, SGD, size=48)
