@@ -13,7 +13,7 @@ from raytrain.runs.folder import RunFolder
 from tests.support import oddities
 from tests.support.oddities import SLICES, STEPS, config_of
 from tests.support.ranks import call_on
-from tests.support.runs import curve, stored, warnings
+from tests.support.runs import curve, entries, stored, warnings
 
 MODELS = ["ExtraState", "RotaryCache", "MemoryBank", "OddBuffers", "Lazy", "SparseEmbedding", "Fourier"]
 MODELS += ["Parametrized", "Checkpointed", "Experts", "MomentumEncoder", "Rescaled"]
@@ -110,6 +110,13 @@ def test_the_models_file_holds_the_model_alone():
     train("Plain", "LearntLoss", "run")
     assert stored().keys() == oddities.Plain().state_dict().keys()
     assert {"task.log_variance", "task.weights.scale", "task.teacher.weight"} < stored("task.safetensors").keys()
+
+
+def test_the_first_line_counts_what_a_task_holds_among_the_parameters():
+    train("Plain", "LearntLoss", "run")
+    count = sum(parameter.numel() for parameter in oddities.Plain().parameters())
+    count += sum(tensor.numel() for name, tensor in stored("task.safetensors").items() if name.startswith("task."))
+    assert f": {count:,} parameters" in next(entry.text for entry in entries("run") if entry.kind == "started")
 
 
 def test_what_a_task_holds_can_be_frozen_by_its_name():
