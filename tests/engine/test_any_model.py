@@ -114,8 +114,9 @@ def test_the_models_file_holds_the_model_alone():
 
 def test_the_first_line_counts_what_a_task_holds_among_the_parameters():
     train("Plain", "LearntLoss", "run")
-    count = sum(parameter.numel() for parameter in oddities.Plain().parameters())
-    count += sum(tensor.numel() for name, tensor in stored("task.safetensors").items() if name.startswith("task."))
+    task = oddities.LearntLoss(oddities.Plain())
+    parameters = [*task.model.parameters(), *task.own_parameters(), *task.teacher.parameters()]
+    count = sum(parameter.numel() for parameter in parameters)
     assert f": {count:,} parameters" in next(entry.text for entry in entries("run") if entry.kind == "started")
 
 

@@ -80,7 +80,7 @@ def test_an_ordinary_step_reads_nothing_back_from_the_device(config, settings, m
     short = ["train.steps=4", "log.every_steps=4", "eval.splits=[]"]
     train(settings, *short, "optimizer.average.kind=moving", config=config)
     assert reads[1:3] == [0, 0]  # The average looks for infinities once, as it begins.
-    assert reads[2]
+    assert reads[3]  # This step logs.
 
 
 @pytest.mark.parametrize("kind", ["momentum", "adamw", "rmsprop", "muon"])

@@ -115,7 +115,7 @@ def interrupt_the_second_validation(rank):
 
     def score_slices(*arguments):
         calls.append(None)
-        if len(calls) == 2 and rank == 0:
+        if len(calls) == 3 and rank == 0:  # The first call is the dry run's.
             os.kill(os.getpid(), signal.SIGTERM)
             while True:
                 yield True
