@@ -10,14 +10,14 @@ from raytrain.cli.output import print_json, print_rows
 
 def predict(
     run: RunName,
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Image files, folders or URLs.")],
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Images or tables: files, folders or URLs.")],
     top: Annotated[int, typer.Option(help="How many of the likeliest classes to show.")] = 5,
     checkpoint: Which = "best",
     weights: Weights = None,
     trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
-    """Classify images, with the preprocessing that the model was trained with.
+    """Classify images or a table's rows, with the preprocessing that the model was trained with.
 
     Example: raytrain predict runs/cifar10-resnet20 cat.jpg holiday/
     """
@@ -30,5 +30,6 @@ def predict(
     rows = {}
     for prediction in predictions:
         classes = [f"{name} {share:.1%}" for name, share in prediction["probabilities"].items()]
-        rows[prediction["file"]] = "  ".join(classes)
+        row = f", row {prediction['row']}" if "row" in prediction else ""
+        rows[prediction["file"] + row] = "  ".join(classes)
     print_rows(rows)

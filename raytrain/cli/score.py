@@ -11,20 +11,20 @@ from raytrain.tracking.formatting import printable
 
 def score(
     run: RunName,
-    file: Annotated[str, typer.Argument(metavar="FILE", help="Text, with one sentence on line line.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Text, with one sentence on each line.")],
     context: Annotated[str, typer.Option(help="Text that comes before every line.")] = "",
     contexts: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A context for line line, on the same line.")
+        str | None, typer.Option(metavar="FILE", help="A context for each line, on the same line.")
     ] = None,
-    tokens: Annotated[bool, typer.Option("--tokens", help="Show line token's score too.")] = False,
-    end: Annotated[bool, typer.Option(help="Score the end of line line too.")] = True,
+    tokens: Annotated[bool, typer.Option("--tokens", help="Show each token's score too.")] = False,
+    end: Annotated[bool, typer.Option(help="Score the end of each line too.")] = True,
     encoding: Annotated[str | None, typer.Option(help="Of the files. By default UTF-8.")] = None,
     checkpoint: Which = "best",
     weights: Weights = None,
     trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
-    """Give line line of a file its natural log-probability under a language model.
+    """Give each line of a file its natural log-probability under a language model.
 
     Example: raytrain score runs/ptb-small sentences.txt --tokens
     """

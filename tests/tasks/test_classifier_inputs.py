@@ -14,7 +14,7 @@ from raytrain.tasks.task import Slice
 from raytrain.tasks.transforms import mixup
 from tests.support.labelled import COUNT, NAMES, VECTORS, X, features, labelled, padded, served, task_of, tokens
 from tests.support.own import own
-from tests.support.runs import curve, train
+from tests.support.runs import cli, curve, train
 
 OTHER = torch.stack([features(index + 50) for index in range(COUNT)])
 IDS = padded(map(tokens, range(COUNT)))
@@ -153,6 +153,8 @@ def test_a_table_is_classified_from_its_raw_columns():
     Path("new.csv").write_text("town,size\nYork,5010.5\nBath,5000\nYork,5000\n")
     predictions = raytrain.predict("run", "new.csv")
     assert [(each["row"], each["class"]) for each in predictions] == [(1, "cow"), (2, "ant"), (3, "bee")]
+    printed = [line.split()[:4] for line in cli("predict", "run", "new.csv").stdout.splitlines()]
+    assert printed == [["new.csv,", "row", row, name] for row, name in [("1", "cow"), ("2", "ant"), ("3", "bee")]]
     answer = served().predict({"size": [5010.5], "town": ["York"]})
     assert json.loads(answer["probabilities"][0]) == pytest.approx(predictions[0]["probabilities"], abs=1e-6)
     Path("test.csv").write_text("size,town,animal\n5010,York,cow\n5000,Bath,bee\n")
