@@ -50,7 +50,7 @@ class _Outcome:
 
 def needs_dry_run(config: Config) -> bool:
     """Returns whether the run has code in it that raytrain's own tests have not seen."""
-    return bool(config.references()) or config.model.kind in ("huggingface", "timm")
+    return bool(config.references() or config.model.package)
 
 
 class DryRun:

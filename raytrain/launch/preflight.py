@@ -72,7 +72,7 @@ def run_preflight(config: Config, dataset: Dataset, saved: Checkpoints | None, t
 
 
 def _saved_architecture(config: Config, saved: Checkpoints | None) -> dict[str, object] | None:
-    if not saved or config.model.kind != "huggingface":
+    if not saved or not config.model.package:
         return None
     checkpoint = saved.load_latest(lambda _: None, lambda name: name == ARCHITECTURE_FILE)
     return dict(json.loads(checkpoint.files[ARCHITECTURE_FILE])) if checkpoint else None

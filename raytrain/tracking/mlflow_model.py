@@ -102,8 +102,8 @@ def _requirements(trained: Trained) -> list[str]:
     """Pins the packages that raytrain needs, and the installed ones that the user's code imports."""
     packages = importlib.metadata.packages_distributions()
     names = list(_REQUIREMENTS)
-    if trained.config.model.kind == "huggingface":
-        names.append("transformers")
+    if trained.config.model.package:
+        names.append(trained.config.model.package)
     for module in trained.code.imported_names:
         names += [name for name in packages.get(module, []) if name != "raytrain"]
     return [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in dict.fromkeys(names)]

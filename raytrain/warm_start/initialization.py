@@ -27,7 +27,7 @@ from raytrain.warm_start.vectors import load_embedding
 def initial_files(config: Config, task: Task, dataset: Dataset, note: Note) -> dict[str, bytes]:
     """Returns a file with the weights that the sources supply, or for a fork the files of a whole checkpoint."""
     model = task.model
-    if config.model.kind == "huggingface" and (report := getattr(model, "load_report", None)):
+    if config.model.package and (report := getattr(model, "load_report", None)):
         note(report)
     with locate_setting_errors(config, "init."):
         if config.init.fork:

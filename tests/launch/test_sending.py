@@ -67,6 +67,15 @@ def test_a_job_gets_the_files_that_its_arguments_name_and_the_modules_that_are_i
         sent("data.args.root=.", config=OWN_DATA)
 
 
+@pytest.mark.parametrize("model", [{"kind": "huggingface", "name": "base"}, {"kind": "timm", "name": "local-dir:base"}])
+def test_a_pretrained_models_folder_goes_with_a_job_and_is_refused_for_pods(model):
+    write({"base/config.json": "{}"})
+    config = {"data": {"kind": "images", "train": "s3://bucket/photos"}, "model": model, "task": "classifier"}
+    assert sent(config=config) == {CONFIG_FILE, "base/config.json"}
+    with pytest.raises(raytrain.InputError, match=r"model\.name is base, which no pod has"):
+        raytrain.k8s(config, REMOTE)
+
+
 def test_a_working_folder_goes_without_its_files_of_keys_unless_one_is_asked_for():
     keys = {
         "s3.env": "",

@@ -73,9 +73,22 @@ def test_a_run_resumes_exactly_and_is_used_once_its_base_is_gone():
     assert np.load("weights.npz")["network.head.weight"].shape == (3, 8)
 
 
-def test_a_datasets_images_reach_the_network_as_they_are():
+@pytest.mark.usefixtures("images")
+def test_an_mlflow_model_requires_timm_and_not_the_base():
+    from mlflow import pyfunc
+
+    publish()
+    train(local(), "train.steps=1", config=IMAGES)
+    shutil.rmtree("base")
+    raytrain.export("run", "model", format="mlflow")
+    assert "\ntimm==" in Path("model/requirements.txt").read_text()
+    assert pyfunc.load_model("model").metadata.metadata["step"] == 1
+
+
+def test_a_datasets_images_reach_the_network_as_they_are(capsys):
     publish()
     train(local(), "task=classifier", "train.steps=1", config=own("Squares"))
+    assert f"Your Dataset must normalise with the mean {MEAN}" in capsys.readouterr().err
     model = raytrain.load_model("run")
     images = torch.randn(2, 3, 8, 8)
     torch.testing.assert_close(model(images), model.network(images))

@@ -49,7 +49,7 @@ def other_inputs(config: Config) -> dict[str, str]:
     named = {f"init.source.{index}": init.source for index, init in enumerate(config.init.source)}
     named |= {key: value for key, value in flatten(config.values()).items() if key in _FILE_KEYS}
     return {
-        key: name
+        key: name.removeprefix("local-dir:")  # timm marks a folder so.
         for key, name in named.items()
         if isinstance(name, str) and name not in FITTED_TOKENIZERS and not is_found_by_the_job(name)
     }
