@@ -1,6 +1,5 @@
 """Builds all that one worker trains with, and loads its starting point."""
 
-import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from raytrain.engine.checkpoint.weights import MODEL_FILE
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.evaluation import EvalSplit
 from raytrain.engine.lazy import initialize_lazy_modules
-from raytrain.engine.progress import ARCHITECTURE_FILE, CONFIG_FILE, STATE_FILE, Progress
+from raytrain.engine.progress import CONFIG_FILE, STATE_FILE, Progress, architecture_in
 from raytrain.engine.runtime import Runtime
 from raytrain.engine.step.activation_checkpointing import recompute_blocks
 from raytrain.engine.step.feed import Prefetcher
@@ -64,7 +63,7 @@ def assemble(
     """
     config = spec.config
     dataset = spec.dataset
-    task = build_task(config, dataset.schema, group.device, json.loads(files.get(ARCHITECTURE_FILE, "null")))
+    task = build_task(config, dataset.schema, group.device, architecture_in(files))
     batches = build_batches(config, task, dataset)
     initialize_lazy_modules(config, task, dataset, batches, group.device)
     if config.train.activation_checkpointing and not recompute_blocks(task.model):

@@ -1,6 +1,8 @@
 """How far a run has come: the record in a checkpoint's state.json. Importing it does not import torch."""
 
+import json
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import ConfigDict
@@ -130,3 +132,8 @@ class Progress(Record):
         saved.fit_epoch(self.batches_per_epoch)
         for field in Progress.model_fields.keys() - PART_FIELDS.values():
             setattr(self, field, getattr(saved, field))
+
+
+def architecture_in(files: Mapping[str, bytes]) -> dict[str, Any] | None:
+    """Returns what rebuilds a published model without its source, if the checkpoint holds that."""
+    return dict(json.loads(files[ARCHITECTURE_FILE])) if ARCHITECTURE_FILE in files else None

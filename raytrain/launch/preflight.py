@@ -3,7 +3,6 @@
 torch is imported inside the functions, so that the quicker checks, and the start of Ray, need not wait for it.
 """
 
-import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,7 @@ from raytrain.collector import collector_paused
 from raytrain.config.importing import resolve
 from raytrain.config.settings import Config
 from raytrain.data.prepared.dataset import Dataset
-from raytrain.engine.progress import ARCHITECTURE_FILE, STATE_FILE, Progress
+from raytrain.engine.progress import ARCHITECTURE_FILE, STATE_FILE, Progress, architecture_in
 from raytrain.runs.checkpoints import Checkpoints
 from raytrain.tracking.terminal import Terminal
 from raytrain.user_code.importer import user_code_errors
@@ -75,7 +74,7 @@ def _saved_architecture(config: Config, saved: Checkpoints | None) -> dict[str, 
     if not saved or not config.model.package:
         return None
     checkpoint = saved.load_latest(lambda _: None, lambda name: name == ARCHITECTURE_FILE)
-    return dict(json.loads(checkpoint.files[ARCHITECTURE_FILE])) if checkpoint else None
+    return architecture_in(checkpoint.files) if checkpoint else None
 
 
 def _require_splits(config: Config, dataset: Dataset) -> None:

@@ -73,6 +73,25 @@ def test_a_run_resumes_exactly_and_is_used_once_its_base_is_gone():
     assert np.load("weights.npz")["network.head.weight"].shape == (3, 8)
 
 
+class Wrapping(raytrain.Task):
+    def __init__(self, model):
+        super().__init__(torch.nn.Sequential(model))
+
+    def loss(self, rows):
+        logits = self.model(rows["image"].permute(0, 3, 1, 2) / 255)
+        return raytrain.Loss.mean(F.cross_entropy(logits, rows["label"].long()), len(logits))
+
+
+@pytest.mark.usefixtures("images")
+def test_a_task_that_wraps_the_model_resumes_from_its_base():
+    publish()
+    config = {**IMAGES, **local(), "task": f"{__name__}:Wrapping"}
+    config["data"] = {**IMAGES["data"], "kind": "images"}
+    unbroken = train("train.steps=4", "run.dir=unbroken", config=config)
+    train("train.steps=2", config=config)
+    assert train("train.steps=4", config=config).weights_sha256 == unbroken.weights_sha256
+
+
 @pytest.mark.usefixtures("images")
 def test_an_mlflow_model_requires_timm_and_not_the_base():
     from mlflow import pyfunc

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 import safetensors.torch
 
-from raytrain.config.section import Custom
 from raytrain.config.settings import Config
 from raytrain.data.prepared.schema import SCHEMA_FILE, Schema
 from raytrain.engine.checkpoint.task_state import TaskState
@@ -142,7 +141,7 @@ class TrainingState:
         files[SCHEMA_FILE] = self.schema.to_bytes()
         if self.code.sources:
             files[CODE_FILE] = CodeRecord.of(self.code).to_bytes()
-        if not isinstance(self.config.model, Custom) and (architecture := getattr(self.model, "architecture", None)):
+        if self.config.model.package and (architecture := getattr(self.model, "architecture", None)):
             files[ARCHITECTURE_FILE] = json.dumps(architecture, indent=1).encode()
         return manifest, files
 

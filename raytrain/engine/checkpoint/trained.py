@@ -15,7 +15,7 @@ from raytrain.data.prepared.schema import SCHEMA_FILE, Schema, parse_schema
 from raytrain.engine.building import build_task
 from raytrain.engine.checkpoint.task_state import TASK_FILE, TaskState
 from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE
-from raytrain.engine.progress import ARCHITECTURE_FILE, CONFIG_FILE, STATE_FILE, Progress
+from raytrain.engine.progress import ARCHITECTURE_FILE, CONFIG_FILE, STATE_FILE, Progress, architecture_in
 from raytrain.engine.runtime import Runtime, local_device
 from raytrain.engine.step.snapshot import MutableState
 from raytrain.errors import InputError
@@ -92,7 +92,7 @@ def open_trained_files(
     runtime = Runtime.of(config, local_device(config), training=False)
     with importable(code, folders):
         with generators_restored():
-            task = build_task(config, schema, runtime.device, json.loads(files.get(ARCHITECTURE_FILE, "null")))
+            task = build_task(config, schema, runtime.device, architecture_in(files))
         mutable = MutableState(TaskModules(task), runtime.device)
         TaskState(mutable).load_with_weights(files, config.eval.weights == "averaged")
         mutable.root.eval()
