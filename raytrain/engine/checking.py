@@ -47,12 +47,11 @@ def check_steps(spec: TrainingSpec, initial: dict[str, bytes], runtime: Runtime,
     verdict = dry_run.run()
     with short_loop(replace(spec, rewritten=frozenset(dry_run.rewritten)), dry_run.files, runtime, group) as loop:
         first_step = loop.progress.step
-        parameters = loop.state.mutable.parameters.values()
         trained = _trained_parameters(loop)
         timed = [_timed_step(loop) for _ in range(steps)]
         losses, seconds = zip(*timed, strict=True)
         return CheckReport(
-            parameters=sum(parameter.numel() for parameter in parameters),
+            parameters=loop.state.mutable.parameter_count(),
             trained_parameters=trained,
             steps_per_epoch=loop.state.updaters[0].optimizer.schedule.span.epoch_steps,
             first_step=first_step,

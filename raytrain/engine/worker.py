@@ -201,7 +201,7 @@ class _Worker:
         count = self.group.world_size
         device = "GPU" if self.group.device.type == "cuda" else "CPU"
         workers = "worker" if count == 1 else "workers"
-        parameters = sum(parameter.numel() for parameter in loop.state.mutable.parameters.values())
+        parameters = loop.state.mutable.parameter_count()
         return (
             f"{action} on {count} {device} {workers}: {parameters:,} parameters, "
             f"batches of {self.config.train.batch_size} in slices of {self.job.slice_size}, "

@@ -36,6 +36,9 @@ class MutableState:
         self._built_switches = self._switches()
         self._built_scalars = {name: _scalars_of(module) for name, module in self.modules.items()}
 
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters.values())
+
     def task_state(self) -> dict[str, Any]:
         is_module = type(self._task).state_dict is nn.Module.state_dict  # type: ignore[comparison-overlap]
         state = {} if is_module else self._task.state_dict()
