@@ -22,6 +22,10 @@ class ModelSettings(Choice):
         """Returns these settings with the keys that follow from the task filled in."""
         return self
 
+    def base(self) -> str | None:
+        """Returns the published model that it is built from: a name on a hub, or a folder's path."""
+        return None
+
 
 class _LanguageModelSettings(ModelSettings):
     """The keys that the recurrent models and the transformer share."""
@@ -214,6 +218,9 @@ class HuggingFaceSettings(ModelSettings):
             raise SettingError("model.kind", "cannot be huggingface for a GAN. Use dcgan, or a model of your own.")
         return self
 
+    def base(self) -> str:
+        return self.name
+
 
 class TimmSettings(ModelSettings):
     """An image classifier from timm, with a new head for the data's classes. It needs the `timm` package."""
@@ -250,6 +257,9 @@ class TimmSettings(ModelSettings):
         if task.model_family not in (None, "classifier"):
             raise SettingError("model.kind", f"cannot be timm for task.kind={task.kind}. Set task.kind=classifier.")
         return self
+
+    def base(self) -> str:
+        return self.name.removeprefix("local-dir:")
 
 
 class CustomModelSettings(ModelSettings, Custom):

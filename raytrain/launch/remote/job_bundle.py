@@ -18,7 +18,7 @@ from raytrain.user_code.credentials import require_no_credentials
 
 CONFIG_FILE = "raytrain-job.yaml"
 STOP_WAIT_VARIABLE = "RAY_JOB_STOP_WAIT_TIME_S"
-_FILE_KEYS = ("init.vectors", "model.name", "data.tokenizer", "data.train", "data.valid", "data.test")
+_FILE_KEYS = ("init.vectors", "data.tokenizer", "data.train", "data.valid", "data.test")
 _DATASET_SPLIT = re.compile(r"data\.(train|valid|test)\.")
 # The strings that YAML can hold without quotes, and as a block.
 _PLAIN = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z/][\w./:@=+ -]*", re.IGNORECASE | re.ASCII)
@@ -48,8 +48,10 @@ def other_inputs(config: Config) -> dict[str, str]:
     """Returns the names that may be local files, besides the data's sources and the code, by dotted key."""
     named = {f"init.source.{index}": init.source for index, init in enumerate(config.init.source)}
     named |= {key: value for key, value in flatten(config.values()).items() if key in _FILE_KEYS}
+    if base := config.model.base():
+        named["model.name"] = base
     return {
-        key: name.removeprefix("local-dir:")  # timm marks a folder so.
+        key: name
         for key, name in named.items()
         if isinstance(name, str) and name not in FITTED_TOKENIZERS and not is_found_by_the_job(name)
     }
