@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from raytrain.api.evaluating import evaluate
     from raytrain.api.evaluating import evaluate as eval
     from raytrain.api.exporting import export
-    from raytrain.api.inference import generate, load_model, predict
+    from raytrain.api.inference import generate, load_model
     from raytrain.api.language import load_language_model, score
+    from raytrain.api.predicting import predict
     from raytrain.api.training import prepare, train
     from raytrain.api.watching import status, stop, sync, verify
     from raytrain.runs.status import Status
@@ -57,8 +58,9 @@ _LAZY_EXPORTS = {
     "api.clusters": ("k8s", "submit"),
     "api.evaluating": ("evaluate",),
     "api.exporting": ("export",),
-    "api.inference": ("generate", "load_model", "predict"),
+    "api.inference": ("generate", "load_model"),
     "api.language": ("load_language_model", "score"),
+    "api.predicting": ("predict",),
     "api.training": ("prepare", "train"),
     "api.watching": ("status", "stop", "sync", "verify"),
     "runs.status": ("Status",),

@@ -24,6 +24,7 @@ def check(config: ConfigSource, *overrides: Override, steps: int = 6, quiet: boo
     with planned(settings, terminal, dry_run=True) as plan:
         from raytrain.engine.assembly import TrainingSpec
         from raytrain.engine.checking import check_steps
+        from raytrain.engine.checkpoint.frozen import FrozenFile
         from raytrain.engine.runtime import Runtime, local_device
 
         workers, slices = _workers_here(settings, plan.slicing)
@@ -31,7 +32,8 @@ def check(config: ConfigSource, *overrides: Override, steps: int = 6, quiet: boo
         runtime = Runtime.of(settings, local_device(_with_optional_gpu(settings)))
         device = "GPU" if runtime.device.type == "cuda" else "CPU"
         terminal.note(f"Trying {steps} steps, a save and a restore on this machine's {device}...")
-        spec = TrainingSpec(settings, plan.data.dataset, plan.code, slices.size, plan.preflight.steps)
+        frozen = FrozenFile.open(plan.preflight.initial_home, plan.preflight.initial)
+        spec = TrainingSpec(settings, plan.data.dataset, plan.code, slices.size, plan.preflight.steps, frozen)
         try:
             with runtime.applied():
                 report = check_steps(spec, plan.preflight.initial, runtime, steps)

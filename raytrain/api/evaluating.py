@@ -7,6 +7,7 @@ from raytrain.api.eval_data import eval_data
 from raytrain.config.data import SPLITS
 from raytrain.config.parsing import Origins, Override, parse_overrides
 from raytrain.data.batches.base import LaneSizes
+from raytrain.engine.building import build_lanes
 from raytrain.engine.checkpoint.trained import open_trained
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.evaluation import EvalSplit, Evaluator
@@ -43,7 +44,7 @@ def evaluate(
         sizes = LaneSizes(config.train.batch_size, slice_size, config.eval.max_batches)
         runtime = trained.runtime
         with eval_data(folder, trained, split, split in overridden, terminal.note) as dataset, runtime.applied():
-            lanes = trained.task.lanes(dataset.splits[split], sizes)
+            lanes = build_lanes(trained.task, dataset, split, sizes)
             eval_split = EvalSplit(split, lanes, loaders_for(config, dataset, [split])[split])
             evaluator = Evaluator(
                 trained.task, trained.mutable, runtime, Group(runtime.device, alone=True), config.run.seed

@@ -9,6 +9,7 @@ from typing import Any
 from raytrain.api.watching import tracking_settings
 from raytrain.config.parsing import Override
 from raytrain.config.section import suggestion
+from raytrain.engine.checkpoint.frozen import plain_weights
 from raytrain.engine.checkpoint.trained import (
     MODEL_FILES,
     ON_CPU,
@@ -16,9 +17,10 @@ from raytrain.engine.checkpoint.trained import (
     require_average,
     weights_override,
 )
-from raytrain.engine.checkpoint.weights import AVERAGE_FILE, stored_weights
+from raytrain.engine.checkpoint.weights import AVERAGE_FILE
 from raytrain.engine.progress import CONFIG_FILE
 from raytrain.errors import InputError
+from raytrain.exports.adapter import write_adapter
 from raytrain.exports.huggingface import write_huggingface
 from raytrain.exports.tensors import write_npz, write_safetensors
 from raytrain.runs.folder import RunFolder
@@ -30,7 +32,11 @@ from raytrain.tracking.mlflow_sync import sync_run
 from raytrain.tracking.terminal import Terminal
 
 _FILE_WRITERS = {"safetensors": write_safetensors, "npz": write_npz}
-_FOLDER_WRITERS = {"huggingface": write_huggingface, "mlflow": mlflow_model.write_mlflow_model}
+_FOLDER_WRITERS = {
+    "huggingface": write_huggingface,
+    "adapter": write_adapter,
+    "mlflow": mlflow_model.write_mlflow_model,
+}
 
 
 def export(
@@ -44,8 +50,9 @@ def export(
     overwrite: bool = False,
     trust: bool = False,
 ) -> dict[str, Any]:
-    """Writes a checkpoint as `safetensors`, `npz`, `huggingface` or `mlflow`. The last two are folders.
+    """Writes a checkpoint as `safetensors`, `npz`, `huggingface`, `adapter` or `mlflow`. The last three are folders.
 
+    The first three merge a LoRA adapter into its base.
     `register` adds an MLflow model to the registry under that name. Overrides such as "tracking.uri=..." say where.
     """
     folder = RunFolder.open(run)
@@ -71,9 +78,9 @@ def export(
         draft = Path(scratch, "export")
         if format in _FILE_WRITERS:
             with storage_errors("write", str(draft)):
-                _FILE_WRITERS[format](stored_weights(saved.files, weights == "averaged"), draft)
+                _FILE_WRITERS[format](plain_weights(folder.location, saved.files, weights == "averaged"), draft)
         else:
-            with open_trained_files(folder.location, saved.files, settings, trust) as trained:
+            with open_trained_files(folder.location, saved.files, settings, trust, as_stored=True) as trained:
                 _FOLDER_WRITERS[format](trained, draft)
         destination.publish(draft)
         if register and tracking:

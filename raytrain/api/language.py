@@ -15,7 +15,7 @@ from raytrain.data.files.sources import find_sources
 from raytrain.engine.checkpoint.trained import ON_CPU, Trained
 from raytrain.errors import InputError
 from raytrain.tasks.generation import LanguageModel
-from raytrain.tasks.language import LanguageModelling
+from raytrain.tasks.pairing import language_model_of
 
 Lines = str | os.PathLike[str] | Sequence[str]
 
@@ -70,9 +70,9 @@ def score(
 
 
 def _language_model(trained: Trained, run: object) -> LanguageModel:
-    if not isinstance(trained.task, LanguageModelling):
+    if (model := language_model_of(trained.task, trained.config, trained.schema)) is None:
         raise InputError(f"{run} is not a language model. Use `raytrain eval` or `raytrain predict`.")
-    return trained.task.language_model
+    return model
 
 
 def _read_lines(source: Lines, encoding: str | None) -> list[str]:

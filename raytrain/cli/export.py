@@ -14,7 +14,9 @@ def export(
     overrides: Overrides = None,
     format: Annotated[
         str | None,
-        typer.Option(metavar="safetensors|npz|huggingface|mlflow", help="By default safetensors, or as --out ends."),
+        typer.Option(
+            metavar="safetensors|npz|huggingface|adapter|mlflow", help="By default safetensors, or as --out ends."
+        ),
     ] = None,
     checkpoint: Which = "best",
     weights: Weights = None,

@@ -12,7 +12,8 @@ from raytrain.tracking.formatting import printable
 
 def generate(
     run: RunName,
-    prompt: Annotated[str, typer.Option(help="Text to go on from.")] = "",
+    prompt: Annotated[str, typer.Option(help="Text to go on from, or to answer.")] = "",
+    system: Annotated[str, typer.Option(help="A chat model's system prompt.")] = "",
     tokens: Annotated[int, typer.Option(help="The most tokens to write.")] = 300,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
     top_k: Annotated[int | None, typer.Option(help="Draw only from this many likeliest tokens.")] = None,
@@ -41,6 +42,7 @@ def generate(
     result = inference.generate(
         run,
         prompt,
+        system=system,
         tokens=tokens,
         temperature=temperature,
         top_k=top_k,

@@ -38,7 +38,7 @@ def print_json(values: Mapping[str, Any]) -> None:
 
 def print_rows(rows: Mapping[str, Any]) -> None:
     """Prints labels and values in two columns, leaving out the values that are None."""
-    width = max(map(len, rows))
+    width = max(map(len, rows), default=0)
     for label, value in rows.items():
         if value is not None:
             print(printable(f"{label:<{width}}  {value}"))

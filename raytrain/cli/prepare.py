@@ -4,6 +4,7 @@ from typing import Any
 
 from raytrain.cli.arguments import AsJson, ConfigName, Overrides
 from raytrain.cli.output import print_json, print_rows
+from raytrain.tracking.formatting import printable
 
 
 def prepare(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:
@@ -18,10 +19,13 @@ def prepare(config: ConfigName, overrides: Overrides = None, as_json: AsJson = F
         print_json(summary)
         return
     splits = summary.pop("splits")
+    examples = {name: summary.pop(name) for name in list(summary) if name.endswith("example")}
     rows = {name.replace("_", " "): _text(value) for name, value in summary.items()}
     for split, counts in splits.items():
-        rows[split] = ", ".join(f"{count:,} {name}" for name, count in counts.items())
+        rows[split] = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())
     print_rows(rows)
+    for name, text in examples.items():
+        print(f"\nThe first {name.replace('_', ' ')}, with what is trained on between ⟦ and ⟧:\n{printable(text)}")
 
 
 def _text(value: Any) -> str:

@@ -30,6 +30,12 @@ _SYNONYMS = {
     "grad_clip": "clip",
     "max_grad_norm": "clip",
     "seq_len": "window",
+    "r": "rank",
+    "lora_alpha": "alpha",
+    "lora_dropout": "dropout",
+    "target_modules": "include",
+    "modules_to_save": "trainable",
+    "packing": "pack",
     "type": "kind",
 }
 
@@ -79,7 +85,8 @@ def _defaults(values: dict[str, Any]) -> dict[str, Any]:
     data = DataSettings.variant(values.get("data")) or DataSettings
     task_values = {"kind": data.default_task} if data.default_task else {}
     task = TaskSettings.variant(merge(None, task_values, values.get("task") or {})) or TaskSettings
-    return {"data": {}, "task": task_values, **task.defaults}
+    defaults: dict[str, Any] = merge(None, {"data": {}, "task": task_values, **task.defaults}, data.defaults)
+    return defaults
 
 
 def _errors(section: type[Section], values: dict[str, Any]) -> list[ErrorDetails]:

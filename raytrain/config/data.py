@@ -34,7 +34,7 @@ def known_encoding(name: str) -> str:
         raise ValueError(f"cannot be {name!r}. Name a text encoding, such as utf-8, cp1252 or utf-16.") from None
 
 
-def _known_format(name: str) -> str:
+def known_format(name: str) -> str:
     if name not in TEXT_FORMATS:
         raise ValueError(f"cannot be {name!r}. {suggestion(name, TEXT_FORMATS)}")
     return name
@@ -58,6 +58,8 @@ class DataSettings(Choice):
 
     replaces: ClassVar = {"train": ("valid", "test")}
     default_task: ClassVar[str | None] = None
+    defaults: ClassVar[dict[str, Any]] = {}
+    """What the other sections hold for this data, unless the config says otherwise. It overrides the task's."""
     companions: ClassVar[str | None] = None
     """Names a function that finds the other files that a source brings with it, such as its labels."""
     kind: str = "tokens"
@@ -92,8 +94,9 @@ class DataSettings(Choice):
 
     def completed_for(self, task: TaskSettings, model: ModelSettings) -> Self:
         """Returns these settings with the keys that follow from the task and the model filled in."""
-        if task.data_kind not in (None, self.kind):
-            raise SettingError("data.kind", f"must be {task.data_kind} for task.kind={task.kind}.")
+        kinds = [task.data_kind, *task.other_data_kinds]
+        if task.data_kind and self.kind not in kinds:
+            raise SettingError("data.kind", f"must be {' or '.join(map(str, kinds))} for task.kind={task.kind}.")
         return self
 
     def given(self) -> dict[str, Any]:
@@ -143,7 +146,7 @@ class TokenSettings(DataSettings):
         None,
         description="The token that ends a document, for an existing tokenizer. Unset: found in the tokenizer's files.",
     )
-    format: Annotated[Text, AfterValidator(_known_format)] | None = Field(
+    format: Annotated[Text, AfterValidator(known_format)] | None = Field(
         None, description=f"The files' format: `{'`, `'.join(TEXT_FORMATS)}`. Unset: told by each file's name."
     )
     encoding: Encoding = Field("utf-8", description="The files' encoding, such as `cp1252` or `utf-16`.")

@@ -1,18 +1,48 @@
 """The `model` section."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from raytrain.config.fields import Arguments, Count, Positive, Share, Side, Text
-from raytrain.config.section import Choice, Custom, SettingError
-from raytrain.config.tasks import GanSettings, LanguageSettings, TaskSettings
+from raytrain.config.fields import Arguments, Count, Positive, Share, Side, Text, Texts
+from raytrain.config.section import Choice, Custom, Section, SettingError
+from raytrain.config.tasks import CausalSettings, GanEncoderSettings, GanSettings, TaskSettings
+
+
+class LoraSettings(Section):
+    """Freezes the model, and trains low-rank adapters on its linear layers (Hu et al., 2021). It needs `peft`."""
+
+    rank: Annotated[Count, Field(le=4096)] = Field(16, description="The rank of each adapter.")
+    alpha: Positive | None = Field(
+        None, description="An adapter's output is multiplied by this over `rank`. Unset: twice the rank."
+    )
+    dropout: Share = Field(0.0, description="The dropout rate on an adapter's input.")
+    include: Texts = Field(
+        [],
+        description="The layers to adapt, or modules that hold them: by the whole name or its end, as in `q_proj`, "
+        "with `*` as a wildcard. Unset: all linear layers but a language model's output layer.",
+    )
+    trainable: Texts = Field(
+        [], description="Modules to train in full, written like `include`. A new head always trains in full."
+    )
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or 2 * self.rank) / self.rank
+
+
+def _switched(value: Any) -> Any:
+    """Lets true stand for a section's defaults, and false for its absence."""
+    if isinstance(value, bool):
+        return {} if value else None
+    return value
 
 
 class ModelSettings(Choice):
     """The network to train."""
 
     kind: str = "lstm"
+    lora: Annotated[LoraSettings | None, BeforeValidator(_switched)] = None
     family: ClassVar[str | None] = None
     """What it is a model of. A built-in task takes only the family that its `model_family` names."""
     package: ClassVar[str | None] = None
@@ -97,7 +127,7 @@ class TransformerSettings(_LanguageModelSettings):
         return self
 
     def completed_for(self, task: TaskSettings) -> Self:
-        window = task.window if isinstance(task, LanguageSettings) else None
+        window = task.window if isinstance(task, CausalSettings) else None
         if self.context is None and window is None:
             raise SettingError("model.context", "must be set when the task has no window.")
         if self.context and window and self.context < window:
@@ -167,6 +197,16 @@ class SoftmaxSettings(_ClassifierModelSettings):
     kind: Literal["softmax"] = "softmax"
 
 
+class SentenceLstmSettings(_ClassifierModelSettings):
+    """A bidirectional LSTM over a text's words. The two of a pair share it, and meet as in Tai et al. (2015)."""
+
+    target = "raytrain.models.sentence_lstm:SentenceLstm"
+    kind: Literal["sentence_lstm"] = "sentence_lstm"
+    embedding: Count = Field(50, description="The width of the word vectors.")
+    hidden: Count = Field(150, description="The width of each direction, and of the layer that reads the result.")
+    dropout: Share = Field(0.0, description="The dropout rate on the word vectors.")
+
+
 class DcganSettings(ModelSettings):
     """A generator and a discriminator in the style of Radford et al. (2016)."""
 
@@ -184,7 +224,7 @@ class DcganSettings(ModelSettings):
         "`task.loss=wgan_gp`, and otherwise `batch`.",
     )
     encoder: bool | None = Field(
-        None, description="Add a network that maps an image to a latent vector. Unset: only with `task.loss=vae_gan`."
+        None, description="Add a network that maps an image to a latent vector. Unset: only if the task trains one."
     )
 
     def completed_for(self, task: TaskSettings) -> Self:
@@ -192,14 +232,15 @@ class DcganSettings(ModelSettings):
         if loss == "wgan_gp" and self.norm == "batch":
             problem = "cannot be batch with wgan_gp, whose penalty is for one image at a time"
             raise SettingError("model.norm", f"{problem}. Use none or spectral.")
-        if loss == "vae_gan" and self.encoder is False:
-            raise SettingError("model.encoder", "cannot be false with task.loss=vae_gan, which trains one. Remove it.")
+        trains_encoder = loss == "vae_gan" or isinstance(task, GanEncoderSettings)
+        if trains_encoder and self.encoder is False:
+            raise SettingError("model.encoder", "cannot be false, since the task trains one. Remove it.")
         norm = self.norm or ("none" if loss == "wgan_gp" else "batch")
-        return self.model_copy(update={"norm": norm, "encoder": self.encoder or loss == "vae_gan"})
+        return self.model_copy(update={"norm": norm, "encoder": self.encoder or trains_encoder})
 
 
 class HuggingFaceSettings(ModelSettings):
-    """A causal language model or an image classifier from Hugging Face. It needs the `transformers` package."""
+    """A language model, a text encoder or an image classifier from Hugging Face. It needs `transformers`."""
 
     target = "raytrain.models.huggingface:huggingface_model"
     package = "transformers"
@@ -214,7 +255,7 @@ class HuggingFaceSettings(ModelSettings):
     args: Arguments = Field({}, description="Changes to its `config.json`, such as a dropout rate.")
 
     def completed_for(self, task: TaskSettings) -> Self:
-        if isinstance(task, GanSettings):
+        if task.model_family == "gan":
             raise SettingError("model.kind", "cannot be huggingface for a GAN. Use dcgan, or a model of your own.")
         return self
 

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter, Validatio
 
 from raytrain.config.attacks import AttackSettings
 from raytrain.config.cluster import ClusterSettings
-from raytrain.config.data import DataSettings
+from raytrain.config.data import DataSettings, TokenSettings
 from raytrain.config.environment import may_use_env, variables_in
 from raytrain.config.fields import LISTED, Count, Positive, Text, Whole
 from raytrain.config.init import InitSettings
@@ -16,6 +16,7 @@ from raytrain.config.models import ModelSettings, RecurrentSettings
 from raytrain.config.optimizers import AdamSettings, OptimizerSettings
 from raytrain.config.parsing import Origins
 from raytrain.config.section import Section, SettingError
+from raytrain.config.sequences import TextsSettings
 from raytrain.config.tasks import LanguageSettings, TaskSettings
 from raytrain.errors import InputError
 from raytrain.redaction import is_same_setting, redact_settings, watch_for
@@ -203,11 +204,13 @@ class Config(Section):
         self.__dict__["data"] = self.data.completed_for(task, model)
         if task.model_family and model.family not in (None, task.model_family):
             suitable = [kind for kind, other in ModelSettings.kinds().items() if other.family == task.model_family]
-            raise SettingError("model.kind", f"must be one of {', '.join(suitable)} for task.kind={task.kind}.")
+            choices = f"one of {', '.join(suitable)}" if suitable else "huggingface"
+            raise SettingError("model.kind", f"must be {choices} for task.kind={task.kind}.")
         self.__dict__["model"] = model.completed_for(task)
         self.__dict__["eval"] = self.eval.model_copy(update={"attack": task.evaluation_attack(self.eval.attack)})
-        if self.init.vectors and self.data.kind != "tokens":
+        if self.init.vectors and not isinstance(self.data, TokenSettings | TextsSettings):
             raise SettingError("init.vectors", "are for text, and this data is not. Remove it.")
+        task.require_suitable(self.data.kind)
         if self.eval.patience and "valid" not in self.eval.scheduled:
             raise SettingError("eval.patience", "counts validations, so eval.splits must include valid.")
         kinds = [self.optimizer.kind, *(phase.get("kind", "") for phase in self.optimizer.phases.values())]

@@ -29,11 +29,17 @@ class TaskSettings(Choice):
 
     kind: str = "lm"
     data_kind: ClassVar[str | None] = None
+    other_data_kinds: ClassVar[tuple[str, ...]] = ()
+    answers: ClassVar[str | None] = None
+    """What it needs `data.answers` to be, if it reads texts."""
     takes_any_input: ClassVar[bool] = False
     """Whether, besides its `data_kind`, it takes any table or Dataset whose rows have labels."""
     model_family: ClassVar[str | None] = None
     defaults: ClassVar[dict[str, Any]] = {}
     """What the other sections hold for this task, unless the config says otherwise."""
+
+    def require_suitable(self, data_kind: str) -> None:
+        """Refuses those of its keys that this kind of data has no use for."""
 
     def evaluation_attack(self, given: AttackSettings | None) -> AttackSettings | None:
         """Returns `eval.attack` with its unset keys filled in, or refuses it for a task that has no use for it."""
@@ -42,19 +48,27 @@ class TaskSettings(Choice):
         return None
 
 
-class LanguageSettings(TaskSettings):
-    """Language modelling: the model predicts the next token."""
+class CausalSettings(TaskSettings):
+    """The keys of every task that trains a causal language model."""
 
-    target = "raytrain.tasks.language:LanguageModelling"
-    data_kind = "tokens"
     model_family = "language"
-    kind: Literal["lm"] = "lm"
     window: Count = Field(
-        64, description="The sequence length: the tokens in each row of the batch, and so how far back gradients reach."
+        64,
+        description="The sequence length: the tokens in each row of the batch, and so how far back gradients reach. "
+        "For `chat` and `preferences` data it is the most that a row may have, and the default is 1,024.",
     )
     sample_tokens: Whole = Field(
         200, description="How many tokens of sample text are generated at each evaluation. 0 turns that off."
     )
+
+
+class LanguageSettings(CausalSettings):
+    """Language modelling: the model predicts the next token."""
+
+    target = "raytrain.tasks.pairing:language_task"
+    data_kind = "tokens"
+    other_data_kinds = ("chat",)
+    kind: Literal["lm"] = "lm"
     reverse: bool = Field(False, description="Read the text backwards.")
     variable_window: bool = Field(
         False,
@@ -72,12 +86,29 @@ class LanguageSettings(TaskSettings):
         "token, before dropout.",
     )
 
+    def require_suitable(self, data_kind: str) -> None:
+        for key in ("reverse", "variable_window", "activation_penalty", "temporal_penalty"):
+            if getattr(self, key) and data_kind != self.data_kind:
+                raise SettingError(f"task.{key}", f"is for running text, and data.kind is {data_kind}. Remove it.")
+
+
+class DpoSettings(CausalSettings):
+    """Direct preference optimization (Rafailov et al., 2023). The reference is the model that the run starts from."""
+
+    target = "raytrain.tasks.preferences:DirectPreferenceOptimization"
+    data_kind = "preferences"
+    defaults: ClassVar = {"data": {"kind": "preferences"}}
+    kind: Literal["dpo"] = "dpo"
+    beta: Positive = Field(0.1, description="How firmly the model is held to its reference.")
+
 
 class ClassifierSettings(TaskSettings):
-    """Classification: the model predicts the class or classes of an image, a table's row or a Dataset's sample."""
+    """Classification: the model predicts the classes of an image, a text, a table's row or a Dataset's sample."""
 
     target = "raytrain.tasks.pairing:classifier_task"
     data_kind = "images"
+    other_data_kinds: ClassVar[tuple[str, ...]] = ("texts",)
+    answers = "classes"
     takes_any_input = True
     model_family = "classifier"
     defaults: ClassVar = {"data": {"kind": "images"}, "model": {"kind": "resnet"}}
@@ -121,6 +152,7 @@ class AdversarialSettings(ClassifierSettings):
     """Adversarial training: a classifier learns from attacked images."""
 
     target = "raytrain.tasks.adversarial:AdversarialTraining"
+    other_data_kinds = ()
     takes_any_input = False
     kind: Literal["adversarial"] = "adversarial"  # type: ignore[assignment]
     attack: AttackSettings
@@ -149,6 +181,28 @@ class AdversarialSettings(ClassifierSettings):
         attack = given or PgdSettings()
         inherited = {key: getattr(self.attack, key) for key in ("epsilon", "norm") if getattr(attack, key) is None}
         return super().evaluation_attack(attack.model_copy(update=inherited))
+
+
+class RegressionSettings(TaskSettings):
+    """Regression: the model predicts a number for a text or a pair of texts, with the least squared error."""
+
+    target = "raytrain.tasks.regression:Regression"
+    data_kind = "texts"
+    answers = "numbers"
+    model_family = "classifier"
+    defaults: ClassVar = {"data": {"kind": "texts"}}
+    kind: Literal["regression"] = "regression"
+
+
+class Seq2SeqSettings(TaskSettings):
+    """Text to text: an encoder-decoder from transformers writes each text's target."""
+
+    target = "raytrain.tasks.seq2seq:Seq2Seq"
+    data_kind = "texts"
+    answers = "texts"
+    model_family = "seq2seq"
+    defaults: ClassVar = {"data": {"kind": "texts"}}
+    kind: Literal["seq2seq"] = "seq2seq"
 
 
 class GanSettings(TaskSettings):
@@ -194,6 +248,19 @@ class GanSettings(TaskSettings):
             if name not in self.phases:
                 raise SettingError(f"repeats.{name}", f"is not a phase of this task. {suggestion(name, self.phases)}")
         return self
+
+
+class GanEncoderSettings(TaskSettings):
+    """Trains an encoder to invert the generator of a finished GAN, which `init.source` names and which stays frozen."""
+
+    target = "raytrain.tasks.gan_encoder:GanEncoder"
+    data_kind = "images"
+    model_family = "gan"
+    defaults: ClassVar = {"data": {"kind": "images"}, "model": {"kind": "dcgan"}}
+    kind: Literal["gan_encoder"] = "gan_encoder"
+    latent_weight: NonNegative = Field(
+        0.01, description="The weight of the error in the noise that the encoder recovers from generated images."
+    )
 
 
 class CustomTaskSettings(TaskSettings, Custom):

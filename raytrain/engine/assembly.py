@@ -8,7 +8,8 @@ from raytrain.config.data import CustomDataSettings
 from raytrain.config.settings import Config, scoring_changes
 from raytrain.data.batches.base import LaneSizes
 from raytrain.data.prepared.dataset import Dataset
-from raytrain.engine.building import best_metric, build_batches, build_freezer, build_task
+from raytrain.engine.building import best_metric, build_batches, build_freezer, build_lanes, build_task
+from raytrain.engine.checkpoint.frozen import FrozenFile, FrozenWeights
 from raytrain.engine.checkpoint.state import TrainingState
 from raytrain.engine.checkpoint.weights import MODEL_FILE
 from raytrain.engine.distributed.group import Group
@@ -38,6 +39,7 @@ class TrainingSpec:
     code: Code
     slice_size: int
     schedule_steps: int
+    frozen: FrozenFile | None
     rewritten: frozenset[str] = frozenset()
     """The parameters that the dry run has seen a forward pass write."""
 
@@ -63,12 +65,14 @@ def assemble(
     """
     config = spec.config
     dataset = spec.dataset
-    task = build_task(config, dataset.schema, group.device, architecture_in(files))
+    frozen = FrozenWeights(spec.frozen, runtime.base_dtype)
+    task = build_task(config, dataset.schema, group.device, architecture_in(files), frozen.load_base)
     batches = build_batches(config, task, dataset)
     initialize_lazy_modules(config, task, dataset, batches, group.device)
     if config.train.activation_checkpointing and not recompute_blocks(task.model):
         warn("train.activation_checkpointing found no blocks. Keep the model's in an nn.ModuleList or nn.Sequential.")
     mutable = MutableState(TaskModules(task), group.device)
+    frozen.load(mutable.root)
     mutable.rewritten.update(spec.rewritten)
     require_independent_slices(mutable.root, max(group.world_size, config.cluster.max_workers))
 
@@ -76,7 +80,7 @@ def assemble(
     loaders = loaders_for(config, dataset, dict.fromkeys(["train", *evaluated]))
     sizes = LaneSizes(config.train.batch_size, spec.slice_size, config.eval.max_batches)
     eval_splits = {
-        split: EvalSplit(split, task.lanes(dataset.splits[split], sizes), loaders[split]) for split in evaluated
+        split: EvalSplit(split, build_lanes(task, dataset, split, sizes), loaders[split]) for split in evaluated
     }
     per_step = max(phase.repeats for phase in task.phases())
     loader = loaders["train"] if isinstance(config.data, CustomDataSettings) else None
@@ -90,14 +94,14 @@ def assemble(
         for phase in task.phases()
     ]
     progress = Progress(batches_per_epoch=batches.per_epoch, evaluation="owed" if config.eval.at_start else "none")
-    state = TrainingState(config, dataset.schema, spec.code, mutable, updaters, progress, group)
+    state = TrainingState(config, dataset.schema, spec.code, mutable, frozen, updaters, progress, group)
     if STATE_FILE in files:
         state.restore(files, warn)
         _forget_incomparable_scores(state, task, Config.model_validate_json(files[CONFIG_FILE]), warn)
     else:
         if MODEL_FILE in files:
             state.task_state.load_with_weights(files, strict=False)
-        mutable.broadcast(group)
+        mutable.broadcast(group, frozen)
     return Training(task, state, freezer, prefetcher, eval_splits, runtime)
 
 

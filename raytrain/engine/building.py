@@ -1,7 +1,9 @@
 """Builds a model, its task, its batches and its optimizers from the settings."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,11 +13,15 @@ from raytrain.config.data import RowSettings
 from raytrain.config.importing import instantiate
 from raytrain.config.section import Choice, Custom, SettingError, suggestion
 from raytrain.config.settings import Config
-from raytrain.data.batches.base import Batches
+from raytrain.data.batches.base import Batches, Lanes, LaneSizes
+from raytrain.data.batches.ragged import CollatedBatches, Collation, collated_lanes
 from raytrain.data.batches.rows import WeightedRows, row_weights
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.schema import Schema
+from raytrain.data.sequences.schema import SequenceSchema
+from raytrain.engine.progress import ARCHITECTURE_FILE
 from raytrain.engine.runtime import is_out_of_memory
+from raytrain.models.lora import add_adapters
 from raytrain.optim.freezing import Freezer
 from raytrain.optim.optimizer import Optimizer, Parameters
 from raytrain.optim.schedules import Span
@@ -29,7 +35,11 @@ _FOREVER = 2**62
 
 
 def build_task(
-    config: Config, schema: Schema, device: torch.device, architecture: dict[str, Any] | None = None
+    config: Config,
+    schema: Schema,
+    device: torch.device,
+    architecture: dict[str, Any] | None = None,
+    load_base: Callable[[nn.Module], None] = lambda _: None,
 ) -> Task:
     """Builds the model and its task. The first weights are drawn on the CPU, so they do not depend on the device."""
     require_readable(config, schema)
@@ -37,9 +47,15 @@ def build_task(
     reseed(CPU, config.run.seed, "weights")
     model = _construct(config, "model", nn.Module, offered=offered)
     _enter_training_mode(model)
-    task: Task = _construct(config, "task", Task, model.to(device), offered=offered)
+    if config.model.lora:
+        with locate_setting_errors(config, "model."):
+            add_adapters(model, config.model.lora)
+    load_base(model.to(device))
+    task: Task = _construct(config, "task", Task, model, offered=offered)
     if not isinstance(getattr(task, "model", None), nn.Module):
         raise config.mistake("task.kind", "makes a task without a model. Call super().__init__(model) in its __init__.")
+    if config.model.lora and model not in set(task.model.modules()):
+        raise config.mistake("model.lora", "adapts a model that the task does not keep in self.model. Keep it there.")
     modules = TaskModules(task).to(device)
     for buffer in modules.buffers():
         if not nn.parameter.is_lazy(buffer) and buffer.layout == torch.strided and 0 in buffer.stride():
@@ -54,14 +70,32 @@ def build_batches(config: Config, task: Task, dataset: Dataset) -> Batches:
     seed = config.run.seed
     with locate_setting_errors(config):
         if isinstance(config.data, RowSettings) and config.data.sampling != "shuffled":
-            return WeightedRows(split, size, seed, row_weights(config.data, dataset.schema, split))
-        return task.batches(split, size, seed)
+            batches: Batches = WeightedRows(split, size, seed, row_weights(config.data, dataset.schema, split))
+        else:
+            batches = task.batches(split, size, seed)
+    collation = _collation(task, dataset.schema, steady=bool(config.train.compile))
+    return CollatedBatches(batches, collation) if collation else batches
+
+
+def build_lanes(task: Task, dataset: Dataset, split: str, sizes: LaneSizes) -> Lanes:
+    lanes = task.lanes(dataset.splits[split], sizes)
+    collation = _collation(task, dataset.schema, steady=False)
+    return collated_lanes(lanes, collation) if collation else lanes
+
+
+def architecture_files(config: Config, model: nn.Module) -> dict[str, bytes]:
+    """Returns the file that rebuilds a published model without its source. A task may have wrapped that model."""
+    for module in model.modules():
+        if config.model.package and (architecture := getattr(module, "architecture", None)):
+            return {ARCHITECTURE_FILE: json.dumps(architecture, indent=1).encode()}
+    return {}
 
 
 def build_freezer(config: Config, task: Task) -> Freezer:
     modules = TaskModules(task)
     members = {phase.name: modules.members_of(phase) for phase in task.phases()}
-    return Freezer(modules, members, {name: config.optimizer.for_phase(name).freezes() for name in members})
+    rules = {name: config.optimizer.for_phase(name).freezes() for name in members}
+    return Freezer(modules, members, rules, left_out=modules.base())
 
 
 def build_optimizer(config: Config, phase: str, model: nn.Module, parameters: Parameters, span: Span) -> Optimizer:
@@ -70,6 +104,7 @@ def build_optimizer(config: Config, phase: str, model: nn.Module, parameters: Pa
     linears = [
         name for name, layer in layers.items() if isinstance(layer, nn.Linear) and not name.startswith(f"{HELD}.")
     ]
+    linears = [name for name in linears if ".lora_" not in name]
     outer_weights = {f"{name}.weight" for name in embeddings + linears[-1:]}
     with locate_setting_errors(config, "optimizer."), user_code_errors("The optimizer"):
         return Optimizer(config.optimizer.for_phase(phase), parameters, span, outer_weights)
@@ -96,6 +131,10 @@ def locate_setting_errors(config: Config, prefix: str = "") -> Iterator[None]:
         yield
     except SettingError as error:
         raise config.mistake(f"{prefix}{error.key}", error.problem) from None
+
+
+def _collation(task: Task, schema: Schema, steady: bool) -> Collation | None:
+    return task.collation(replace(schema.collation(), steady=steady)) if isinstance(schema, SequenceSchema) else None
 
 
 def _enter_training_mode(model: nn.Module) -> None:

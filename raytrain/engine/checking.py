@@ -47,11 +47,11 @@ def check_steps(spec: TrainingSpec, initial: dict[str, bytes], runtime: Runtime,
     verdict = dry_run.run()
     with short_loop(replace(spec, rewritten=frozenset(dry_run.rewritten)), dry_run.files, runtime, group) as loop:
         first_step = loop.progress.step
-        trained = _trained_parameters(loop)
+        trained = loop.freezer.trained_count(first_step, loop.progress.epochs_done)
         timed = [_timed_step(loop) for _ in range(steps)]
         losses, seconds = zip(*timed, strict=True)
         return CheckReport(
-            parameters=loop.state.mutable.parameter_count(),
+            parameters=loop.state.parameter_count(),
             trained_parameters=trained,
             steps_per_epoch=loop.state.updaters[0].optimizer.schedule.span.epoch_steps,
             first_step=first_step,
@@ -64,14 +64,6 @@ def check_steps(spec: TrainingSpec, initial: dict[str, bytes], runtime: Runtime,
             resume_problem=verdict.fault or verdict.doubt,
             rates=_learning_rates(loop, first_step, spec.schedule_steps - 1),
         )
-
-
-def _trained_parameters(loop: Loop) -> int:
-    trained: dict[str, int] = {}
-    for phase, parameters in loop.freezer.parameters.items():
-        with loop.freezer.applied(phase, loop.progress.step, loop.progress.epochs_done):
-            trained |= {name: parameter.numel() for name, parameter in parameters.items() if parameter.requires_grad}
-    return sum(trained.values())
 
 
 def _timed_step(loop: Loop) -> tuple[float, float]:
@@ -92,7 +84,7 @@ def _evaluation_seconds(spec: TrainingSpec, loop: Loop) -> float | None:
     seconds = time.perf_counter() - start
     config = spec.config
     length = len(spec.dataset.splits["valid"])
-    per_batch = config.train.batch_size * (getattr(config.task, "window", None) or 1)
+    per_batch = config.train.batch_size * (getattr(config.task, "window", 1) if config.data.kind == "tokens" else 1)
     scored = max(1, min(per_batch, length)) if review.metrics else 1
     return seconds * min(length / scored, config.eval.max_batches or math.inf)
 

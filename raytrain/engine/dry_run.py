@@ -6,13 +6,13 @@ import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from raytrain.collector import old_objects_spared
 from raytrain.config.settings import Config
 from raytrain.engine.assembly import TrainingSpec, assemble
 from raytrain.engine.attributes import Attributes, attributes_of
+from raytrain.engine.checkpoint.frozen import checksum
 from raytrain.engine.checkpoint.task_state import TASK_FILE
 from raytrain.engine.checkpoint.weights import MODEL_FILE
 from raytrain.engine.distributed.group import Group
@@ -177,11 +177,9 @@ class DryRun:
     def _watching(self, loop: Loop) -> Iterator[None]:
         """Notes the parameters that the block writes."""
         parameters = loop.state.mutable.parameters
-        before = torch.stack([_checksum(parameter) for parameter in parameters.values()])
+        before = {name: _checksum(parameter) for name, parameter in parameters.items()}
         yield
-        after = torch.stack([_checksum(parameter) for parameter in parameters.values()])
-        are_kept = before.isclose(after, rtol=0, atol=0, equal_nan=True).all(1).tolist()
-        self.rewritten |= {name for name, is_kept in zip(parameters, are_kept, strict=True) if not is_kept}
+        self.rewritten |= {name for name, old in before.items() if not _checksum(parameters[name]).equal(old)}
 
 
 def require_sound(verdict: Verdict, runtime: Runtime, warn: Callable[[str], None]) -> None:
@@ -215,10 +213,7 @@ def checkpoint_files(loop: Loop) -> Files:
 
 
 def _checksum(parameter: Tensor) -> Tensor:
-    values = parameter.detach()
-    values = torch.view_as_real(values) if values.is_complex() else values
-    values = values.to_dense().float()
-    return torch.stack([values.sum(), values.norm()]).cpu()
+    return checksum(parameter.detach().to_dense().resolve_conj())
 
 
 def _listed(names: list[str]) -> str:

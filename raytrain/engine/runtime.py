@@ -41,6 +41,8 @@ class Runtime:
     precision: str
     gpu_memory_fraction: float | None
     training: bool
+    base_dtype: torch.dtype | None = None
+    """What a LoRA base in half precision computes in. `auto` keeps bf16 wherever that is fast, on a CPU too."""
     nondeterministic: set[str] = field(default_factory=set, compare=False)
     """The first operation without a deterministic kernel that this process has trained with, if there is one."""
 
@@ -59,7 +61,10 @@ class Runtime:
         exact = config.train.exact is not False
         strict = training and config.train.exact is True
         cluster = config.cluster
-        return cls(device, cluster.threads, exact, strict, precision, cluster.gpu_memory_fraction, training)
+        base_dtype = _HALF_TYPES.get(precision, torch.float32) if config.model.lora else None
+        if base_dtype and config.train.precision == "auto" and not on_gpu and _cpu_has_bf16():
+            base_dtype = torch.bfloat16
+        return cls(device, cluster.threads, exact, strict, precision, cluster.gpu_memory_fraction, training, base_dtype)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self.precision not in _HALF_TYPES:
@@ -102,6 +107,7 @@ class Runtime:
             "the torch version": str(torch.__version__),
             "the version of the data order": ORDER_VERSION,
             SUM_ORDER: "a binary tree",
+            **({"the type of a half-precision base": str(self.base_dtype)} if self.base_dtype else {}),
         }
 
     @contextlib.contextmanager
@@ -159,6 +165,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 def _allow_nondeterministic_kernels() -> None:
     torch.use_deterministic_algorithms(True, warn_only=True)
     warnings.filterwarnings("ignore", f".*{_NO_DETERMINISTIC_KERNEL}")
+
+
+def _cpu_has_bf16() -> bool:
+    """Whether it has instructions for bf16 products. Without them those are many times as slow as in fp32."""
+    return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def _cpu_name() -> str:

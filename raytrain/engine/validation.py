@@ -3,9 +3,12 @@
 import math
 from collections.abc import Callable
 
+from torch import Tensor
+
 from raytrain.config.attacks import attack_text
 from raytrain.engine.assembly import Training
 from raytrain.engine.building import best_metric
+from raytrain.engine.checkpoint.frozen import checksum
 from raytrain.engine.checkpoint.task_state import TASK_FILE
 from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE, swap_weights
 from raytrain.engine.evaluation import Evaluator
@@ -98,10 +101,14 @@ class Validator:
         if type(self._task).after_evaluation is Task.after_evaluation:
             return
         snapshot = Snapshot(self._state.mutable, whole=True)
+        base = [self._state.mutable.parameters[name] for name in self._state.mutable.base]
         with self.evaluator.inference():
             if self._group.rank == 0:
+                before = list(map(checksum, base))
                 with self.evaluator.on_one_rank("review", review.step):
                     self._task.after_evaluation(review)
+                if not all(map(Tensor.equal, before, map(checksum, base))):
+                    raise InputError("after_evaluation has changed the LoRA base on one worker. Do that in after_step.")
         if keep_changes:
             changes = snapshot.changes()
             snapshot.apply(changes.broadcast(self._group, self._group.broadcast_object(bool(changes.other))))

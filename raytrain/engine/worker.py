@@ -11,6 +11,7 @@ import torch
 from raytrain.config.settings import Config, show
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.assembly import Training, TrainingSpec, assemble
+from raytrain.engine.checkpoint.frozen import FrozenFile
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.dry_run import DryRun, needs_dry_run, require_sound
 from raytrain.engine.job import Job, WorkerContext
@@ -64,7 +65,9 @@ class _Worker:
         job = self.job
         dataset = Dataset.open(Location(job.data.location), self.config.data.cache_gb)
         checkpoint, files = self._starting_point()
-        spec = TrainingSpec(self.config, dataset, job.code, job.slice_size, job.schedule_steps)
+        with self.group.tracker.doing("storing"):
+            frozen = FrozenFile.open(self.folder.location, files)
+        spec = TrainingSpec(self.config, dataset, job.code, job.slice_size, job.schedule_steps, frozen)
         conditions = self._conditions()
         with contextlib.ExitStack() as cleanup:
             is_untried = self.group.broadcast_object(self._is_untried(checkpoint))
@@ -201,9 +204,11 @@ class _Worker:
         count = self.group.world_size
         device = "GPU" if self.group.device.type == "cuda" else "CPU"
         workers = "worker" if count == 1 else "workers"
-        parameters = loop.state.mutable.parameter_count()
+        parameters = loop.state.parameter_count()
+        trained = loop.freezer.trained_count(progress.step, progress.epochs_done)
+        share = f"of which {trained:,} train, " if trained < parameters else ""
         return (
-            f"{action} on {count} {device} {workers}: {parameters:,} parameters, "
+            f"{action} on {count} {device} {workers}: {parameters:,} parameters, {share}"
             f"batches of {self.config.train.batch_size} in slices of {self.job.slice_size}, "
             f"{progress.batches_per_epoch:,} to an epoch."
         )

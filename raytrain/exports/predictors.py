@@ -12,16 +12,20 @@ from PIL import Image
 
 from raytrain.data.images.pixels import to_pixels
 from raytrain.data.images.schema import ImageSchema
+from raytrain.data.sequences.schema import TextsSchema
 from raytrain.data.tables.schema import TableSchema
 from raytrain.engine.checkpoint.trained import Trained
 from raytrain.engine.step.transfer import on_device
 from raytrain.errors import InputError
 from raytrain.rng import reseed
 from raytrain.tasks.classifier import Classification
-from raytrain.tasks.gan import Gan
+from raytrain.tasks.gan import Generation
+from raytrain.tasks.generation import LanguageModel
 from raytrain.tasks.inputs import DatasetInputs
-from raytrain.tasks.language import LanguageModelling
+from raytrain.tasks.pairing import language_model_of
 from raytrain.tasks.pictures import png_bytes, to_pil_image
+from raytrain.tasks.regression import Regression
+from raytrain.tasks.seq2seq import Seq2Seq
 from raytrain.tasks.task import Slice
 from raytrain.tasks.transforms import as_input
 from raytrain.user_dataset.samples import TEXT, nested, path_of
@@ -77,6 +81,19 @@ class Predictor(ABC):
     @abstractmethod
     def predict(self, batch: Columns, params: Params) -> Columns: ...
 
+    def _results(self, tensors: dict[str, torch.Tensor]) -> Columns:
+        """Gives a built-in task's results by column, with any list or mapping as JSON."""
+        rows = self._task.results(Slice(tensors), len(next(iter(tensors.values()))))
+        return {
+            name: [json.dumps(row[name]) if isinstance(first, list | dict) else row[name] for row in rows]
+            for name, first in rows[0].items()
+        }
+
+    def _tokens(self, batch: Columns) -> Any:
+        """Tokenizes a request's texts as training did."""
+        texts = zip(*(map(str, batch[name]) for name in self._schema.text_columns), strict=True)
+        return on_device(self._schema.inputs_of(list(texts)), self._device)
+
     def _pixels(self, files: Iterable[Any]) -> torch.Tensor:
         """Decodes image files as training did, to (batch, height, width, channels)."""
         images = [to_pixels(bytes(file), "that was sent", self._schema.shape, self._schema.levels) for file in files]
@@ -109,33 +126,36 @@ class _RawTable:
 
 
 class _TextGenerator(Predictor):
-    """Continues prompts with a language model."""
+    """Continues prompts with a language model, or answers them with a chat model."""
 
     inputs = [Field("prompt", "string")]
     outputs = [Field("text", "string")]
     params = {"tokens": 100, "temperature": 0.8, "top_k": 0, "top_p": 1.0, "seed": 0}
+
+    def __init__(self, trained: Trained, model: LanguageModel) -> None:
+        super().__init__(trained)
+        self._model = model
 
     def predict(self, batch: Columns, params: Params) -> Columns:
         tokens = params["tokens"]
         sampling = (params["temperature"], params["top_k"], params["top_p"])
         if not 0 <= tokens <= _MAX_TOKENS or min(sampling) < 0:
             raise InputError(f"Ask for 0 to {_MAX_TOKENS:,} tokens, and for no negative temperature, top_k or top_p.")
-        return {"text": [self._task.language_model.generate(prompt, tokens, *sampling) for prompt in batch["prompt"]]}
+        return {"text": [self._model.generate(prompt, tokens, *sampling) for prompt in batch["prompt"]]}
+
+
+def _class_fields(schema: Any) -> list[Field]:
+    """Lists a classifier's outputs. Its `probabilities` and, where a row may have several, its `classes` are JSON."""
+    fields = [Field("class", "string"), Field("probability", "float64"), Field("probabilities", "string")]
+    return [*fields, Field("classes", "string")] if schema.multi_label else fields
 
 
 class _Classifier(Predictor):
-    """Names each row's class. Its `probabilities` and, where a row may have several, its `classes` are JSON."""
+    """Names each row's class."""
 
     def __init__(self, trained: Trained) -> None:
         super().__init__(trained)
-        self.outputs = [Field("class", "string"), Field("probability", "float64"), Field("probabilities", "string")]
-        if self._schema.multi_label:
-            self.outputs.append(Field("classes", "string"))
-
-    def _classified(self, tensors: dict[str, torch.Tensor]) -> Columns:
-        predictions = self._task.classify(Slice(tensors), len(next(iter(tensors.values()))))
-        columns = {name: [prediction[name] for prediction in predictions] for name in predictions[0]}
-        return columns | {name: map(json.dumps, columns[name]) for name in columns.keys() - {"class", "probability"}}
+        self.outputs = _class_fields(self._schema)
 
 
 class _ImageClassifier(_Classifier):
@@ -144,7 +164,7 @@ class _ImageClassifier(_Classifier):
     inputs = [Field("image", "binary")]
 
     def predict(self, batch: Columns, params: Params) -> Columns:
-        return self._classified({"image": self._pixels(batch["image"])})
+        return self._results({"image": self._pixels(batch["image"])})
 
 
 class _TableClassifier(_Classifier):
@@ -156,7 +176,19 @@ class _TableClassifier(_Classifier):
         self.inputs = self._table.fields
 
     def predict(self, batch: Columns, params: Params) -> Columns:
-        return self._classified(self._table.tensors(batch))
+        return self._results(self._table.tensors(batch))
+
+
+class _TextTask(Predictor):
+    """Gives texts, under the names of their columns in training, a class, a number or a text."""
+
+    def __init__(self, trained: Trained, outputs: list[Field]) -> None:
+        super().__init__(trained)
+        self.inputs = [Field(name, "string") for name in self._schema.text_columns]
+        self.outputs = outputs
+
+    def predict(self, batch: Columns, params: Params) -> Columns:
+        return self._results(self._tokens(batch))
 
 
 class _DatasetClassifier(Predictor):
@@ -256,6 +288,19 @@ class _ImagePredictor(_CustomPredictor):
         return {"image": as_input(self._pixels(batch["image"]))}
 
 
+class _TextPredictor(_CustomPredictor):
+    """Serves a user's task from texts."""
+
+    def __init__(self, trained: Trained) -> None:
+        super().__init__(trained)
+        self.inputs = [Field(name, "string") for name in self._schema.text_columns]
+        self.outputs = self._infer_outputs({name: ["text"] for name in self._schema.text_columns})
+
+    def _tensors(self, batch: Columns) -> Any:
+        tokens = self._tokens(batch)
+        return {name: tokens[name] for name in self._task.inputs or ["input_ids"]}
+
+
 class _DatasetPredictor(_CustomPredictor):
     """Serves a user's task from tensors like those of the user's Dataset."""
 
@@ -279,11 +324,17 @@ class _DatasetPredictor(_CustomPredictor):
 
 
 def predictor_for(trained: Trained) -> Predictor:
+    if model := language_model_of(trained.task, trained.config, trained.schema):
+        return _TextGenerator(trained, model)
     match trained.task, trained.schema:
-        case LanguageModelling(), _:
-            return _TextGenerator(trained)
-        case Gan(), _:
+        case Generation(), _:
             return _ImageGenerator(trained)
+        case Regression(), _:
+            return _TextTask(trained, [Field("value", "float64")])
+        case Seq2Seq(), _:
+            return _TextTask(trained, [Field("text", "string")])
+        case Classification(), TextsSchema() as schema:
+            return _TextTask(trained, _class_fields(schema))
         case Classification(), ImageSchema():
             return _ImageClassifier(trained)
         case Classification(), TableSchema():
@@ -292,6 +343,8 @@ def predictor_for(trained: Trained) -> Predictor:
             return _DatasetClassifier(trained)
         case _, TableSchema():
             return _TablePredictor(trained)
+        case _, TextsSchema():
+            return _TextPredictor(trained)
         case _, ImageSchema():
             return _ImagePredictor(trained)
         case _, DatasetSchema(fields=fields) if fields:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from raytrain.engine.checkpoint.task_state import ModelState
 from raytrain.engine.checkpoint.trained import MODEL_FILES, Trained, open_trained_files
 from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE
 from raytrain.engine.progress import CONFIG_FILE
 from raytrain.exports.predictors import predictor_for
 from raytrain.exports.tensors import write_safetensors
-from raytrain.nested import to_tensors
 from raytrain.redaction import redact_settings
 from raytrain.runs.code import CODE_FILE, store_code
 from raytrain.storage.location import Location
@@ -21,7 +21,10 @@ from raytrain.storage.location import Location
 def write_served_files(trained: Trained, folder: Path) -> None:
     """Writes all that rebuilds the model without the run folder: weights, settings, schema and the user's code."""
     folder.mkdir()
-    write_safetensors(to_tensors(trained.task.model.state_dict()), folder / MODEL_FILE)
+    weights = ModelState(trained.task.model, trained.runtime.device, trained.frozen).state_dict()["tensors"]
+    write_safetensors(weights, folder / MODEL_FILE)
+    if frozen := trained.frozen.file:
+        frozen.record.location(Location.of(folder)).upload(frozen.path)
     names = trained.files.keys() - {MODEL_FILE, AVERAGE_FILE, CONFIG_FILE}
     if not trained.code.sources:
         names.discard(CODE_FILE)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import time
 import uuid
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from raytrain.config.importing import code_of
 from raytrain.config.section import Custom
 from raytrain.config.settings import Config
+from raytrain.data.files.sources import scratch_folder
 from raytrain.data.prepared.store import READER_VERSION, DataStore, Prepared
 from raytrain.engine.job import Job
 from raytrain.launch.named_files import named_files, require_same_files
@@ -23,6 +25,7 @@ from raytrain.runs.attempts import DataOrigin, Process
 from raytrain.runs.checkpoints import write_initial
 from raytrain.runs.code import require_storable, store_code
 from raytrain.runs.folder import NamedFiles, RunFolder, RunRecord
+from raytrain.runs.frozen import FrozenRecord
 from raytrain.storage.location import Location
 from raytrain.tracking.terminal import Terminal
 from raytrain.user_code.code import Code
@@ -52,6 +55,8 @@ class Plan:
         data = self.store.publish(self.data)
         record = self._update_run(self.existing.record) if self.existing else self._create_run(terminal)
         store_code(self.run.location, self.code)
+        if frozen := FrozenRecord.among(self.preflight.initial):
+            frozen.location(self.run.location).copy_from(frozen.location(self.preflight.initial_home))
         stored = self.config.stored_values()
         # Ray may log the job. Workers read no source and reach no tracker, so they need neither's credentials.
         redacted = ["init", "tracking"]
@@ -134,8 +139,11 @@ def planned(
 
     store = DataStore(config, terminal.note, functools.partial(parallel_map, config, terminal.note))
     staged = resumed_data(config, resumed, store, terminal) if resumed else store.staged()
-    with importable(code, config.folders), staged as data:
-        preflight = run_preflight(config, data.dataset, run.checkpoints if saved else None, terminal)
+    with importable(code, config.folders), staged as data, scratch_folder() as scratch:
+        checkpoints = run.checkpoints if saved else None
+        preflight = run_preflight(config, data.dataset, checkpoints, Location.of(scratch), terminal)
+        if config.model.package:
+            gc.collect()  # The preflight's model refers to itself, and is large.
         if existing and not resumed and not _is_same_start(config, existing, data, preflight):
             existing = None
         finished = existing is not None and existing.is_finished(config, preflight.batches_per_step)

@@ -12,6 +12,7 @@ from raytrain.config.settings import Config
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.progress import ARCHITECTURE_FILE, STATE_FILE, Progress, architecture_in
 from raytrain.runs.checkpoints import Checkpoints
+from raytrain.storage.location import Location
 from raytrain.tracking.terminal import Terminal
 from raytrain.user_code.importer import user_code_errors
 
@@ -34,9 +35,13 @@ class Preflight:
     """The last step, for a run that starts now."""
     initial: dict[str, bytes]
     """The files that `init` gives a new run to start from."""
+    initial_home: Location
+    """The folder that holds the frozen weights that those files name."""
 
 
-def run_preflight(config: Config, dataset: Dataset, saved: Checkpoints | None, terminal: Terminal) -> Preflight:
+def run_preflight(
+    config: Config, dataset: Dataset, saved: Checkpoints | None, scratch: Location, terminal: Terminal
+) -> Preflight:
     """Builds what a worker would. If the run has `saved` checkpoints, nothing that it started from is needed."""
     with collector_paused():
         from raytrain.engine.building import best_metric, build_batches, build_freezer, build_optimizer, build_task
@@ -52,7 +57,7 @@ def run_preflight(config: Config, dataset: Dataset, saved: Checkpoints | None, t
         initialize_lazy_modules(config, task, dataset, batches, CPU)
         per_epoch = batches.per_epoch
         per_step = max(phase.repeats for phase in task.phases())
-        initial = {} if saved else initial_files(config, task, dataset, terminal.note)
+        initial, home = ({}, scratch) if saved else initial_files(config, task, dataset, scratch, terminal.note)
     _require_metric(config, dataset, best_metric(config, task) is not None)
     if STATE_FILE in initial:
         progress = Progress.model_validate_json(initial[STATE_FILE])
@@ -67,7 +72,7 @@ def run_preflight(config: Config, dataset: Dataset, saved: Checkpoints | None, t
         if config.optimizer.for_phase(phase.name).references():  # A built-in one would only cost seconds of imports.
             parameters = build_freezer(config, task).parameters[phase.name]
             build_optimizer(config, phase.name, task.model, parameters, Span(steps, per_epoch / per_step))
-    return Preflight([phase.name for phase in task.phases()], per_epoch, per_step, progress.step, steps, initial)
+    return Preflight([phase.name for phase in task.phases()], per_epoch, per_step, progress.step, steps, initial, home)
 
 
 def _saved_architecture(config: Config, saved: Checkpoints | None) -> dict[str, object] | None:

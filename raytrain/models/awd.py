@@ -36,12 +36,15 @@ class AwdLanguageModel(nn.Module):
         nn.init.uniform_(self.output.weight, -0.1, 0.1)
         nn.init.zeros_(self.output.bias)
 
-    def forward(self, tokens: Tensor, state: list[State] | None = None) -> tuple[Tensor, list[State]]:
-        """Maps tokens (batch, time) to logits (batch, time, vocabulary) and each layer's next state."""
-        return self.with_activations(tokens, state)[:2]
+    def forward(
+        self, tokens: Tensor, state: list[State] | None = None, apply_output: bool = True
+    ) -> tuple[Tensor, list[State]]:
+        """Maps tokens (batch, time) to logits (batch, time, vocabulary), or else to their input, and the next state."""
+        dropped, next_state, _ = self.with_activations(tokens, state)
+        return self.output(dropped) if apply_output else dropped, next_state
 
-    def with_activations(self, tokens: Tensor, state: list[State] | None) -> tuple[Tensor, list[State], Tensor, Tensor]:
-        """Like `forward`, and also returns the last layer's output (batch, time, width) before and after dropout."""
+    def with_activations(self, tokens: Tensor, state: list[State] | None) -> tuple[Tensor, list[State], Tensor]:
+        """Returns the last layer's output (batch, time, width), the next state, and that output before dropout."""
         settings = self.settings
         word_mask = self._mask(self.embedding.weight, (len(self.embedding.weight), 1), settings.embedding_dropout)
         hidden = self._locked_dropout(self.embedding(tokens) * word_mask[tokens], settings.input_dropout)
@@ -51,8 +54,7 @@ class AwdLanguageModel(nn.Module):
                 hidden = self._locked_dropout(hidden, settings.layer_dropout)
             hidden, layer_state = layer(hidden, state[index] if state else None)
             next_state.append(layer_state)
-        dropped = self._locked_dropout(hidden, settings.dropout)
-        return self.output(dropped), next_state, hidden, dropped
+        return self._locked_dropout(hidden, settings.dropout), next_state, hidden
 
     def _locked_dropout(self, hidden: Tensor, rate: float) -> Tensor:
         """Applies the same dropout mask at every time step."""

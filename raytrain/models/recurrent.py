@@ -39,12 +39,13 @@ class RecurrentLanguageModel(nn.Module):
             nn.init.uniform_(self.embedding.weight, -0.1, 0.1)
             nn.init.zeros_(self.output.bias)
 
-    def forward(self, tokens: Tensor, state: State | None = None) -> tuple[Tensor, State]:
-        """Maps tokens (batch, time) to logits (batch, time, vocabulary) and the next state."""
-        return self.with_activations(tokens, state)[:2]
+    def forward(self, tokens: Tensor, state: State | None = None, apply_output: bool = True) -> tuple[Tensor, State]:
+        """Maps tokens (batch, time) to logits (batch, time, vocabulary), or else to their input, and the next state."""
+        dropped, next_state, _ = self.with_activations(tokens, state)
+        return self.output(dropped) if apply_output else dropped, next_state
 
-    def with_activations(self, tokens: Tensor, state: State | None) -> tuple[Tensor, State, Tensor, Tensor]:
-        """Like `forward`, and also returns the last layer's output (batch, time, width) before and after dropout."""
+    def with_activations(self, tokens: Tensor, state: State | None) -> tuple[Tensor, State, Tensor]:
+        """Returns the last layer's output (batch, time, width), the next state, and that output before dropout."""
         next_state: State = {}
         x = F.dropout(self.embedding(tokens), self.dropout, self.training)  # (batch, time, width)
         for index, layer in enumerate(self.layers):
@@ -61,4 +62,4 @@ class RecurrentLanguageModel(nn.Module):
                     outputs, hidden = layer(x, hidden)
                     next_state[hidden_key] = hidden[0]
             x = F.dropout(outputs, self.dropout, self.training)
-        return self.output(x), next_state, outputs, x
+        return x, next_state, outputs

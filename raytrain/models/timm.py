@@ -50,6 +50,9 @@ class TimmClassifier(nn.Module):
         super().__init__()
         self.network = network
         self.architecture = architecture
+        head: Any = network.get_classifier()  # type: ignore[operator]
+        heads = head if isinstance(head, tuple) else (head,)
+        self.new_modules = [name for name, module in self.named_modules() if module in heads]
         self.size = tuple(architecture["size"] or ())
         self.interpolation = "bicubic" if architecture["cfg"].get("interpolation") == "bicubic" else "bilinear"
         self.register_buffer("mean", torch.tensor(architecture["mean"]).view(-1, 1, 1), persistent=False)

@@ -42,11 +42,13 @@ class Transformer(nn.Module):
         if settings.tied:
             self.output.weight = self.embedding.weight
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """Maps tokens (batch, time) to logits (batch, time, vocabulary)."""
-        return self.with_cache(tokens, None)[0]
+    def forward(self, tokens: Tensor, apply_output: bool = True) -> Tensor:
+        """Maps tokens (batch, time) to logits (batch, time, vocabulary), or else to the output layer's input."""
+        return self.with_cache(tokens, None, apply_output)[0]
 
-    def with_cache(self, tokens: Tensor, caches: list[KVCache] | None) -> tuple[Tensor, list[KVCache]]:
+    def with_cache(
+        self, tokens: Tensor, caches: list[KVCache] | None, apply_output: bool = True
+    ) -> tuple[Tensor, list[KVCache]]:
         """Like `forward`, for tokens that follow those in `caches`. Returns new caches, and leaves these unchanged."""
         start = caches[0][0].shape[2] if caches else 0
         end = start + tokens.shape[1]
@@ -61,7 +63,8 @@ class Transformer(nn.Module):
         for index, block in enumerate(self.blocks):
             x, cache = block(x, caches[index] if caches else None, rotary)
             next_caches.append(cache)
-        return self.output(self.norm(x)), next_caches
+        x = self.norm(x)
+        return self.output(x) if apply_output else x, next_caches
 
 
 class Block(nn.Module):

@@ -1,6 +1,7 @@
 """Averages of a phase's weights, and of the running statistics that go with them."""
 
 import math
+from collections.abc import Container
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -20,10 +21,10 @@ class Average(Generic[Settings]):
     It covers the dense floating and complex tensors of the state dict. One that changes its shape starts again.
     """
 
-    def __init__(self, settings: Settings, model: nn.Module, module: nn.Module) -> None:
+    def __init__(self, settings: Settings, model: nn.Module, module: nn.Module, left_out: Container[str] = ()) -> None:
         self.settings = settings
         self._model = model
-        self._places = _places(model, module)
+        self._places = {name: place for name, place in _places(model, module).items() if name not in left_out}
         self._averages: dict[str, Tensor] = {}
         self._finite: set[str] = set()
         """The names of the tensors that hold no infinity and no NaN."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from torch import nn
 
@@ -17,12 +17,16 @@ class Freezer:
     """
 
     def __init__(
-        self, model: nn.Module, members: Mapping[str, list[nn.Module]], rules: Mapping[str, list[FreezeSettings]]
+        self,
+        model: nn.Module,
+        members: Mapping[str, list[nn.Module]],
+        rules: Mapping[str, list[FreezeSettings]],
+        left_out: Container[str] = (),
     ) -> None:
-        """`members` and `rules` have each phase's modules and rules."""
+        """`members` and `rules` have each phase's modules and rules. No phase gets the parameters `left_out`."""
         self._rules = rules
         self._members = {phase: set(map(id, modules)) for phase, modules in members.items()}
-        self.parameters = {phase: _parameters_of(model, modules) for phase, modules in members.items()}
+        self.parameters = {phase: _parameters_of(model, modules, left_out) for phase, modules in members.items()}
         """Each phase's parameters by the model's names, with those that are frozen now, which code may yet thaw."""
         self._aliases: dict[int, list[str]] = defaultdict(list)
         for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -51,6 +55,14 @@ class Freezer:
         finally:
             _set_training(parameters, norms, True)
 
+    def trained_count(self, step: int, epoch: float) -> int:
+        """Counts the numbers that some phase trains at this step."""
+        trained: dict[str, int] = {}
+        for phase, parameters in self.parameters.items():
+            with self.applied(phase, step, epoch):
+                trained |= {name: tensor.numel() for name, tensor in parameters.items() if tensor.requires_grad}
+        return sum(trained.values())
+
     def _select(
         self, phase: str, active: Mapping[str, list[FreezeSettings]]
     ) -> tuple[list[nn.Parameter], list[nn.Module]]:
@@ -69,12 +81,12 @@ class Freezer:
         return parameters, norms
 
 
-def _parameters_of(model: nn.Module, modules: list[nn.Module]) -> dict[str, nn.Parameter]:
+def _parameters_of(model: nn.Module, modules: list[nn.Module], left_out: Container[str]) -> dict[str, nn.Parameter]:
     own = {id(parameter) for module in modules for parameter in module.parameters(recurse=False)}
     return {
         name: parameter
         for name, parameter in model.named_parameters()
-        if id(parameter) in own and (parameter.is_floating_point() or parameter.is_complex())
+        if id(parameter) in own and name not in left_out and (parameter.is_floating_point() or parameter.is_complex())
     }
 
 

@@ -20,6 +20,7 @@ _PARTS = (
     "samples",
     "logs",
     "code",
+    "frozen",
     "initial",
     "tensorboard",
     "attempts",

@@ -1,12 +1,19 @@
 """Checks every checkpoint of a run against its manifest, for `raytrain verify`."""
 
+import functools
+import hashlib
+from collections.abc import Callable
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from raytrain.runs.checkpoints import MANIFEST, CheckpointName, Checkpoints
 from raytrain.runs.folder import RunFolder
+from raytrain.runs.frozen import FROZEN_FILE, FrozenRecord
+from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedFileError
+
+_PIECE_BYTES = 1 << 26
 
 
 class Finding(BaseModel):
@@ -21,8 +28,9 @@ class Finding(BaseModel):
 
 def verify_run(run: RunFolder) -> dict[str, Any]:
     findings = []
+    check_frozen = functools.cache(functools.partial(_frozen_problem, run.location))
     for name in run.checkpoints.folders():
-        if finding := _verify_checkpoint(run.checkpoints, name):
+        if finding := _verify_checkpoint(run.checkpoints, name, check_frozen):
             findings.append(finding)
     best = run.checkpoints.best()
     if best and (run.checkpoints.location(best) / MANIFEST).read() is None:
@@ -38,12 +46,28 @@ def verify_run(run: RunFolder) -> dict[str, Any]:
     }
 
 
-def _verify_checkpoint(checkpoints: Checkpoints, name: CheckpointName) -> Finding | None:
+def _frozen_problem(run: Location, content: bytes) -> str | None:
+    """Reads the frozen weights that a checkpoint names, piece by piece, and says what is wrong with them."""
+    record = FrozenRecord.model_validate_json(content)
+    file = record.location(run)
+    if (size := (file.info() or {}).get("size")) is None:
+        return f"frozen/{file.name} is missing."
+    digest = hashlib.sha256()
+    for start in range(0, size, _PIECE_BYTES):
+        digest.update(file.read_range(start, min(size, start + _PIECE_BYTES)))
+    return None if digest.hexdigest() == record.stored.sha256 else f"frozen/{file.name} does not match its checksum."
+
+
+def _verify_checkpoint(
+    checkpoints: Checkpoints, name: CheckpointName, check_frozen: Callable[[bytes], str | None]
+) -> Finding | None:
     """Reads all its files. Returns None for a checkpoint that a live run has pruned in the meantime."""
     folder = checkpoints.location(name)
     try:
         for file in checkpoints.load(name, lambda _: False).manifest.files:
-            checkpoints.load(name, file.__eq__)  # One at a time, to bound memory.
+            content = checkpoints.load(name, file.__eq__).files[file]  # One at a time, to bound memory.
+            if file == FROZEN_FILE and (problem := check_frozen(content)):
+                return Finding(folder=str(name), step=name.step, state="damaged", problem=problem)
     except DamagedFileError as error:
         # A live run may have committed it since its manifest was looked for, or pruned it since that was read.
         if error.location != folder and (folder / MANIFEST).read() is not None:

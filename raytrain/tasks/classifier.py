@@ -15,7 +15,7 @@ from raytrain.config.settings import EvalSettings
 from raytrain.config.tasks import ClassifierSettings, CustomAugmentationSettings
 from raytrain.errors import InputError
 from raytrain.tasks.attacks import Attack
-from raytrain.tasks.inputs import LabelledSchema, inputs_for
+from raytrain.tasks.inputs import LabelledSchema, TextInputs, inputs_for
 from raytrain.tasks.metrics import auroc
 from raytrain.tasks.pictures import confusion_picture, image_grid
 from raytrain.tasks.signature import Arguments, logits_in
@@ -162,6 +162,8 @@ class Classification(Task):
 
     def flops(self) -> float:
         """Counts them on a made-up row the size of the first. It gives 0 if the model cannot read that."""
+        if isinstance(self.model_inputs, TextInputs):  # No one row stands for texts.
+            return 0.0
         try:
             with evaluation_mode(self.model), torch.no_grad(), FlopCounterMode(display=False) as counter:
                 self.model_inputs.example(self.class_weights.device).call(self.model)
@@ -172,7 +174,7 @@ class Classification(Task):
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.double().softmax(1)
 
-    def classify(self, rows: Slice, count: int) -> list[dict[str, Any]]:
+    def results(self, rows: Slice, count: int) -> list[dict[str, Any]]:
         """Gives each of `count` rows its likeliest `class`, that one's `probability`, and all `probabilities`."""
         predictions = []
         for row in self.probabilities(self.logits(self.model_inputs.arguments(rows), count)).tolist():

@@ -16,12 +16,43 @@ from raytrain.tasks.pictures import image_grid
 from raytrain.tasks.task import Loss, Mode, Phase, Review, Sample, Slice, Task
 from raytrain.tasks.transforms import images_and_labels
 
-_GRID_COLUMNS = 10
+GRID_COLUMNS = 10
 
 _Terms = dict[str, Tensor]
 
 
-class Gan(Task):
+class Generation(Task):
+    """Draws images with a model that has `latent` and `generator(noise, labels)`."""
+
+    def __init__(self, model: nn.Module, schema: ImageSchema) -> None:
+        super().__init__(model)
+        self.classes = schema.classes
+        self.networks: Any = model
+        self.conditional = getattr(model, "conditional", False)
+
+    def generate(self, labels: Tensor) -> Tensor:
+        """Generates an image from new noise for each of the labels (batch,)."""
+        noise = torch.randn(len(labels), self.networks.latent, device=labels.device)
+        images: Tensor = self.networks.generator(noise, labels).float()
+        return images
+
+    def class_index(self, label: str) -> int:
+        if not self.conditional:
+            raise InputError("This GAN was not given classes, so it takes no label. Train with model.conditional=true.")
+        if label not in self.classes:
+            raise InputError(f"The label cannot be {label!r}. {suggestion(label, self.classes)}")
+        return self.classes.index(label)
+
+    @torch.no_grad()
+    def grid(self, count: int = 100, label: int | None = None) -> Image:
+        """Generates a grid of images. Unless `label` is given, a conditional model's grid has a class in each row."""
+        device = next(self.model.parameters()).device
+        rows = torch.arange(count, device=device) // GRID_COLUMNS
+        labels = rows % len(self.classes) if label is None else torch.full_like(rows, label)
+        return image_grid(torch.cat([self.generate(batch) for batch in labels.split(100)]), min(count, GRID_COLUMNS))
+
+
+class Gan(Generation):
     """Trains a GAN with the non-saturating loss (Goodfellow et al., 2014). Subclasses replace the objectives.
 
     The real side's labels are smoothed (Salimans et al., 2016). The model has `latent`, `generator(noise, labels)`,
@@ -32,16 +63,13 @@ class Gan(Task):
     metrics: Mapping[str, Mode] = {}
 
     def __init__(self, model: nn.Module, settings: GanSettings, schema: ImageSchema) -> None:
-        super().__init__(model)
+        super().__init__(model, schema)
         self.settings = settings
-        self.classes = schema.classes
-        self.networks: Any = model
         for name in ("latent", *settings.phases):
             if getattr(model, name, None) is None:
                 raise SettingError(
                     "loss", f"needs a model with the attribute `{name}`. Add it, or use model.kind=dcgan."
                 )
-        self.conditional = getattr(model, "conditional", False)
 
     def phases(self) -> list[Phase]:
         return [
@@ -88,30 +116,9 @@ class Gan(Task):
         scores: Tensor = self.networks.discriminator(images, labels)[0].flatten().float()
         return scores
 
-    def generate(self, labels: Tensor) -> Tensor:
-        """Generates an image from new noise for each of the labels (batch,)."""
-        noise = torch.randn(len(labels), self.networks.latent, device=labels.device)
-        images: Tensor = self.networks.generator(noise, labels).float()
-        return images
-
     def samples(self, review: Review) -> dict[str, Sample]:
         # Every evaluation draws the same noise, so the grids can be compared.
         return {"grid": self.grid()}
-
-    def class_index(self, label: str) -> int:
-        if not self.conditional:
-            raise InputError("This GAN was not given classes, so it takes no label. Train with model.conditional=true.")
-        if label not in self.classes:
-            raise InputError(f"The label cannot be {label!r}. {suggestion(label, self.classes)}")
-        return self.classes.index(label)
-
-    @torch.no_grad()
-    def grid(self, count: int = 100, label: int | None = None) -> Image:
-        """Generates a grid of images. Unless `label` is given, a conditional model's grid has a class in each row."""
-        device = next(self.model.parameters()).device
-        rows = torch.arange(count, device=device) // _GRID_COLUMNS
-        labels = rows % len(self.classes) if label is None else torch.full_like(rows, label)
-        return image_grid(torch.cat([self.generate(batch) for batch in labels.split(100)]), min(count, _GRID_COLUMNS))
 
 
 class WassersteinGan(Gan):
@@ -187,7 +194,7 @@ class VaeGan(Gan):
     def samples(self, review: Review) -> dict[str, Sample]:
         samples = super().samples(review)
         if review.example:
-            real, labels = images_and_labels(review.example, _GRID_COLUMNS)
+            real, labels = images_and_labels(review.example, GRID_COLUMNS)
             reconstructions, _ = self._reconstruct(real, labels)
             samples["reconstructions"] = image_grid(torch.cat([real, reconstructions]), len(real))
         return samples

@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from raytrain.data.sequences.conversations import Conversation
+from raytrain.data.sequences.schema import ChatSchema
+from raytrain.data.text.documents import BadRecord
+from raytrain.errors import InputError
 from raytrain.tasks import huggingface
 from raytrain.tasks.huggingface_cache import CacheUse, find_cache_use
 from raytrain.tasks.prompts import PromptEncoder
@@ -131,16 +135,22 @@ class LanguageModel:
         if ends_in_space and length and not self._reverse:
             space = self.vocabulary[ids.pop()]
         state = self.read(ids)
-        for position in range(length):
-            logits = state.log_probabilities.cpu().double()
-            if space and position == 0:
-                logits[torch.tensor([not entry.startswith(space) for entry in self.vocabulary])] = -math.inf
-            token = sample_token(logits, temperature, top_k, top_p)
-            if stop and token in self.end_tokens:
-                break
-            ids.append(token)
-            _, state = next(self._feed([token], state, copy_cache=False))
+        if space:
+            lacks_space = torch.tensor([not entry.startswith(space) for entry in self.vocabulary])
+            state = replace(state, log_probabilities=state.log_probabilities.cpu().masked_fill(lacks_space, -math.inf))
+        ids += self._sample(state, length, temperature, top_k, top_p, stop)
         return self.tokenizer.decode(self._reorder(ids))
+
+    def _sample(
+        self, state: State, length: int, temperature: float, top_k: int | None, top_p: float | None, stop: bool
+    ) -> Iterator[int]:
+        """Draws the tokens that follow a state, which it uses up."""
+        for _ in range(length):
+            token = sample_token(state.log_probabilities.cpu().double(), temperature, top_k, top_p)
+            if stop and token in self.end_tokens:
+                return
+            yield token
+            _, state = next(self._feed([token], state, copy_cache=False))
 
     def _reorder(self, items: list[_Item]) -> list[_Item]:
         """Converts between the order of the text and the order in which the model reads."""
@@ -188,6 +198,64 @@ class LanguageModel:
         else:
             logits = model(tokens)
         return logits, cache
+
+
+class ChatModel(LanguageModel):
+    """Answers a user's prompt, in the chat template that it was trained with."""
+
+    def __init__(self, model: nn.Module, schema: ChatSchema) -> None:
+        super().__init__(model, PromptEncoder(schema.tokenizer, "record"), schema.max_length, reverse=False)
+        self._schema = schema
+
+    def generate(
+        self,
+        prompt: str,
+        length: int,
+        temperature: float = 0.8,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop: bool = True,
+        system: str = "",
+    ) -> str:
+        """Returns only the answer. A `system` prompt takes the place of the template's own."""
+        messages = [{"role": "system", "content": system}] if system else []
+        try:
+            text = self._schema.template.prompt([*messages, {"role": "user", "content": prompt}])
+        except BadRecord as problem:
+            raise InputError(f"The prompt cannot be used: {problem}.") from None
+        return self.answer(self.encode(text), length, temperature, top_k, top_p, stop)
+
+    def answer(
+        self,
+        ids: list[int],
+        length: int,
+        temperature: float = 0.8,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop: bool = True,
+    ) -> str:
+        """Returns what follows the tokens of a rendered prompt."""
+        return self.tokenizer.decode(self._sample(self._read_prompt(ids), length, temperature, top_k, top_p, stop))
+
+    def line_scorer(self, context: str, end: bool) -> Callable[[str, str], list[tuple[str, float]]]:
+        """Scores each line as the assistant's answer to its contexts."""
+
+        def scores(line: str, line_context: str) -> list[tuple[str, float]]:
+            messages = [{"role": "user", "content": context + line_context}, {"role": "assistant", "content": line}]
+            documents = self._schema.template.documents(Conversation(messages, []))
+            for ids, mask in self._schema.tokenizer.encode_with_masks(documents):
+                start = mask.index(True)
+                stop = start + sum(mask) - (not end)
+                return self.token_scores(ids[start:stop], self._read_prompt(ids[:start]))
+            return []
+
+        return scores
+
+    def _read_prompt(self, ids: list[int]) -> State:
+        """Reads it with no token before it, since a template begins a text in its own way."""
+        for _, state in self._feed(ids or [self.tokenizer.end], None):  # noqa: B007
+            pass
+        return state
 
 
 def sample_token(logits: Tensor, temperature: float, top_k: int | None, top_p: float | None) -> int:

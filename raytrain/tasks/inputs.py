@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.data.images.schema import ImageSchema
+from raytrain.data.sequences.schema import TextsSchema
 from raytrain.data.tables.schema import TableSchema
 from raytrain.tasks.signature import Arguments, Signature
 from raytrain.tasks.task import Slice
@@ -15,7 +16,7 @@ from raytrain.tasks.transforms import as_input
 from raytrain.user_dataset.samples import OTHER, TEXT, Field, nested
 from raytrain.user_dataset.schema import DatasetSchema
 
-LabelledSchema = ImageSchema | TableSchema | DatasetSchema
+LabelledSchema = ImageSchema | TableSchema | TextsSchema | DatasetSchema
 Crop = Callable[[Tensor], Tensor]
 """Changes images (rows, height, width, channels) while they are still bytes, which is quicker."""
 
@@ -81,6 +82,30 @@ class TableInputs(Inputs):
         return tensor if self._keeps_integers and tensor.dtype == torch.int64 else tensor.to(self._dtype)
 
 
+class TextInputs(Inputs):
+    """Passes padded token ids and their mask, by transformers' names for them or else by position."""
+
+    label = "labels"
+
+    def __init__(self, schema: TextsSchema, model: nn.Module) -> None:
+        self._schema = schema
+        self._signature = Signature(model)
+
+    def arguments(self, rows: Slice, crop: Crop | None = None) -> Arguments:
+        inputs = {name: column for name, column in rows.columns.items() if name != self.label}
+        if "input_ids" in self._signature.names or not self._signature.positions:
+            arguments = self._signature.for_mapping(inputs)
+        else:
+            arguments = self._signature.for_sequence(list(inputs.values()), [])
+        if "pair_input_ids" in inputs and not _holds(arguments.values, inputs["pair_input_ids"]):
+            raise self._signature.mismatch(", ".join(inputs))
+        return arguments
+
+    def example(self, device: torch.device) -> Arguments:
+        inputs = self._schema.inputs_of([("text",) * len(self._schema.text_columns)])
+        return self.arguments(Slice({name: torch.tensor(rows, device=device) for name, rows in inputs.items()}))
+
+
 class DatasetInputs(Inputs):
     """Passes what a Dataset's collate function gives as it is, except that images of bytes are scaled to 0 to 1."""
 
@@ -126,6 +151,8 @@ class DatasetInputs(Inputs):
 def inputs_for(schema: LabelledSchema, model: nn.Module) -> Inputs:
     if isinstance(schema, ImageSchema):
         return ImageInputs(schema)
+    if isinstance(schema, TextsSchema):
+        return TextInputs(schema, model)
     return TableInputs(schema, model) if isinstance(schema, TableSchema) else DatasetInputs(schema, model)
 
 

@@ -1,12 +1,9 @@
 """Next-token prediction."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from raytrain.config.data import TokenSettings
 from raytrain.config.section import SettingError
@@ -26,21 +23,43 @@ from raytrain.data.batches.tokens import (
 from raytrain.data.prepared.split import Split
 from raytrain.data.text.tokenizers.base import Tokenizer
 from raytrain.tasks import huggingface
+from raytrain.tasks.cross_entropy import cross_entropy
 from raytrain.tasks.generation import LanguageModel
+from raytrain.tasks.metrics import perplexity
 from raytrain.tasks.prompts import PromptEncoder
+from raytrain.tasks.readers import Reader, Readout, output_head, reader_for
 from raytrain.tasks.task import Loss, Mode, Review, Sample, Slice, Task
 
-_BLOCK_CLASSES = 128
 
-
-class LanguageModelling(Task):
-    """Trains a model that maps tokens (batch, time) to logits (batch, time, vocabulary) for the next token.
-
-    A model with `recurrent = True` maps tokens and a state to logits and the next state, which becomes the carry.
-    """
+class NextTokenPrediction(Task):
+    """Trains a causal model by the cross-entropy of a slice's `targets`. A subclass says what the slices hold."""
 
     unit = "tokens"
     metrics: Mapping[str, Mode] = {"loss": "min", "perplexity": "min", "accuracy": "max"}
+    reader: Reader
+
+    def loss(self, rows: Slice) -> Loss:
+        """Returns the cross-entropy, plus the auxiliary loss of a model that has one."""
+        readout = self.reader(rows, with_auxiliary_loss=True)
+        loss = self.cross_entropy(readout, rows)
+        if readout.auxiliary_loss is None:
+            return loss
+        return _with_penalties(loss, auxiliary_loss=readout.auxiliary_loss * loss.count)
+
+    def evaluate(self, rows: Slice) -> Loss:
+        return self.cross_entropy(self.reader(rows), rows)
+
+    def cross_entropy(self, readout: Readout, rows: Slice) -> Loss:
+        targets = rows["targets"].flatten()
+        total, correct = cross_entropy(readout.features.flatten(0, 1), targets, readout.head)
+        return Loss(total, (targets != IGNORE_INDEX).sum(), {"accuracy": correct}, readout.carry)
+
+    def summarize(self, means: dict[str, float], totals: Mapping[str, Tensor]) -> dict[str, float]:
+        return {**means, "perplexity": perplexity(means.get("cross_entropy", means["loss"]))}
+
+
+class LanguageModelling(NextTokenPrediction):
+    """Trains on windows of running text. The state of a model with `recurrent = True` becomes the carry."""
 
     def __init__(
         self,
@@ -55,10 +74,6 @@ class LanguageModelling(Task):
         self.language_model = LanguageModel(model, PromptEncoder.of(schema, data), settings.window, settings.reverse)
         self._corpus_weights = data.weights if data else None
         self._penalized = bool(settings.activation_penalty or settings.temporal_penalty)
-        self._is_huggingface = huggingface.is_huggingface(model)
-        self._auxiliary_loss = None
-        if self._is_huggingface and huggingface.has_auxiliary_loss(model):
-            self._auxiliary_loss = huggingface.AuxiliaryLoss(model)
         if settings.variable_window and not self.recurrent:
             raise SettingError("variable_window", "is for recurrent models. Remove it.")
         if self._penalized and not hasattr(model, "with_activations"):
@@ -67,31 +82,19 @@ class LanguageModelling(Task):
         context = self.language_model.context
         if settings.window > context and not self.recurrent:
             raise SettingError("window", f"must be at most {context}, which is all that this model can attend to.")
-        if getattr(model, "untried", False) and self._is_huggingface:
-            huggingface.require_causal(model, len(schema.vocabulary), settings.window)
+        self.reader = reader_for(model, len(schema.vocabulary), settings.window)
 
     def loss(self, rows: Slice) -> Loss:
-        """Returns the cross-entropy, plus the model's auxiliary loss or the AR and TAR of Merity et al. (2018)."""
-        if self._auxiliary_loss:
-            logits, auxiliary = self._auxiliary_loss(rows["inputs"], rows["targets"])
-            loss = _cross_entropy(logits, rows["targets"])
-            return _with_penalties(loss, auxiliary_loss=auxiliary * loss.count)
+        """Adds the AR and TAR of Merity et al. (2018), if the settings ask for them."""
         if not self._penalized:
-            return self._unpenalized_loss(rows)
+            return super().loss(rows)
         model: Any = self.model
-        logits, carry, hidden, dropped = model.with_activations(rows["inputs"], rows.carry)
-        loss = _cross_entropy(logits, rows["targets"], carry)
+        dropped, carry, hidden = model.with_activations(rows["inputs"], rows.carry)
+        loss = self.cross_entropy(Readout(dropped, output_head(model.output), carry), rows)
         changes = hidden.float().diff(dim=1).square()  # (batch, time - 1, width)
         activation = self.settings.activation_penalty * loss.count * dropped.float().square().mean()
         temporal = self.settings.temporal_penalty * loss.count * changes.sum() / max(1, changes.numel())
         return _with_penalties(loss, activation_penalty=activation, temporal_penalty=temporal)
-
-    def evaluate(self, rows: Slice) -> Loss:
-        return self._unpenalized_loss(rows) if self._penalized or self._auxiliary_loss else self.loss(rows)
-
-    def summarize(self, means: dict[str, float], totals: Mapping[str, Tensor]) -> dict[str, float]:
-        entropy = means.get("cross_entropy", means["loss"])
-        return {**means, "perplexity": math.inf if entropy > 700 else math.exp(entropy)}  # exp would overflow.
 
     def samples(self, review: Review) -> dict[str, Sample]:
         """Generates past the end of a document, so that samples are of one length and show how the model ends."""
@@ -126,38 +129,7 @@ class LanguageModelling(Task):
     def _in_reading_order(self, text: TokenSequence) -> TokenSequence:
         return ReversedTokens(text) if self.settings.reverse else text
 
-    def _unpenalized_loss(self, rows: Slice) -> Loss:
-        if self.recurrent:
-            logits, carry = self.model(rows["inputs"], rows.carry)
-            return _cross_entropy(logits, rows["targets"], carry)
-        if self._is_huggingface:
-            return _cross_entropy(self.model(rows["inputs"], use_cache=False).logits, rows["targets"])
-        return _cross_entropy(self.model(rows["inputs"]), rows["targets"])
-
-
-def argmax(logits: Tensor) -> Tensor:
-    """Gives `logits.argmax(1)` for logits (tokens, vocabulary), with the same answer for ties and NaNs.
-
-    On a CPU argmax is a scalar loop and amax is vectorised, so amax first finds the block that holds the maximum.
-    """
-    classes = logits.shape[1]
-    if classes < 4 * _BLOCK_CLASSES or logits.device.type != "cpu":
-        return logits.argmax(1)
-    whole_blocks = logits.unfold(1, _BLOCK_CLASSES, _BLOCK_CLASSES).amax(2)  # (tokens, blocks)
-    last_block = logits[:, -_BLOCK_CLASSES:].amax(1, keepdim=True)  # It overlaps, so that nothing is padded.
-    block = torch.cat([whole_blocks, last_block], 1).argmax(1)
-    start = (block * _BLOCK_CLASSES).clamp(max=classes - _BLOCK_CLASSES)
-    return start + logits.gather(1, start[:, None] + torch.arange(_BLOCK_CLASSES)).argmax(1)
-
 
 def _with_penalties(loss: Loss, **penalties: Tensor) -> Loss:
     terms = {**loss.terms, "cross_entropy": loss.total, **penalties}
     return Loss(sum(penalties.values(), loss.total), loss.count, terms, loss.carry)
-
-
-def _cross_entropy(logits: Tensor, targets: Tensor, carry: Any = None) -> Loss:
-    logits = logits.flatten(0, 1).float()  # (tokens, vocabulary)
-    targets = targets.flatten()  # (tokens,)
-    correct = (argmax(logits.detach()) == targets).sum()
-    total = F.cross_entropy(logits, targets, reduction="sum", ignore_index=IGNORE_INDEX)
-    return Loss(total, (targets != IGNORE_INDEX).sum(), {"accuracy": correct}, carry)

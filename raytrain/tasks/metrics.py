@@ -15,8 +15,7 @@ def auroc(scores: Tensor, labels: Tensor) -> float:
     if scores.isnan().any():  # NaNs have no order, and would be ranked by their positions.
         return math.nan
     positive = labels.flatten().bool()
-    _, inverse, ties = torch.unique(scores.flatten(), return_inverse=True, return_counts=True)
-    ranks = (ties.cumsum(0) - (ties.double() - 1) / 2)[inverse]
+    ranks = _ranks(scores.flatten())
     positives = positive.sum().double()
     negatives = (~positive).sum()
     return float((ranks[positive].sum() - positives * (positives + 1) / 2) / (positives * negatives))
@@ -33,3 +32,26 @@ def average_precision(scores: Tensor, labels: Tensor) -> float:
     positives = torch.bincount(inverse[labels.bool()], minlength=len(ties)).double()
     precisions = positives.cumsum(0) / ties.cumsum(0)
     return float((precisions * positives).sum() / positives.sum())
+
+
+def pearson(first: Tensor, second: Tensor) -> float:
+    """Computes the correlation of two vectors. It is NaN if either is constant."""
+    first = first.double() - first.double().mean()
+    second = second.double() - second.double().mean()
+    return float(first @ second / (first.norm() * second.norm()))
+
+
+def spearman(first: Tensor, second: Tensor) -> float:
+    """Computes the correlation of two vectors' ranks. It is NaN if any value is."""
+    return math.nan if (first + second).isnan().any() else pearson(_ranks(first), _ranks(second))
+
+
+def perplexity(entropy: float) -> float:
+    return math.inf if entropy > 700 else math.exp(entropy)  # exp would overflow.
+
+
+def _ranks(values: Tensor) -> Tensor:
+    """Ranks values from 1. Equal ones share the mean of their ranks."""
+    _, inverse, ties = torch.unique(values, return_inverse=True, return_counts=True)
+    ranks: Tensor = (ties.cumsum(0) - (ties.double() - 1) / 2)[inverse]
+    return ranks

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from raytrain.models.lora import is_base
 from raytrain.tasks.task import Phase, Task
 
 HELD = "task"
@@ -40,6 +41,10 @@ class TaskModules(nn.Module):
         of_model = set(map(id, (*self.model.parameters(), *self.model.buffers())))
         state = self.held.state_dict(prefix=f"{HELD}.", keep_vars=True)
         return {name: item for name, item in state.items() if id(item) not in of_model}
+
+    def base(self) -> set[str]:
+        """Names the parameters that `model.lora` has frozen. No phase has them."""
+        return {name for name, parameter in self.model.named_parameters() if is_base(parameter)}
 
     def members_of(self, phase: Phase) -> list[nn.Module]:
         """Lists the modules whose parameters a phase trains.

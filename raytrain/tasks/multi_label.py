@@ -69,9 +69,9 @@ class MultiLabelClassification(Classification):
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.double().sigmoid()
 
-    def classify(self, rows: Slice, count: int) -> list[dict[str, Any]]:
+    def results(self, rows: Slice, count: int) -> list[dict[str, Any]]:
         """Also gives each row its `classes`: those that are more likely than not."""
-        predictions = super().classify(rows, count)
+        predictions = super().results(rows, count)
         for prediction in predictions:
             prediction["classes"] = [name for name, chance in prediction["probabilities"].items() if chance > 0.5]
         return predictions

@@ -10,6 +10,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from raytrain.data.batches.base import Batches, Lanes, LaneSizes
+from raytrain.data.batches.ragged import Collation
 from raytrain.data.batches.rows import ShuffledRows, row_lanes
 from raytrain.data.prepared.split import Split
 
@@ -153,6 +154,8 @@ class Task(ABC):
     """The metrics that may choose the best checkpoint, and which way is better. The first is the default."""
     inputs: Sequence[str | int] | None = None
     """The columns that `predict` needs. By default it gets only the first."""
+    needs_weights: Sequence[str] = ()
+    """The modules of the model that a new run must get whole from `init.source`."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -190,6 +193,9 @@ class Task(ABC):
         """Returns texts and images, by name, to keep in the run folder after an evaluation."""
         return {}
 
+    def before_training(self) -> None:  # noqa: B027
+        """Runs once for a new run, on the CPU, when the model has `init`'s weights. Copy them to a teacher here."""
+
     def after_step(self, step: int) -> None:  # noqa: B027
         """Runs on every worker, without gradients, once `step` steps are done. Update a target network here."""
 
@@ -218,6 +224,10 @@ class Task(ABC):
     def lanes(self, split: Split, sizes: LaneSizes) -> Lanes:
         """Cuts a split for evaluation into lanes: runs of slices that one worker reads in order."""
         return row_lanes(split, sizes)
+
+    def collation(self, padding: Collation) -> Collation:
+        """Chooses how rows of many lengths become a slice's tensors. By default they are padded."""
+        return padding
 
 
 @contextlib.contextmanager

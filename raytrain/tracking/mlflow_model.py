@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from raytrain.data.sequences.schema import ChatSchema
 from raytrain.engine.checkpoint.trained import Trained
 from raytrain.errors import RaytrainError
 from raytrain.exports import serving
@@ -104,6 +105,10 @@ def _requirements(trained: Trained) -> list[str]:
     names = list(_REQUIREMENTS)
     if trained.config.model.package:
         names.append(trained.config.model.package)
+    if isinstance(trained.schema, ChatSchema):  # It renders the chat template.
+        names.append("transformers")
+    if trained.config.model.lora:
+        names += ["transformers", "peft"]
     for module in trained.code.imported_names:
         names += [name for name in packages.get(module, []) if name != "raytrain"]
     return [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in dict.fromkeys(names)]

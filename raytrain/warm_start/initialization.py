@@ -3,58 +3,120 @@
 from typing import Any
 
 import safetensors.torch
+import torch
+from torch import Tensor
 
 from raytrain.config.section import SettingError
 from raytrain.config.settings import Config
 from raytrain.data.notes import Note
 from raytrain.data.prepared.dataset import Dataset
-from raytrain.engine.building import locate_setting_errors
+from raytrain.engine.building import architecture_files, locate_setting_errors
+from raytrain.engine.checkpoint.frozen import FrozenWeights, checksum, frozen_parameters, write_frozen
 from raytrain.engine.checkpoint.state import CARRY_FILE
 from raytrain.engine.checkpoint.task_state import TASK_FILE, TaskState
-from raytrain.engine.checkpoint.weights import MODEL_FILE, aliases
+from raytrain.engine.checkpoint.weights import MODEL_FILE, aliases, load_state
 from raytrain.engine.distributed.group import host_copy
 from raytrain.engine.progress import CONFIG_FILE, STATE_FILE, Progress
 from raytrain.engine.step.snapshot import MutableState
+from raytrain.models.lora import is_adapter, is_base
 from raytrain.nested import from_tensors, to_tensors
-from raytrain.rng import CPU
+from raytrain.rng import CPU, reseed
+from raytrain.runs.frozen import FROZEN_FILE
+from raytrain.storage.location import Location
+from raytrain.tasks.chat import ChatTask
 from raytrain.tasks.modules import TaskModules
 from raytrain.tasks.task import Task
+from raytrain.user_code.importer import user_code_errors
 from raytrain.warm_start.matching import match_tensors, names_text
 from raytrain.warm_start.sources import Weights, open_checkpoint, read_weights
 from raytrain.warm_start.vectors import load_embedding
 
+Files = dict[str, bytes]
 
-def initial_files(config: Config, task: Task, dataset: Dataset, note: Note) -> dict[str, bytes]:
-    """Returns a file with the weights that the sources supply, or for a fork the files of a whole checkpoint."""
+
+def initial_files(
+    config: Config, task: Task, dataset: Dataset, scratch: Location, note: Note
+) -> tuple[Files, Location]:
+    """Returns the files that workers start from, and the folder with the frozen weights that those name.
+
+    They hold the weights that the sources supply, or for a fork a whole checkpoint.
+    """
     model = task.model
     if config.model.package and (report := getattr(model, "load_report", None)):
         note(report)
+    if isinstance(task, ChatTask) and task.cannot_pack:
+        note("This model cannot keep packed rows apart, so they are padded.")
     with locate_setting_errors(config, "init."):
         if config.init.fork:
             return _fork(config, task, dataset, note)
-        tied = aliases(model)
-        chosen: dict[str, Any] = {}
-        for source in config.init.sources():
-            loaded = match_tensors(source, read_weights(source, note), model, dataset.schema, note)
-            chosen |= {alias: tensor for name, tensor in loaded.items() for alias in tied[name]}
-        if chosen and (new := tied.keys() - chosen.keys()):
-            note(f"Left new: {names_text(new, tied)}.")
-        if config.init.vectors:
-            model.load_state_dict(chosen, strict=False)  # Words without a vector keep their loaded rows.
-            name, weight = load_embedding(config.init.vectors, config.init.encoding, model, dataset, note)
-            chosen |= dict.fromkeys(tied[name], weight)
-    return {MODEL_FILE: safetensors.torch.save(host_copy(to_tensors(chosen)))} if chosen else {}
+        chosen = _chosen_weights(config, task, dataset, note)
+    return _starting_files(config, task, chosen, scratch), scratch
 
 
-def _fork(config: Config, task: Task, dataset: Dataset, note: Note) -> dict[str, bytes]:
+def _chosen_weights(config: Config, task: Task, dataset: Dataset, note: Note) -> dict[str, Any]:
+    model = task.model
+    tied = aliases(model)
+    chosen: dict[str, Any] = {}
+    for source in config.init.sources():
+        weights = read_weights(source, config.model.lora, note)
+        loaded = match_tensors(source, weights, model, dataset.schema, note, task.needs_weights)
+        chosen |= {alias: tensor for name, tensor in loaded.items() for alias in tied[name]}
+    new = {name for name in tied.keys() - chosen.keys() if not is_adapter(name)}
+    for module in task.needs_weights:
+        if any(name.startswith(f"{module}.") for name in new):
+            raise SettingError(
+                "source", f"must give all of the {module}, which this task does not train. Name a run with it."
+            )
+    if chosen and new:
+        note(f"Left new: {names_text(new, tied)}.")
+    if config.init.vectors:
+        model.load_state_dict(chosen, strict=False)  # Words without a vector keep their loaded rows.
+        name, weight = load_embedding(config.init.vectors, config.init.encoding, model, dataset, note)
+        chosen |= dict.fromkeys(tied[name], weight)
+    return chosen
+
+
+def _starting_files(config: Config, task: Task, chosen: dict[str, Any], scratch: Location) -> Files:
+    """Stores what is frozen. Where workers could not build the rest as it is here, they get all of that too."""
+    modules = TaskModules(task)
+    task_state = TaskState(MutableState(modules, CPU), FrozenWeights())
+    base = [parameter for parameter in task.model.parameters() if is_base(parameter)]
+    has_hook = type(task).before_training is not Task.before_training
+    as_built = list(map(checksum, base))
+    if base or has_hook:
+        load_state(task.model, chosen, strict=False)
+        reseed(CPU, config.run.seed, "before training")
+        with torch.no_grad(), user_code_errors(config.task.kind):
+            task.before_training()
+    frozen = write_frozen(modules, scratch, is_as_built=all(map(Tensor.equal, as_built, map(checksum, base))))
+    files = {FROZEN_FILE: frozen.record.to_bytes()} if frozen else {}
+    if base or has_hook:
+        stored = set(map(id, frozen_parameters(modules).values()))
+        chosen = {name: item for name, item in task.model.state_dict(keep_vars=True).items() if id(item) not in stored}
+        held = task_state.state_dict().get("tensors", {})
+        files[TASK_FILE] = _saved({name: tensor for name, tensor in held.items() if id(tensor) not in stored})
+        files |= architecture_files(config, task.model)
+    return files | ({MODEL_FILE: _saved(chosen)} if chosen else {})
+
+
+def _saved(state: dict[str, Any]) -> bytes:
+    return safetensors.torch.save(host_copy(to_tensors(state)))
+
+
+def _fork(config: Config, task: Task, dataset: Dataset, note: Note) -> tuple[Files, Location]:
     """Copies another run's checkpoint, less what holds only for that run, its data or its batch size."""
     (source,) = config.init.sources()
     run, checkpoint = open_checkpoint(source, "latest", lambda _: True, note)
-    weights = Weights.of_checkpoint(run, checkpoint, averaged=False)
+    stored = checkpoint.json(CONFIG_FILE)
+    if stored["model"].get("lora") != config.model.values()["lora"]:
+        raise SettingError("fork", f"needs the model.lora of {run}. Remove init.fork, to start from its weights.")
+    if stored["task"]["kind"] != config.task.kind and type(task).before_training is not Task.before_training:
+        raise SettingError("fork", f"would skip the start that task {config.task.kind} needs. Remove it.")
+    weights = Weights.of_checkpoint(run, checkpoint, False, config.model.lora)
     model = task.model
     if TASK_FILE in checkpoint.files:  # It gives buffers that have grown their shapes.
         tensors = safetensors.torch.load(checkpoint.files[TASK_FILE])
-        TaskState(MutableState(TaskModules(task), CPU)).load_state_dict({"tensors": tensors})
+        TaskState(MutableState(TaskModules(task), CPU), FrozenWeights()).load_state_dict({"tensors": tensors})
     if different := from_tensors(weights.tensors).keys() ^ model.state_dict().keys():
         raise SettingError(
             "fork",
@@ -76,7 +138,7 @@ def _fork(config: Config, task: Task, dataset: Dataset, note: Note) -> dict[str,
         progress.batch = 0
         progress.averages = {phase: {**state, "scores": []} for phase, state in progress.averages.items()}
         message += " The data is new, so epochs count from 0."
-    if not is_same_data or checkpoint.json(CONFIG_FILE)["train"]["batch_size"] != config.train.batch_size:
+    if not is_same_data or stored["train"]["batch_size"] != config.train.batch_size:
         files[CARRY_FILE] = safetensors.torch.save({})
     note(message)
-    return {**files, STATE_FILE: progress.to_bytes()}
+    return {**files, STATE_FILE: progress.to_bytes()}, run.location

@@ -9,18 +9,25 @@ from raytrain.config.init import SourceSettings
 from raytrain.config.section import SettingError
 from raytrain.data.notes import Note
 from raytrain.data.prepared.schema import Schema
-from raytrain.data.text.tokenizers.base import Tokenizer
+from raytrain.data.text.tokenizers.base import tokenizer_of
 from raytrain.engine.checkpoint.weights import aliases
+from raytrain.models.lora import BASE_LAYER
 from raytrain.nested import Tensors, from_tensors
 from raytrain.warm_start.sources import Weights
 
 
-def match_tensors(source: SourceSettings, weights: Weights, model: nn.Module, schema: Schema, note: Note) -> Tensors:
-    """Returns the tensors to load, under the model's names. Patterns see a tensor's old name and its new one."""
+def match_tensors(
+    source: SourceSettings, weights: Weights, model: nn.Module, schema: Schema, note: Note, whole: Collection[str] = ()
+) -> Tensors:
+    """Returns the tensors to load, under the model's names. Patterns see a tensor's old name and its new one.
+
+    In the modules that are needed `whole`, every tensor of the source's must have a place.
+    """
     state = model.state_dict()
     tied = aliases(model)
     weights = replace(weights, tensors=from_tensors(weights.tensors))
-    renamed = _rename(source, weights)
+    adapted = {name.replace(BASE_LAYER, "."): name for name in state}
+    renamed = {old: adapted.get(new, new) for old, new in _rename(source, weights).items()}
     source.require_matches({*renamed, *renamed.values()}, "")
     chosen = {new: weights.tensors[old] for old, new in renamed.items() if source.selects(old, new, *tied.get(new, ()))}
     loaded = {name: tensor for name, tensor in chosen.items() if name in state}
@@ -53,6 +60,10 @@ def match_tensors(source: SourceSettings, weights: Weights, model: nn.Module, sc
     if excluded := renamed.values() - chosen.keys():
         note(f"Skipped, as asked: {names_text(excluded, renamed.values())}.")
     if unexpected := chosen.keys() - loaded.keys():
+        if lost := [name for name in unexpected if name.startswith(tuple(f"{module}." for module in whole))]:
+            raise SettingError(
+                "source", f"has {names_text(lost)}, and this model does not. Give it that run's settings."
+            )
         note(f"Skipped, as the model has no such name: {names_text(unexpected, renamed.values())}.")
     return loaded
 
@@ -104,32 +115,32 @@ def _rename(source: SourceSettings, weights: Weights) -> dict[str, str]:
 
 def _require_same_labels(weights: Weights, loaded: Tensors, model: nn.Module, schema: Schema) -> None:
     """Refuses an embedding or an output layer for other tokens or classes, which is wrong even if its shape fits."""
-    ours = _labels(schema)
-    theirs = _labels(weights.schema)
-    if not ours or not theirs or ours == theirs:
-        return
-    layers = list(model.named_modules(remove_duplicate=False))
-    heads = [name for name, layer in layers if isinstance(layer, nn.Linear) and layer.out_features == len(ours)]
-    tables = [name for name, layer in layers if isinstance(layer, nn.Embedding) and layer.num_embeddings == len(ours)]
-    mismatched = [name for name in loaded if name.rpartition(".")[0] in heads[-1:] + tables]
-    if not mismatched:
-        return
-    if isinstance(schema, Tokenizer):
-        what = "a vocabulary"
-        advice = f"Read the text with its tokenizer, data.tokenizer={weights.origin}"
-    else:
-        what = "a list of classes"
-        advice = "Use the same classes"
-    raise SettingError(
-        "source",
-        f"is {weights.name}, which has {what} of {len(theirs):,} that differs from this data's {len(ours):,}. "
-        f"{advice}, or {_exclude_advice(mismatched, model.state_dict())}.",
-    )
+    layers = [(name, layer) for name, layer in model.named_modules(remove_duplicate=False) if ".lora_" not in name]
+    for labels_of, what, advice in (
+        (_vocabulary, "a vocabulary", f"Read the text with its tokenizer, data.tokenizer={weights.origin}"),
+        (_classes, "a list of classes", "Use the same classes"),
+    ):
+        ours = labels_of(schema)
+        theirs = labels_of(weights.schema)
+        if not ours or not theirs or ours == theirs:
+            continue
+        heads = [name for name, layer in layers if isinstance(layer, nn.Linear) and layer.out_features == len(ours)]
+        tables = [name for name, layer in layers if isinstance(layer, nn.Embedding) and len(layer.weight) == len(ours)]
+        if labels_of is _classes and _vocabulary(schema):  # A text model's table of two is for the sides of a pair.
+            tables = []
+        if mismatched := [name for name in loaded if name.rpartition(".")[0] in heads[-1:] + tables]:
+            raise SettingError(
+                "source",
+                f"is {weights.name}, which has {what} of {len(theirs):,} that differs from this data's {len(ours):,}. "
+                f"{advice}, or {_exclude_advice(mismatched, model.state_dict())}.",
+            )
 
 
-def _labels(schema: Schema | None) -> Sequence[str]:
-    """Returns the vocabulary or the names of the classes, or nothing if the data has neither."""
-    if isinstance(schema, Tokenizer):
-        return schema.vocabulary
+def _vocabulary(schema: Schema | None) -> Sequence[str]:
+    tokenizer = tokenizer_of(schema)
+    return tokenizer.vocabulary if tokenizer else []
+
+
+def _classes(schema: Schema | None) -> Sequence[str]:
     labels = schema.labels() if schema else None
     return labels[1] if labels else []

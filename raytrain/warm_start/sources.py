@@ -15,15 +15,19 @@ from torch import Tensor
 
 from raytrain.config.environment import resolve_env
 from raytrain.config.init import SourceSettings
+from raytrain.config.models import LoraSettings
 from raytrain.config.section import SettingError
 from raytrain.data.files.npz_arrays import read_array
 from raytrain.data.notes import Note
 from raytrain.data.prepared.schema import SCHEMA_FILE, Schema, parse_schema
-from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE, stored_weights
+from raytrain.engine.checkpoint.frozen import plain_weights
+from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE
+from raytrain.engine.progress import CONFIG_FILE
 from raytrain.errors import InputError
 from raytrain.nested import Tensors
 from raytrain.runs.checkpoints import Checkpoint, CheckpointName
 from raytrain.runs.folder import RunFolder
+from raytrain.runs.frozen import FROZEN_FILE
 from raytrain.storage.location import Location
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
@@ -42,9 +46,13 @@ class Weights:
     schema: Schema | None = None
 
     @classmethod
-    def of_checkpoint(cls, run: RunFolder, checkpoint: Checkpoint, averaged: bool) -> "Weights":
+    def of_checkpoint(
+        cls, run: RunFolder, checkpoint: Checkpoint, averaged: bool, lora: LoraSettings | None
+    ) -> "Weights":
+        """Keeps the run's adapters if they have the settings in `lora`, and otherwise merges them into their base."""
         files = checkpoint.files
-        return cls(str(run), stored_weights(files, averaged), checkpoint.name.step, parse_schema(files[SCHEMA_FILE]))
+        tensors = plain_weights(run.location, files, averaged, keeps=lora)
+        return cls(str(run), tensors, checkpoint.name.step, parse_schema(files[SCHEMA_FILE]))
 
     @property
     def name(self) -> str:
@@ -52,7 +60,7 @@ class Weights:
         return self.origin if self.step is None else f"{self.origin} at step {self.step}"
 
 
-def read_weights(source: SourceSettings, warn: Note) -> Weights:
+def read_weights(source: SourceSettings, lora: LoraSettings | None, warn: Note) -> Weights:
     """Reads a file of tensors, a folder with a model.safetensors, a run, or one of a run's checkpoints."""
     location = Location.of(resolve_env(source.source, "init", "source"))
     name = location.name.partition("?")[0].lower()
@@ -60,12 +68,13 @@ def read_weights(source: SourceSettings, warn: Note) -> Weights:
         return _read_file(location, name)
     if (location / MODEL_FILE).info() and not CheckpointName.parse(location.name):
         return _read_file(location / MODEL_FILE, MODEL_FILE)
-    run, checkpoint = open_checkpoint(source, "best", (MODEL_FILE, AVERAGE_FILE, SCHEMA_FILE).__contains__, warn)
+    wanted = (MODEL_FILE, AVERAGE_FILE, SCHEMA_FILE, CONFIG_FILE, FROZEN_FILE)
+    run, checkpoint = open_checkpoint(source, "best", wanted.__contains__, warn)
     averaged = source.weights == "averaged"
     if averaged and AVERAGE_FILE not in checkpoint.files:
         problem = f"{run} has no average at step {checkpoint.name.step}"
         raise SettingError("weights", f"cannot be averaged: {problem}. Use raw, or a later init.checkpoint.")
-    return Weights.of_checkpoint(run, checkpoint, averaged)
+    return Weights.of_checkpoint(run, checkpoint, averaged, lora)
 
 
 def open_checkpoint(

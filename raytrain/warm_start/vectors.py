@@ -17,10 +17,11 @@ from raytrain.data.files.decoding import NotTextError, lines_of, read_text
 from raytrain.data.files.sources import Source, find_sources
 from raytrain.data.notes import Note
 from raytrain.data.prepared.dataset import Dataset
-from raytrain.data.text.tokenizers.base import Tokenizer
+from raytrain.data.text.tokenizers.base import tokenizer_of
 from raytrain.errors import InputError
 
 _COVERAGE_TOKENS = 1 << 22
+_COVERAGE_ROWS = 1 << 16
 
 
 def load_embedding(path: str, encoding: str, model: nn.Module, dataset: Dataset, note: Note) -> tuple[str, Tensor]:
@@ -28,8 +29,9 @@ def load_embedding(path: str, encoding: str, model: nn.Module, dataset: Dataset,
 
     A word without a vector of its own takes that of its lower case, or else keeps its initial weights.
     """
-    assert isinstance(dataset.schema, Tokenizer)
-    words = dataset.schema.vocabulary
+    tokenizer = tokenizer_of(dataset.schema)
+    assert tokenizer
+    words = tokenizer.vocabulary
     layer, table = _find_embedding(model, len(words))
     files = find_sources({"vectors": [path]})["vectors"]
     if len(files) > 1:
@@ -47,7 +49,10 @@ def load_embedding(path: str, encoding: str, model: nn.Module, dataset: Dataset,
     weight = table.weight.detach().clone()
     weight[list(found)] = torch.from_numpy(np.stack(list(found.values()))).to(weight.dtype)
     train = dataset.splits["train"]
-    tokens = train.spans(np.array([0]), min(len(train), _COVERAGE_TOKENS))["tokens"]
+    if tokenizer is dataset.schema:
+        tokens = train.spans(np.array([0]), min(len(train), _COVERAGE_TOKENS))["tokens"]
+    else:
+        tokens = np.concatenate(train.take(np.arange(min(len(train), _COVERAGE_ROWS)))["tokens"])
     note(
         f"{files[0]} has vectors for {len(found):,} of {len(words):,} words ({len(found) / len(words):.1%}), "
         f"which are {np.isin(tokens, list(found)).mean():.1%} of the training text."

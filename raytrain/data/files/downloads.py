@@ -121,6 +121,11 @@ def json_file(model: str, file: str) -> dict[str, Any]:
 
 def unreachable(model: str, error: Exception, what: str = "it") -> InputError:
     """The error for a model that a library could not load, with the first sentence of the library's reason."""
+    if _is_gated(error):
+        return InputError(
+            f"{model} is a gated model. Ask for access at https://huggingface.co/{name_and_revision(model)[0]}, and "
+            "then run `hf auth login`, or set HF_TOKEN to a token of that account."
+        )
     first_line = str(error).strip().partition("\n")[0]
     reason = first_line.partition(". ")[0].rstrip(".")
     if os.path.isdir(os.path.expanduser(model)):
@@ -129,6 +134,12 @@ def unreachable(model: str, error: Exception, what: str = "it") -> InputError:
         f"{model} is not a folder here, and the Hugging Face hub does not give {what}: {reason}. "
         "Check the name, the network and HF_TOKEN."
     )
+
+
+def _is_gated(error: BaseException | None) -> bool:
+    from huggingface_hub.errors import GatedRepoError
+
+    return error is not None and (isinstance(error, GatedRepoError) or _is_gated(error.__cause__))
 
 
 def _is_known_absent(name: str, revision: str | None, file: str) -> bool:

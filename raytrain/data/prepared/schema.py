@@ -12,6 +12,9 @@ _KINDS = {
     "tokens": "raytrain.data.text.tokenizers.base:Tokenizer",
     "images": "raytrain.data.images.schema:ImageSchema",
     "table": "raytrain.data.tables.schema:TableSchema",
+    "chat": "raytrain.data.sequences.schema:ChatSchema",
+    "preferences": "raytrain.data.sequences.schema:PreferenceSchema",
+    "texts": "raytrain.data.sequences.schema:TextsSchema",
     "dataset": "raytrain.user_dataset.schema:DatasetSchema",
 }
 

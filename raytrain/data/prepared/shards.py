@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raytrain.data.arrays import Array, Columns, concatenate_rows, row_count, select_rows
+from raytrain.data.arrays import Array, Columns, concatenate_rows, lengths_of, row_count, select_rows
 from raytrain.data.prepared.manifest import Shard
 from raytrain.storage.location import Location
 
@@ -62,7 +62,8 @@ class ShardWriter:
         count = row_count(rows)
         if not count:
             return
-        capacity = max(1, int(self._shard_bytes * count / sum(column.nbytes for column in rows.values())))
+        capacity = max(1, int(self._shard_bytes * count / sum(column.nbytes for column in _flat(rows).values())))
+        capacity = max(capacity, self._pending_rows + 1)  # Ragged rows may be longer than those before them.
         start = 0
         while start < count:
             stop = min(count, start + capacity - self._pending_rows)
@@ -86,17 +87,28 @@ class ShardWriter:
             writer.write_batch(batch)
         content = sink.getvalue().to_pybytes()
         sha256 = hashlib.sha256(content).hexdigest()
+        flat = _flat(columns)
         shard = WrittenShard(
             file=f"{sha256[:32]}.arrow",
             count=self._pending_rows,
             size=len(content),
             sha256=sha256,
-            digests={name: Digest.of(column.reshape(-1).view("u1").data) for name, column in columns.items()},
+            digests={name: Digest.of(column.reshape(-1).view("u1").data) for name, column in flat.items()},
             documents=0 if self._end_token is None else int((columns["tokens"] == self._end_token).sum()),
         )
         (self._folder / shard.file).write(content)
         self._shards.append(shard)
         self._pending_rows = 0
+
+
+def _flat(columns: Columns) -> Columns:
+    """Replaces each ragged column with its values and its lengths."""
+    flat = dict(columns)
+    for name, column in columns.items():
+        if column.dtype == object:
+            flat[name] = np.concatenate(column)
+            flat[f"{name}/lengths"] = lengths_of(column)
+    return flat
 
 
 def _to_arrow(column: Array) -> Any:

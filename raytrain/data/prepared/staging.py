@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -53,11 +53,13 @@ class Staging:
         if row_count(examples):
             self._writers.setdefault(split, ShardWriter(self.work, self.shard_mb)).add(examples)
 
-    def finish(self, schema: Schema) -> Dataset:
-        """Commits the examples that were added."""
+    def finish(
+        self, schema: Schema, more_counts: Mapping[str, Mapping[str, int]] = {}, summary: dict[str, Any] | None = None
+    ) -> Dataset:
+        """Commits the examples that were added. The other arguments add to what `prepare` reports."""
         shards = {split: writer.close() for split, writer in self._writers.items()}
-        counts = {split: {"examples": total_rows(written)} for split, written in shards.items()}
-        return self.commit(schema, shards, counts, schema.summary())
+        counts = {split: {"examples": total_rows(shards[split]), **more_counts.get(split, {})} for split in shards}
+        return self.commit(schema, shards, counts, summary or schema.summary())
 
     def commit(
         self,

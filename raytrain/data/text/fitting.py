@@ -48,7 +48,7 @@ def _without_counting(settings: TokenSettings, files: TextFiles, staging: Stagin
     if settings.tokenizer == "byte":
         return ByteTokenizer()
     if settings.tokenizer != "bpe":
-        return existing_tokenizer(settings)
+        return existing_tokenizer(settings.tokenizer, settings.end_token)
     staging.note("Training the tokenizer...")
     failures: list[InputError] = []
     sample = _sample(settings, files["train"], failures)

@@ -10,15 +10,18 @@ import safetensors.torch
 
 from raytrain.config.settings import Config
 from raytrain.data.prepared.schema import SCHEMA_FILE, Schema
-from raytrain.engine.checkpoint.task_state import TaskState
-from raytrain.engine.checkpoint.weights import MODEL_FILE, ModelState, TensorFile, weights_sha256
+from raytrain.engine.building import architecture_files
+from raytrain.engine.checkpoint.frozen import FrozenWeights
+from raytrain.engine.checkpoint.task_state import ModelState, TaskState
+from raytrain.engine.checkpoint.weights import MODEL_FILE, TensorFile, weights_sha256
 from raytrain.engine.distributed.group import Group
-from raytrain.engine.progress import ARCHITECTURE_FILE, CONFIG_FILE, PART_FIELDS, STATE_FILE, Progress
+from raytrain.engine.progress import CONFIG_FILE, PART_FIELDS, STATE_FILE, Progress
 from raytrain.engine.step.snapshot import MutableState
 from raytrain.engine.step.update import Updater
 from raytrain.nested import Tensors
 from raytrain.runs.checkpoints import Contents, Manifest
 from raytrain.runs.code import CODE_FILE, CodeRecord
+from raytrain.runs.frozen import FROZEN_FILE
 from raytrain.user_code.code import Code
 
 CARRY_FILE = "carry.safetensors"
@@ -48,16 +51,17 @@ class TrainingState:
     schema: Schema
     code: Code
     mutable: MutableState
+    frozen: FrozenWeights
     updaters: list[Updater]
     progress: Progress
     group: Group
 
     def __post_init__(self) -> None:
         self.model = self.mutable.root.model
-        self.task_state = TaskState(self.mutable)
+        self.task_state = TaskState(self.mutable, self.frozen)
         self.parts: dict[str, Stateful] = {
             "task": self.task_state,
-            "model": ModelState(self.model, self.group.device),
+            "model": ModelState(self.model, self.group.device, self.frozen),
             "progress": self.progress,
         }
         for updater in self.updaters:
@@ -79,6 +83,12 @@ class TrainingState:
             if updater.average and self.config.eval.weights == "averaged":
                 weights |= updater.average.weights
         return weights
+
+    def parameter_count(self) -> int:
+        """Counts the model's parameters, and those of the task's own that are not frozen for good."""
+        of_model = set(self.model.parameters())
+        parameters = self.mutable.parameters.values()
+        return sum(each.numel() for each in parameters if each in of_model or each not in self.frozen)
 
     def snapshot(self) -> Callable[[], tuple[Manifest, Contents]]:
         """Copies the state into rank 0's host memory, over the last snapshot. All ranks must call it.
@@ -141,9 +151,9 @@ class TrainingState:
         files[SCHEMA_FILE] = self.schema.to_bytes()
         if self.code.sources:
             files[CODE_FILE] = CodeRecord.of(self.code).to_bytes()
-        if self.config.model.package and (architecture := getattr(self.model, "architecture", None)):
-            files[ARCHITECTURE_FILE] = json.dumps(architecture, indent=1).encode()
-        return manifest, files
+        if self.frozen.file:
+            files[FROZEN_FILE] = self.frozen.file.record.to_bytes()
+        return manifest, files | architecture_files(self.config, self.model)
 
 
 class _Location:

@@ -1,12 +1,14 @@
-"""The part of the training state that the model's own state dict leaves out."""
+"""The model's part of the training state, and the part that the model's own state dict leaves out."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from raytrain.engine.checkpoint.frozen import FrozenWeights
 from raytrain.engine.checkpoint.weights import load_state, load_weights, stored_weights, weights_sha256
 from raytrain.engine.distributed.group import host_copy
 from raytrain.engine.step.replacements import BufferRecord
@@ -20,6 +22,22 @@ _NON_PERSISTENT = "Non-persistent buffers"
 _REWRITTEN = "Rewritten parameters"
 
 
+@dataclass(frozen=True)
+class ModelState:
+    """Presents the model as a part of the training state, less what the run has stored once."""
+
+    model: nn.Module
+    device: torch.device
+    frozen: FrozenWeights
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.model.state_dict(keep_vars=self.frozen.file is not None)
+        return {"tensors": to_tensors(self.frozen.without_unchanged(state))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        load_weights(self.model, state["tensors"], self.device, loaded=self.frozen)
+
+
 class TaskState:
     """Saves what the task holds and its `state_dict`, and what training has changed in the model without a trace.
 
@@ -27,8 +45,9 @@ class TaskState:
     it right after building, and load it before the model's weights, since it gives the buffers their shapes.
     """
 
-    def __init__(self, state: MutableState) -> None:
+    def __init__(self, state: MutableState, frozen: FrozenWeights) -> None:
         self._state = state
+        self._frozen = frozen
         self._as_built = BufferRecord(state.modules)
         self._digests = {name: _digest(buffer) for name, buffer in self._non_persistent().items()}
 
@@ -47,7 +66,7 @@ class TaskState:
             SWITCHES: mutable.flipped_switches(),
             _REWRITTEN: sorted(mutable.rewritten),
         }
-        state = mutable.root.held_state_dict() | mutable.task_state() | mutable.notes()
+        state = self._frozen.without_unchanged(mutable.root.held_state_dict()) | mutable.task_state() | mutable.notes()
         state |= {name: value for name, value in changes.items() if value}
         return {"tensors": to_tensors(state)} if state else {}
 
@@ -67,8 +86,9 @@ class TaskState:
 
     def load_with_weights(self, files: Mapping[str, bytes], averaged: bool = False, strict: bool = True) -> None:
         """Gives the task and its model their state from a checkpoint's files."""
+        self._frozen.load(self._state.root)
         self.load_state_dict({"tensors": safetensors.torch.load(files[TASK_FILE]) if TASK_FILE in files else {}})
-        load_weights(self._state.root.model, stored_weights(files, averaged), self._state.device, strict)
+        load_weights(self._state.root.model, stored_weights(files, averaged), self._state.device, strict, self._frozen)
 
     def _non_persistent(self) -> dict[str, Tensor]:
         return {

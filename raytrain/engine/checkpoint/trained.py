@@ -13,6 +13,7 @@ from raytrain.config.parsing import Override
 from raytrain.config.settings import Config, flatten, show
 from raytrain.data.prepared.schema import SCHEMA_FILE, Schema, parse_schema
 from raytrain.engine.building import build_task
+from raytrain.engine.checkpoint.frozen import FrozenFile, FrozenWeights
 from raytrain.engine.checkpoint.task_state import TASK_FILE, TaskState
 from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE
 from raytrain.engine.progress import ARCHITECTURE_FILE, CONFIG_FILE, STATE_FILE, Progress, architecture_in
@@ -23,13 +24,24 @@ from raytrain.redaction import is_same_setting
 from raytrain.rng import generators_restored
 from raytrain.runs.code import CODE_FILE, CodeRecord
 from raytrain.runs.folder import RunFolder
+from raytrain.runs.frozen import FROZEN_FILE
 from raytrain.storage.location import Location
 from raytrain.tasks.modules import TaskModules
 from raytrain.tasks.task import Task
 from raytrain.user_code.code import Code
 from raytrain.user_code.importer import importable
 
-MODEL_FILES = (MODEL_FILE, AVERAGE_FILE, TASK_FILE, CONFIG_FILE, SCHEMA_FILE, STATE_FILE, ARCHITECTURE_FILE, CODE_FILE)
+MODEL_FILES = (
+    MODEL_FILE,
+    AVERAGE_FILE,
+    TASK_FILE,
+    CONFIG_FILE,
+    SCHEMA_FILE,
+    STATE_FILE,
+    ARCHITECTURE_FILE,
+    CODE_FILE,
+    FROZEN_FILE,
+)
 ON_CPU = {"cluster.gpus_per_worker": 0}
 
 
@@ -45,6 +57,7 @@ class Trained:
     schema: Schema
     task: Task
     mutable: MutableState
+    frozen: FrozenWeights
     runtime: Runtime
     files: dict[str, bytes]
     code: Code
@@ -57,19 +70,26 @@ def open_trained(
     trust: bool,
     warn: Callable[[str], None],
     with_data: bool = False,
+    as_stored: bool = False,
 ) -> contextlib.AbstractContextManager[Trained]:
     """Opens one of a run's checkpoints: "best", "latest", or that of a step."""
     files = run.checkpoints.choose(which, warn, MODEL_FILES.__contains__).files
-    return open_trained_files(run.location, files, overrides, trust, with_data)
+    return open_trained_files(run.location, files, overrides, trust, with_data, as_stored)
 
 
 @contextlib.contextmanager
 def open_trained_files(
-    home: Location, files: dict[str, bytes], overrides: Iterable[Override], trust: bool, with_data: bool = False
+    home: Location,
+    files: dict[str, bytes],
+    overrides: Iterable[Override],
+    trust: bool,
+    with_data: bool = False,
+    as_stored: bool = False,
 ) -> Iterator[Trained]:
     """Builds the task from a checkpoint's files. The user's code that `home` keeps can be imported during the block.
 
-    `with_data` says that the caller will also read the run's data, which may run more of that code.
+    `with_data` says that the caller will also read the run's data, which may run more of that code. With
+    `as_stored` a LoRA base keeps its type, and does not take the one that this machine would compute in.
     """
     values = json.loads(files[CONFIG_FILE])
     stored = check_stored(values, home)
@@ -90,14 +110,15 @@ def open_trained_files(
     schema = parse_schema(files[SCHEMA_FILE])
     code, folders = _stored_code(home, files) if references else (Code(), [])
     runtime = Runtime.of(config, local_device(config), training=False)
+    frozen = FrozenWeights(FrozenFile.open(home, files), None if as_stored else runtime.base_dtype)
     with importable(code, folders):
         with generators_restored():
-            task = build_task(config, schema, runtime.device, architecture_in(files))
+            task = build_task(config, schema, runtime.device, architecture_in(files), frozen.load_base)
         mutable = MutableState(TaskModules(task), runtime.device)
-        TaskState(mutable).load_with_weights(files, config.eval.weights == "averaged")
+        TaskState(mutable, frozen).load_with_weights(files, config.eval.weights == "averaged")
         mutable.root.eval()
         progress = Progress.model_validate_json(files[STATE_FILE])
-        yield Trained(progress, stored, config, schema, task, mutable, runtime, files, code)
+        yield Trained(progress, stored, config, schema, task, mutable, frozen, runtime, files, code)
 
 
 def weights_override(weights: str | None) -> list[Override]:

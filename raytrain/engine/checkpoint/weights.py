@@ -5,8 +5,8 @@ import functools
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -20,20 +20,6 @@ MODEL_FILE = "model.safetensors"
 AVERAGE_FILE = "average.safetensors"
 
 _ALIGNMENT = 8
-
-
-@dataclass(frozen=True)
-class ModelState:
-    """Presents the model as a part of the training state."""
-
-    model: nn.Module
-    device: torch.device
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"tensors": to_tensors(self.model.state_dict())}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        load_weights(self.model, state["tensors"], self.device)
 
 
 class TensorFile:
@@ -50,28 +36,41 @@ class TensorFile:
         self._header = b""
 
     def fill(self, tensors: Tensors) -> None:
-        # The widest types come first, so that every tensor is aligned.
-        ordered = sorted(tensors.items(), key=lambda item: (-item[1].element_size(), item[0]))
-        entries: dict[str, Any] = {}
-        size = 0
-        for name, tensor in ordered:
-            offsets = size, size + tensor.nbytes
-            entries[name] = {"dtype": _dtype_name(tensor.dtype), "shape": tensor.shape, "data_offsets": offsets}
-            size += tensor.nbytes
-        text = json.dumps(entries, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % _ALIGNMENT)
-        header = len(text).to_bytes(8, "little") + text
+        header, places = _layout(tensors)
         if header != self._header:
             self._header = header
-            self.content = bytearray(len(header) + size)
+            self.content = bytearray(len(header) + sum(tensor.nbytes for tensor in tensors.values()))
             self.content[: len(header)] = header
             body = torch.frombuffer(self.content, dtype=torch.uint8)[len(header) :]
             self.tensors = {
-                name: body[slice(*entries[name]["data_offsets"])].view(tensor.dtype).view(tensor.shape)
-                for name, tensor in ordered
+                name: body[place].view(tensors[name].dtype).view(tensors[name].shape) for name, place in places.items()
             }
-        for name, tensor in ordered:
+        for name, tensor in tensors.items():
             self.tensors[name].copy_(tensor.detach())
+
+
+def write_tensors(tensors: Tensors, path: Path) -> None:
+    """Writes a safetensors file a tensor at a time. Unlike the library, it takes tensors that share memory."""
+    header, places = _layout(tensors)
+    with path.open("wb") as file:
+        file.write(header)
+        for name in places:
+            file.write(tensors[name].detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+
+
+def _layout(tensors: Tensors) -> tuple[bytes, dict[str, slice]]:
+    """Returns a safetensors file's header, and each tensor's place in what follows it, in their order."""
+    entries: dict[str, Any] = {}
+    size = 0
+    # The widest types come first, so that every tensor is aligned.
+    for name, tensor in sorted(tensors.items(), key=lambda item: (-item[1].element_size(), item[0])):
+        offsets = size, size + tensor.nbytes
+        entries[name] = {"dtype": _dtype_name(tensor.dtype), "shape": tensor.shape, "data_offsets": offsets}
+        size += tensor.nbytes
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _ALIGNMENT)
+    places = {name: slice(*entry["data_offsets"]) for name, entry in entries.items()}
+    return len(text).to_bytes(8, "little") + text, places
 
 
 def weights_sha256(weights: Tensors) -> str:
@@ -92,13 +91,23 @@ def stored_weights(files: Mapping[str, bytes], averaged: bool) -> Tensors:
     return weights
 
 
-def load_weights(model: nn.Module, weights: Tensors, device: torch.device, strict: bool = True) -> None:
-    """Loads stored tensors. Those of extra state go to the device, since the model keeps them as it gets them."""
+def load_weights(
+    model: nn.Module,
+    weights: Tensors,
+    device: torch.device,
+    strict: bool = True,
+    loaded: Container[object] = frozenset(),
+) -> None:
+    """Loads stored tensors, which need not include the parameters that are `loaded` already.
+
+    Those of extra state go to the device, since the model keeps them as it gets them.
+    """
     state = from_tensors(weights)
     extra = {name: item for name, item in state.items() if name not in weights or name.endswith("_extra_state")}
     if extra:
         state |= from_tensors(placed(to_tensors(extra), to_tensors(model.state_dict()), device))
-    load_state(model, state, strict)
+    kept = {name: item for name, item in model.named_parameters(remove_duplicate=False) if item in loaded}
+    load_state(model, kept | state, strict)
 
 
 def load_state(module: nn.Module, state: dict[str, Any], strict: bool) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from raytrain.models.lora import is_base
 from raytrain.optim.gradients import real_values
 from raytrain.runs.journal import Histogram
 from raytrain.tasks.task import Slice, Task
@@ -22,7 +23,8 @@ def histograms(model: nn.Module) -> dict[str, Histogram]:
 
     Of a sparse tensor it counts the stored values, and of a complex one both parts.
     """
-    weights = {name: weight for name, weight in model.named_parameters() if not nn.parameter.is_lazy(weight)}
+    parameters = model.named_parameters()
+    weights = {name: weight for name, weight in parameters if not nn.parameter.is_lazy(weight) and not is_base(weight)}
     tensors: dict[str, Tensor] = {f"weights/{name}": weight for name, weight in weights.items()}
     tensors |= {f"gradients/{name}": weight.grad for name, weight in weights.items() if weight.grad is not None}
     result = {}

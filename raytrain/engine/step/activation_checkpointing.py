@@ -38,7 +38,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _checkpointed_forward(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not block.training or not torch.is_grad_enabled():
+    if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if torch.compiler.is_compiling():  # The compiler itself changes each buffer only once.
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)

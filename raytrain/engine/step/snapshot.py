@@ -1,5 +1,6 @@
 """The state that a forward pass may change, and snapshots that make such changes the same on any number of ranks."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,8 @@ class MutableState:
         self.root = modules
         self.modules = dict(modules.named_modules())
         self.parameters = dict(modules.named_parameters())
+        self.base = modules.base()
+        """The parameters that `model.lora` has frozen."""
         self.rewritten: set[str] = set()
         """The parameters that the forward pass itself writes, as a momentum encoder's. The dry run finds them."""
         self.device = device
@@ -35,9 +38,6 @@ class MutableState:
         }
         self._built_switches = self._switches()
         self._built_scalars = {name: _scalars_of(module) for name, module in self.modules.items()}
-
-    def parameter_count(self) -> int:
-        return sum(parameter.numel() for parameter in self.parameters.values())
 
     def task_state(self) -> dict[str, Any]:
         is_module = type(self._task).state_dict is nn.Module.state_dict  # type: ignore[comparison-overlap]
@@ -84,9 +84,13 @@ class MutableState:
             for name, module in self.modules.items():
                 module.training = self._built_switches[name] != (name in flipped)
 
-    def broadcast(self, group: Group) -> None:
-        """Gives a new run rank 0's start, in case the user's code has drawn it from a generator of its own."""
-        group.broadcast_tensors([*self.parameters.values(), *BufferRecord(self.modules).dense])
+    def broadcast(self, group: Group, loaded: Container[object]) -> None:
+        """Gives a new run rank 0's start, in case the user's code has drawn it from a generator of its own.
+
+        The parameters that every rank has `loaded` from the run folder are left out.
+        """
+        parameters = [parameter for parameter in self.parameters.values() if parameter not in loaded]
+        group.broadcast_tensors([*parameters, *BufferRecord(self.modules).dense])
         own = to_tensors(self.extra_state() | self.task_state())
         self.load(from_tensors(placed(group.broadcast_named(own), own, self.device)))
 
@@ -121,11 +125,11 @@ class Snapshot:
     """
 
     def __init__(self, state: MutableState, whole: bool = False) -> None:
-        """`whole` adds what only a hook may change: all parameters, and which of them and of the modules train."""
+        """`whole` adds what only a hook may change: all parameters but a LoRA base, and which of them train."""
         self._state = state
         self._whole = whole
         self._buffers = BufferRecord(state.modules)
-        names = state.parameters if whole else sorted(state.rewritten)
+        names = sorted(state.rewritten | (state.parameters.keys() - state.base if whole else set()))
         self._tensors = [*self._buffers.dense, *(state.parameters[name] for name in names)]
         self._values = flatten(self._tensors)
         declared = self._declared()

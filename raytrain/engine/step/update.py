@@ -71,7 +71,8 @@ class Updater:
         self.shards = OptimizerShards(self.optimizer, group) if config.train.shard_optimizer else None
         self.average: Average[Any] | None = None
         if average := config.optimizer.for_phase(phase.name).average:
-            self.average = instantiate(average, optional={"model": state.root.model, "module": phase.module})
+            averaged = {"model": state.root.model, "module": phase.module, "left_out": state.base}
+            self.average = instantiate(average, optional=averaged)
         self.loss_scale = LossScale(runtime.device) if runtime.precision == "fp16" else None
         self.carry = Carry(group, slice_size, slices)
         self.metrics = MetricSums(group, slices)

@@ -18,7 +18,7 @@ from raytrain.user_code.credentials import require_no_credentials
 
 CONFIG_FILE = "raytrain-job.yaml"
 STOP_WAIT_VARIABLE = "RAY_JOB_STOP_WAIT_TIME_S"
-_FILE_KEYS = ("init.vectors", "data.tokenizer", "data.train", "data.valid", "data.test")
+_FILE_KEYS = ("init.vectors", "data.tokenizer", "data.chat_template", "data.train", "data.valid", "data.test")
 _DATASET_SPLIT = re.compile(r"data\.(train|valid|test)\.")
 # The strings that YAML can hold without quotes, and as a block.
 _PLAIN = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z/][\w./:@=+ -]*", re.IGNORECASE | re.ASCII)

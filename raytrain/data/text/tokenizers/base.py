@@ -116,3 +116,8 @@ class Tokenizer(Schema, ABC):
     def _encode_within_document(self, text: str) -> list[int]:
         """Encodes some of one document's text, without an end token."""
         return self.encode(text)
+
+
+def tokenizer_of(schema: Schema | None) -> Tokenizer | None:
+    """Returns the tokenizer of any kind of text: the schema itself, or the one that it holds."""
+    return schema if isinstance(schema, Tokenizer) else getattr(schema, "tokenizer", None)

@@ -117,14 +117,17 @@ class WordTokenizer(CountedTokenizer):
 
     @classmethod
     def fit(cls, counts: dict[str, Counter[str]], settings: TokenSettings) -> Self:
-        words = counts["train"]
+        return cls.from_counts(counts["train"], settings.min_count, settings.vocabulary_size)
+
+    @classmethod
+    def from_counts(cls, words: Counter[str], min_count: int = 1, vocabulary_size: int | None = None) -> Self:
         special = {_END, "<unk>"}
 
         def ranked(chosen: Iterable[str]) -> list[str]:
             return sorted(chosen, key=lambda word: (-words[word], word))
 
-        common = ranked(word for word in words.keys() - special if words[word] >= settings.min_count)
-        limit = settings.vocabulary_size - len(special) if settings.vocabulary_size else None
+        common = ranked(word for word in words.keys() - special if words[word] >= min_count)
+        limit = vocabulary_size - len(special) if vocabulary_size else None
         return cls(ranked([*common[:limit], *special]))
 
     def decode(self, ids: Iterable[int]) -> str:

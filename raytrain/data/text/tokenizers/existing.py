@@ -9,7 +9,7 @@ from raytrain.config.section import SettingError, suggestion
 from raytrain.data.files.downloads import model_file
 from raytrain.data.files.sources import Source
 from raytrain.data.prepared.schema import SCHEMA_FILE, parse_schema
-from raytrain.data.text.tokenizers.base import Tokenizer
+from raytrain.data.text.tokenizers.base import Tokenizer, tokenizer_of
 from raytrain.data.text.tokenizers.subword import MissingTokenError, SubwordTokenizer
 from raytrain.errors import InputError
 from raytrain.runs.folder import RunFolder
@@ -19,8 +19,7 @@ _CONFIG_FILE = "tokenizer_config.json"
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 
-def existing_tokenizer(settings: TokenSettings) -> Tokenizer:
-    name = settings.tokenizer
+def existing_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
     location = Location.of(name)
     run = RunFolder(location)
     if not _is_file(name) and run.record():
@@ -33,9 +32,9 @@ def existing_tokenizer(settings: TokenSettings) -> Tokenizer:
     try:
         definition = json.loads(content)
         described = json.loads(config or "{}")
-        return SubwordTokenizer(definition, settings.end_token or _end_token(definition, described))
+        return SubwordTokenizer(definition, end_token or _end_token(definition, described))
     except MissingTokenError:
-        problem = f"cannot be {settings.end_token!r}: {name} has no such token. Name one, or unset it."
+        problem = f"cannot be {end_token!r}: {name} has no such token. Name one, or unset it."
         raise SettingError("end_token", problem) from None
     except KeyError:
         raise SettingError("tokenizer", f"names {name}, which is not a tokenizer.json. Name that file.") from None
@@ -48,13 +47,18 @@ def existing_tokenizer(settings: TokenSettings) -> Tokenizer:
 
 def tokenizer_files(settings: TokenSettings, _: list[Source]) -> list[Source]:
     """The files that the tokenizer is read from, unless they are on the hub."""
-    if settings.tokenizer in FITTED_TOKENIZERS:
+    return files_of(settings.tokenizer)
+
+
+def files_of(tokenizer: str, *others: str) -> list[Source]:
+    """The files that exist of a tokenizer's own, and of the `others` in its folder."""
+    if tokenizer in FITTED_TOKENIZERS:
         return []
-    location = Location.of(settings.tokenizer)
-    if _is_file(settings.tokenizer):
+    location = Location.of(tokenizer)
+    if _is_file(tokenizer):
         files = [location, location.parent / _CONFIG_FILE]
     else:
-        files = [location / name for name in ("run.json", "tokenizer.json", _CONFIG_FILE)]
+        files = [location / name for name in ("run.json", "tokenizer.json", _CONFIG_FILE, *others)]
     return [Source(file, file.name) for file in files if file.info()]
 
 
@@ -65,9 +69,9 @@ def _is_file(name: str) -> bool:
 def _from_run(run: RunFolder) -> Tokenizer:
     checkpoint = run.checkpoints.choose("latest", lambda _: None, lambda file: file == SCHEMA_FILE)
     schema = parse_schema(checkpoint.files[SCHEMA_FILE])
-    if not isinstance(schema, Tokenizer):
+    if (tokenizer := tokenizer_of(schema)) is None:
         raise SettingError("tokenizer", f"names the run {run}, which was not trained on text. Name another.")
-    return schema
+    return tokenizer
 
 
 def _read_files(name: str) -> tuple[bytes, bytes | None]:

@@ -85,6 +85,32 @@ class SubwordTokenizer(Tokenizer):
         encoded = (next(short) if len(text) <= _LONG_DOCUMENT else self._encode_long(text) for text, _ in documents)
         return self.columns(_joined(part for ids in encoded for part in (ids, [self.end])))
 
+    def encode_with_masks(self, documents: list[Document]) -> Iterator[tuple[list[int], list[bool]]]:
+        """Yields each document's ids, with no end token, and which of them reach into one of its trained spans."""
+        encodings = self._inner.encode_batch([text for text, _ in documents], add_special_tokens=False)
+        for encoding, (_, spans) in zip(encodings, documents, strict=True):
+            firsts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+            mask = np.zeros(len(firsts), bool)
+            for start, stop in spans or ():
+                mask |= (firsts < stop) & (ends > start)
+            yield encoding.ids, mask.tolist()
+
+    def encode_inputs(self, texts: list[str | tuple[str, ...]], limit: int) -> list[Any]:
+        """Encodes texts or pairs as a model takes them: with its special tokens, and with the longer of a pair cut."""
+        self._inner.enable_truncation(limit)
+        try:
+            return list(self._inner.encode_batch_fast(texts))
+        finally:
+            self._inner.no_truncation()
+
+    def start(self) -> str:
+        """The special tokens that the tokenizer puts before a text, if any."""
+        encoding = self._inner.encode("a")
+        return "".join(encoding.tokens[: len(list(itertools.takewhile(bool, encoding.special_tokens_mask)))])
+
+    def special_tokens(self) -> list[str]:
+        return [token["content"] for token in self.definition["added_tokens"] if token["special"]]
+
     def can_cut(self, before: str, after: str) -> bool:
         alone, joined = (self._inner.encode(text, add_special_tokens=False).ids for text in (before, before + after))
         return bool(joined[: len(alone)] == alone)
@@ -129,15 +155,11 @@ class SubwordTokenizer(Tokenizer):
         return start
 
     def _encode_limited(self, documents: list[Document]) -> Columns:
-        """Encodes documents whose loss is limited. A token is trained on if any of it lies in a trained span."""
         ids: list[int] = []
         trained: list[bool] = []
-        encodings = self._inner.encode_batch([text for text, _ in documents], add_special_tokens=False)
-        for encoding, (_, spans) in zip(encodings, documents, strict=True):
-            ids += [*encoding.ids, self.end]
-            assert spans is not None
-            trained += [any(first < stop and end > start for start, stop in spans) for first, end in encoding.offsets]
-            trained.append(True)
+        for tokens, mask in self.encode_with_masks(documents):
+            ids += [*tokens, self.end]
+            trained += [*mask, True]
         return self.columns(ids, trained)
 
 
