@@ -1,7 +1,8 @@
 """Checks every family of AutoModelForCausalLM beside transformers: python benchmarks/causal_families.py [TYPE...]
 
 Each is shrunk and saved with random weights. It must build from that folder, rebuild from its stored config alone,
-give the loss and the gradients of transformers' own forward pass, generate, and start afresh on other tokens.
+give the loss and the gradients of transformers' own forward pass, generate, and start afresh on other tokens. On
+chats, packed or else padded, it must give the loss of each chat alone, and so must its LoRA base once it is rebuilt.
 """
 
 import json
@@ -14,21 +15,29 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
 from torch.nn import functional as F
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from raytrain.config.models import HuggingFaceSettings
+from raytrain.config.models import HuggingFaceSettings, LoraSettings
 from raytrain.config.section import SettingError
 from raytrain.config.tasks import LanguageSettings
+from raytrain.data.arrays import ragged
 from raytrain.data.text.tokenizers.byte import ByteTokenizer
 from raytrain.engine.step.activation_checkpointing import recompute_blocks
+from raytrain.engine.step.transfer import on_device
 from raytrain.errors import InputError
 from raytrain.models.huggingface import huggingface_model
+from raytrain.models.lora import add_adapters
+from raytrain.rng import CPU
+from raytrain.tasks.chat import arrange, trained_features
+from raytrain.tasks.cross_entropy import cross_entropy
 from raytrain.tasks.huggingface_cache import find_cache_use
 from raytrain.tasks.language import LanguageModelling
+from raytrain.tasks.readers import reader_for
 from raytrain.tasks.task import Loss, Slice
 
 WINDOW = 12
@@ -207,6 +216,30 @@ def check_reading(task: LanguageModelling, plain: Any) -> None:
     reader.generate("a" * (reader.context - 2), 3, stop=False)
 
 
+def check_chats(folder: Path, plain: Any) -> bool:
+    """Reads chats, some longer than a sliding window, with a LoRA base that is built anew. Returns whether it packs."""
+    chats = [text(1, 40)[0, start : start + length] for start, length in ((0, 5), (3, 13), (20, 12))]
+    with torch.no_grad():
+        logits = [plain.eval()(chat[None, :-1], use_cache=False).logits[0] for chat in chats]
+    expected = sum(F.cross_entropy(own[1:], chat[2:], reduction="sum") for own, chat in zip(logits, chats, strict=True))
+    rows = {"tokens": ragged(chat.numpy() for chat in chats)}
+    rows["trained"] = ragged(np.arange(len(chat)) > 1 for chat in chats)
+    settings = HuggingFaceSettings(name=str(folder), lora=LoraSettings(rank=2))
+    first = huggingface_model(settings, ByteTokenizer(), None)
+    add_adapters(first, settings.lora)
+    reader_for(first, 256, WINDOW, wants_packing=True)
+    model = huggingface_model(settings, ByteTokenizer(), json.loads(json.dumps(first.architecture)))
+    add_adapters(model, settings.lora)
+    model.load_state_dict(first.state_dict())
+    reader = reader_for(model.eval(), 256, WINDOW, wants_packing=True)
+    batch = Slice(on_device(arrange([""], reader.packs, False, rows, lambda longest: longest), CPU))
+    readout = reader(batch)
+    total, _ = cross_entropy(trained_features(readout, batch), batch["targets"], readout.head)
+    torch.testing.assert_close(total, expected, rtol=1e-4, atol=1e-4)
+    total.backward()
+    return reader.packs
+
+
 def check(family: str, folder: Path) -> tuple[str, str]:
     """Returns a verdict and its reason."""
     stage = "transformers"
@@ -223,6 +256,8 @@ def check(family: str, folder: Path) -> tuple[str, str]:
         stage = "afresh"
         fresh = build(folder, pretrained=False)
         assert fresh.model(text(1, WINDOW), use_cache=False).logits.shape[2] == len(ByteTokenizer.vocabulary)
+        stage = "chats"
+        packs = check_chats(folder, plain)
         stage = "stored config"
         shutil.rmtree(folder)
         task = build(folder, json.loads(json.dumps(first.model.architecture, allow_nan=False)))
@@ -249,6 +284,8 @@ def check(family: str, folder: Path) -> tuple[str, str]:
     use = find_cache_use(task.model.eval(), VOCABULARY // 2, WINDOW)
     notes = {
         "auxiliary loss": loss.terms.get("auxiliary_loss", 0) > 0,
+        "padded": not packs,
+        "whole logits": not task.model.architecture["trials"]["ending"],
         "no cache": not use.name,
         "one token at a time after a cache": use.name and not use.takes_chunks,
     }

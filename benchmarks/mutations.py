@@ -33,6 +33,8 @@ TASKS = "tests/tasks/test_options.py"
 ADVERSARIAL = "tests/tasks/test_adversarial.py"
 GAN = "tests/tasks/test_gan.py"
 MODELS = "tests/models/test_options.py"
+CHAT = "tests/tasks/test_chat.py"
+LORA = "tests/models/test_lora.py"
 AWD = "tests/models/test_awd.py"
 
 
@@ -134,6 +136,21 @@ REPLACEMENTS = {
     "an fp16 loss not scaled": Replacement(
         "engine/step/update.py", "tensor * self.loss_scale.value", "tensor", Tests(ENGINE, "do_not_underflow")
     ),
+    "packed chats attend to each other": Replacement(
+        "tasks/readers.py", 'if "positions" in rows:', "if False:", Tests(CHAT, "each_chat_alone and llama")
+    ),
+    "a changed teacher left out of the checkpoint": Replacement(
+        "engine/checkpoint/frozen.py",
+        " if checksum(each).equal(self._checksums[each])",
+        "",
+        Tests(LORA, "a_teacher_is_stored_once and True"),
+    ),
+    "a reference without init's weights": Replacement(
+        "tasks/preferences.py",
+        "self.reference.load_state_dict(self.model.state_dict())",
+        "pass",
+        Tests(CHAT, "dpos_reference"),
+    ),
     "kernels left nondeterministic": Replacement(
         "engine/runtime.py",
         "if self.exact:",
@@ -195,6 +212,14 @@ HELD_SETTINGS = {
     Tests("tests/user_dataset/test_datasets.py", "by_their_weights"): "data[module:name].sampling",
     Tests(PLAIN, "transformers_evaluation"): "task[lm].window model[transformer].heads",
     Tests(TASKS, "asked_length"): "task[lm].sample_tokens",
+    Tests(CHAT, "dpos_loss"): "task[dpo].beta",
+    Tests(CHAT, "dpo_follows"): "task[dpo].window task[dpo].sample_tokens",
+    Tests(CHAT, "each_chat_alone and llama"): "data[chat].pack",
+    Tests(LORA, "shape_the_adapters"): """
+        model.lora model.lora.rank model.lora.alpha model.lora.dropout model.lora.include model.lora.trainable""",
+    Tests("tests/tasks/test_text_tasks.py", "sentence_lstm"): """
+        model[sentence_lstm].embedding model[sentence_lstm].hidden model[sentence_lstm].dropout""",
+    Tests("tests/tasks/test_gan_encoder.py", "errors_of"): "task[gan_encoder].latent_weight",
     Tests("tests/tasks/test_generation.py", "training_backwards"): "task[lm].reverse",
     Tests(AWD, "scaled_by_its_window"): "task[lm].variable_window",
     Tests(AWD, "penalties"): "task[lm].activation_penalty task[lm].temporal_penalty",

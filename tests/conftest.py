@@ -116,3 +116,12 @@ def images(workspace):
     from tests.support.images import write_images
 
     write_images()
+
+
+@pytest.fixture
+def sequences(workspace):
+    """Files of chats, preferences and texts, and a tokenizer in `tiny`."""
+    from tests.support.finetuning import write_files, write_tokenizer
+
+    write_files()
+    write_tokenizer()

@@ -18,6 +18,7 @@ from raytrain.cli import app
 from raytrain.config.loading import load_config, shipped_configs
 from raytrain.config.settings import Config
 from tests.support.docs import PAGES, anchors, blocks, calls, prose
+from tests.support.finetuning import write_files, write_model
 from tests.support.images import coloured
 from tests.support.pretrained import write_image_model, write_language_model
 from tests.support.runs import LSTM, ROOT
@@ -42,10 +43,14 @@ def shortened(source, overrides):
         "train.steps": 4 if config.init.fork else 2,
         **({"task.window": 8, "task.sample_tokens": 4} if is_text else {}),
     }
+    if config.data.kind in ("chat", "preferences"):
+        changes |= {"task.window": 64, "task.sample_tokens": 4}
     if config.data.train[0].startswith("https://"):
         changes["data.train"] = "book.txt" if is_text else "digits.npz"
     if config.model.kind == "huggingface":
-        changes["model.name"] = "tiny-gpt" if is_text else "tiny-resnet"
+        for_texts = "tiny-t5" if config.task.kind == "seq2seq" else "tiny-bert"
+        names = {"tokens": "tiny-gpt", "images": "tiny-resnet", "texts": for_texts}
+        changes["model.name"] = names.get(config.data.kind, "tiny-llama")
     return load_config(source, [*overrides, changes])
 
 
@@ -71,6 +76,12 @@ def _readers_folder(corpus, monkeypatch, mlflow_server):
     Image.fromarray(images[0]).save("cat.jpg")
     write_language_model()
     write_image_model()
+    write_files()
+    for family in ("llama", "bert", "t5"):
+        write_model(family, f"tiny-{family}")
+    shutil.copy("pairs.jsonl", "preferences.jsonl")
+    for name in ("reviews.csv", "new-reviews.csv", "similar.csv", "summaries.csv"):
+        shutil.copy("texts.csv", name)
 
 
 def run(arguments):

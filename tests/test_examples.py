@@ -11,7 +11,8 @@ import torch
 
 import raytrain
 from raytrain.config.loading import load_config
-from tests.support.runs import ROOT
+from tests.support.finetuning import write_files, write_model
+from tests.support.runs import ROOT, curve
 from tests.support.servers import kill_tree, wait_for
 
 EXAMPLES = ROOT / "examples"
@@ -42,6 +43,17 @@ def test_double_dqn_reaches_the_values_that_value_iteration_gives():
         values[3, 3] = 0
     learnt = raytrain.load_model("runs/dqn", trust=True)(torch.arange(15)).amax(1)
     torch.testing.assert_close(learnt, values.flatten()[:15], atol=0.02, rtol=0)
+
+
+def test_distillation_brings_the_student_nearer_to_a_teacher_that_no_checkpoint_holds():
+    write_files()
+    write_model("gpt2")
+    write_model("gpt2", "teacher", n_layer=3)
+    settings = ["data.train=chats.jsonl", "model.name=tiny", "task.args.teacher=teacher", "task.args.hard_weight=0"]
+    run("finetune/distillation.py", *HERE, *settings, "train.steps=9", "optimizer.lr=0.01")
+    divergence = list(curve("valid/divergence", "runs/distillation").values())
+    assert divergence[-1] < 0.9 * divergence[0]
+    assert not list(Path("runs/distillation/checkpoints").glob("*/task.safetensors"))
 
 
 def test_the_port_is_shorter_than_the_plain_script():

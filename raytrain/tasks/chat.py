@@ -40,7 +40,7 @@ class ChatTask(Task):
 
     def collation(self, padding: Collation) -> Collation:
         packs = self.reader.packs and not padding.steady
-        return replace(padding, arrange=partial(_arrange, self.prefixes, packs, padding.steady), packs=packs)
+        return replace(padding, arrange=partial(arrange, self.prefixes, packs, padding.steady), packs=packs)
 
     def samples(self, review: Review) -> dict[str, Sample]:
         """Answers the first prompt of the split."""
@@ -66,7 +66,7 @@ def trained_features(readout: Readout, rows: Slice) -> Tensor:
     return readout.features.flatten(0, 1).index_select(0, rows["trained"])
 
 
-def _arrange(prefixes: Sequence[str], packs: bool, steady: bool, rows: Columns, width: Width) -> Columns:
+def arrange(prefixes: Sequence[str], packs: bool, steady: bool, rows: Columns, width: Width) -> Columns:
     """Makes a slice of the rows' conversations, each up to its last trained token.
 
     `inputs` is (conversations, time), or packed (1, tokens) with `positions`. Each of the `targets` has its place

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raytrain.tasks.huggingface import are_close, first_setting, try_on
+from raytrain.tasks.huggingface import are_close, first_setting, has_auxiliary_loss, try_on
 
 _ATTENTION = "packed_sdpa"
 
@@ -20,19 +20,22 @@ def enable_packing(model: Any) -> None:
     model.config.get_text_config()._attn_implementation = _ATTENTION
 
 
-def packed_options(lengths: list[int], positions: Tensor, window: int | None) -> dict[str, Any]:
+def packed_options(lengths: list[int], positions: Tensor, limit: int | None) -> dict[str, Any]:
     """Returns the model's arguments for documents of these lengths, whose `positions` (1, tokens) each start at 0.
 
-    transformers would build a mask of tokens by tokens. That is needed only where a sliding `window` is shorter than a
-    document. Otherwise a stand-in takes its place.
+    transformers would build a mask of tokens by tokens. Unless a document is longer than the `limit`, a stand-in takes
+    its place.
     """
     options: dict[str, Any] = {"position_ids": positions, "document_lengths": lengths}
-    if window is None or max(lengths) <= window:
+    if limit is None or max(lengths) <= limit:
         options["attention_mask"] = positions.new_ones((1, 1, 1, 1), dtype=torch.bool)
     return options
 
 
-def sliding_window(model: Any) -> int | None:
+def longest_without_mask(model: Any) -> int | None:
+    """Returns the length of document beyond which the model needs its mask, as under a sliding window."""
+    if has_auxiliary_loss(model):  # A balancing loss would take the stand-in for a mask of padding.
+        return 0
     return first_setting(model, ("sliding_window",)) or None
 
 
@@ -43,26 +46,28 @@ def keeps_documents_apart(model: Any, tokens: Tensor) -> bool:
     is_sparse = any("chunk" in key or "index" in key for key, value in vars(config).items() if _is_size(key, value))
     if config._attn_implementation not in ("sdpa", _ATTENTION) or is_sparse:
         return False
+    longest = longest_without_mask(model)
+    tokens = tokens[:, : longest or None]
     length = tokens.shape[1]
     positions = torch.arange(length, device=tokens.device)[None]
     alone = try_on(model, tokens).logits
     enable_packing(model)
 
-    def second(first: Tensor, window: int | None, places: Tensor = positions) -> Tensor:
-        options = packed_options([length, length], torch.cat([positions, places], 1), window)
+    def second(first: Tensor, limit: int | None, places: Tensor = positions) -> Tensor:
+        options = packed_options([length, length], torch.cat([positions, places], 1), limit)
         logits: Tensor = try_on(model, torch.cat([first, tokens], 1), **options).logits[:, length:]
         return logits
 
     try:
-        for window in (None, 0):
-            packed = second(tokens, window)
+        for limit in {longest, 0}:
+            packed = second(tokens, limit)
             # In half precision, only the last two comparisons are exact enough to show a small leak.
             if not (alone.isfinite().all() and packed.isfinite().all() and are_close(alone, packed, roundings=8)):
                 break
-            if not are_close(packed, second(tokens.flip(1), window), roundings=0):
+            if not are_close(packed, second(tokens.flip(1), limit), roundings=0):
                 break
         else:
-            if not packed.equal(second(tokens, None, positions.flip(1))):
+            if not packed.equal(second(tokens, longest, positions.flip(1))):
                 return True
     except Exception:  # A family may raise anything for an argument that it does not know.
         pass

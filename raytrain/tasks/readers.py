@@ -62,7 +62,7 @@ class HuggingFaceReader(Reader):
         if getattr(model, "untried", False):
             huggingface.require_causal(model, vocabulary_size, window)
         self._auxiliary = huggingface.AuxiliaryLoss(model) if huggingface.has_auxiliary_loss(model) else None
-        self._window = packing.sliding_window(model)
+        self._longest_without_mask = packing.longest_without_mask(model)
         tokens = huggingface.trial_tokens(model, vocabulary_size, window)
         found = getattr(model, "architecture", {}).setdefault("trials", {})
         with huggingface.trials(model):
@@ -81,10 +81,8 @@ class HuggingFaceReader(Reader):
         options: dict[str, Any] = {"use_cache": False, **(_FEATURES_ONLY if self._ending else {})}
         auxiliary = self._auxiliary if with_auxiliary_loss else None
         if "positions" in rows:
-            options |= packing.packed_options(rows["lengths"].tolist(), rows["positions"], self._window)
-            if self._auxiliary:  # A balancing loss would take a stand-in for a mask of padding.
-                options.pop("attention_mask", None)
-        elif auxiliary and "mask" in rows:  # Padding comes last, so only such a loss would see it.
+            options |= packing.packed_options(rows["lengths"].tolist(), rows["positions"], self._longest_without_mask)
+        elif auxiliary and "mask" in rows:  # Padding comes last, so only a balancing loss would see it.
             options["attention_mask"] = rows["mask"]
         output = (auxiliary or self._model)(rows["inputs"], **options)
         addition = output.loss if auxiliary else None

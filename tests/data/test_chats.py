@@ -66,8 +66,8 @@ def test_every_layout_gives_the_same_row():
 
 def test_an_instruction_gets_its_system_prompt_history_and_input():
     row = {"system": "Be brief.", "history": [["A?", "B."]], "instruction": "Who?", "input": "Pets.", "output": 7}
-    (text,) = shown([row], "data.chat_template=none")
-    assert text == "<s>Be brief.A?B.Who?\n\nPets.[7</s>]" or pytest.fail(text)
+    text = shown([row])[0].replace("<|im_start|>", "").replace("<|im_end|>", "|")
+    assert text == "system\nBe brief.|\nuser\nA?|\nassistant\n[B.|]\nuser\nWho?\n\nPets.|\nassistant\n[7|]\n"
 
 
 def test_every_file_format_gives_the_same_data():
@@ -147,10 +147,10 @@ def test_a_template_that_writes_the_date_gives_the_same_rows_on_any_day():
 
 def test_plain_completions_stay_plain_without_a_template_and_a_rendered_prompt_is_not_rendered_again():
     assert shown([{"prompt": ASKED, "completion": "It.<|im_end|>\n"}]) == [f"{ASKED}[It.<|im_end|>]\n"]
-    row = {"prompt": "It is the c", "completion": "at"}
-    assert shown([row], "data.chat_template=none") == ["<s>It is the[ cat</s>]"]  # One token spans the boundary.
+    row = {"prompt": "It is th", "completion": "e cat"}
+    assert shown([row], "data.chat_template=none") == ["<s>It is[ the cat</s>]"]  # One token spans the boundary.
     write_tokenizer(template=None)
-    assert shown([row]) == ["<s>It is the[ cat</s>]"]
+    assert shown([row]) == ["<s>It is[ the cat</s>]"]
 
 
 def test_a_template_from_a_file_is_read_again_when_it_changes():

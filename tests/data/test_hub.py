@@ -14,7 +14,8 @@ import raytrain
 from raytrain.data.files.downloads import model_file
 from tests.support.images import IMAGES
 from tests.support.pretrained import write_image_model
-from tests.support.runs import train
+from tests.support.runs import cli, train
+from tests.support.site import warm_python
 
 COMMIT = "a" * 40
 RESNET = {"model.kind": "huggingface", "model.name": "someone/tiny", "train.steps": 0}
@@ -82,3 +83,26 @@ def test_a_mirrors_bare_404_means_absent_only_for_a_file_that_it_does_not_list(w
         server.shutdown()
     assert result.stdout == "None\n"
     assert "hub does not give its tokenizer.json" in result.stderr
+
+
+class Gate(http.server.BaseHTTPRequestHandler):
+    """It answers as the hub does for a model whose terms have not been accepted."""
+
+    def do_HEAD(self):
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+
+def test_a_gated_models_refusal_says_how_to_get_access(workspace):
+    (workspace / "a.jsonl").write_text('{"prompt": "A", "completion": "B"}')
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Gate) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(workspace)}
+        variables |= {"HF_HUB_OFFLINE": "0", warm_python.VARIABLE: ""}  # The hub's client reads these on import.
+        result = cli("prepare", "chat-lora", "model.name=some/gated", "data.train=a.jsonl", variables=variables)
+        server.shutdown()
+    assert result.returncode == 2
+    assert "Ask for access at https://huggingface.co/some/gated, and then run `hf auth login`" in result.stderr

@@ -11,6 +11,7 @@ from PIL import Image
 
 import raytrain
 from raytrain.config.loading import load_config, shipped_configs
+from tests.support.finetuning import ON_USERS_FILES, write_files, write_model
 from tests.support.gpus import NEEDS_CUDA
 from tests.support.ranks import require_same_bits
 
@@ -23,6 +24,14 @@ HERE = {"run.dir": "run", "cluster.launcher": "local", "tracking.uri": "none", "
 
 
 def stand_in_data(name):
+    if name in ON_USERS_FILES:
+        family, files = ON_USERS_FILES[name]
+        write_files()
+        if not family:
+            return {"data": files}
+        pytest.importorskip("peft")
+        write_model(family, dtype=torch.bfloat16)
+        return {"data": files, "model.name": "tiny"}
     if load_config(name).data.kind == "tokens":
         Path("book.txt").write_text("\n".join(topics[topic] for topic in ("specialnames", "types", "string-methods")))
         return {"data": {"train": "book.txt", "valid": "book.txt", "test": None, "tokenizer": "char"}}
@@ -30,20 +39,24 @@ def stand_in_data(name):
     images = np.random.default_rng(0).integers(0, 256, (60, *shape), dtype=np.uint8)
     np.savez("images.npz", images=images, labels=np.arange(60) % 10)
     Image.fromarray(images[0]).save("one.png")
-    return {"data": {"train": "images.npz", "valid": "images.npz", "test": None}}
+    data = {"data": {"train": "images.npz", "valid": "images.npz", "test": None}}
+    if name == "mnist-gan-encoder":
+        raytrain.train("mnist-dcgan", data, SHORT, HERE, "run.dir=runs/mnist-dcgan")
+    return data
 
 
 def test_it_takes_the_gpu_and_its_model_can_be_used(name):
     allocations = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
-    status = raytrain.train(name, stand_in_data(name), SHORT, HERE)
+    data = stand_in_data(name)
+    status = raytrain.train(name, data, SHORT, HERE)
     assert torch.cuda.memory_stats()["allocation.all.allocated"] > allocations
     assert status.state == "finished"
     assert all(math.isfinite(value) for key, value in status.metrics.items() if key.endswith("loss"))
-    kind = load_config(name).task.kind
+    kind = load_config(name, [data]).task.kind
     if kind == "lm":
         assert raytrain.generate("run", "The", tokens=5)
     if kind in ("classifier", "adversarial"):
-        assert len(raytrain.predict("run", "one.png")) == 1
+        assert len(raytrain.predict("run", "texts-valid.csv" if name in ON_USERS_FILES else "one.png")) >= 1
     if kind in ("lm", "classifier", "adversarial"):
         scores = raytrain.evaluate("run", "eval.max_batches=1", checkpoint="latest")
         assert scores["loss"] == pytest.approx(status.metrics["valid/loss"], rel=0.02)

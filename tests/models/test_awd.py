@@ -64,7 +64,7 @@ def test_a_mask_holds_for_a_whole_window_and_a_word_is_dropped_whole():
     model = task_with("awd_lstm", dropout=0.5, embedding_dropout=0.5).model
     seen = []
     model.layers[0].register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0]))
-    *_, raw, dropped = model.with_activations(TOKENS, None)
+    dropped, _, raw = model.with_activations(TOKENS, None)
     assert (dropped / raw).equal((dropped / raw)[:, :1].expand_as(raw))
     factors = [set((seen[0] / model.embedding(TOKENS))[word == TOKENS].flatten().tolist()) for word in range(5)]
     assert all(factor in ({0}, {2}) for factor in factors)
@@ -77,7 +77,8 @@ def test_the_penalties_are_those_of_the_paper_and_stay_out_of_the_perplexity():
     torch.manual_seed(0)
     loss = task.loss(rows)
     torch.manual_seed(0)
-    logits, _, raw, dropped = task.model.with_activations(rows["inputs"], None)
+    dropped, _, raw = task.model.with_activations(rows["inputs"], None)
+    logits = task.model.output(dropped)
     entropy = nn.functional.cross_entropy(logits.mT, rows["targets"])
     expected = entropy + 2 * dropped.pow(2).mean() + (raw[:, 1:] - raw[:, :-1]).pow(2).mean()
     torch.testing.assert_close(loss.total / loss.count, expected, rtol=1e-6, atol=0)

@@ -286,7 +286,7 @@ def test_a_model_that_was_wrapped_by_hand_exports_and_generates():
 def test_a_mistake_is_explained_before_step_1(override, message):
     with pytest.raises(raytrain.InputError, match=message):
         train(override, config=CHAT)
-    assert raytrain.status("run").step == 0 if Path("run").exists() else True
+    assert not Path("run/checkpoints").exists()
 
 
 @pytest.mark.parametrize("package", ["peft", "transformers"])

@@ -47,6 +47,13 @@ CHAT |= {"task.sample_tokens": 4, "model.lora.rank": 2}
 DPO = {**CHAT, "extends": "dpo-lora", "data": {"train": "pairs.jsonl", "valid": "pairs-valid.jsonl"}}
 TEXTS = {"extends": "text-classifier", **HERE, "data": {"train": "texts.csv", "valid": "texts-valid.csv"}}
 PAIRS = {"task.kind": "regression", "data.text_column": ["text", "other"]}
+ON_USERS_FILES = {
+    "chat-lora": ("llama", CHAT["data"]),
+    "dpo-lora": ("llama", DPO["data"]),
+    "text-classifier": ("bert", TEXTS["data"]),
+    "sick-lstm": (None, TEXTS["data"]),
+}
+"""The shipped configs that have no data of their own, each with a family and files to stand in."""
 SEQ2SEQ = {"task.kind": "seq2seq"}
 
 

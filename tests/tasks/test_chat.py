@@ -114,11 +114,13 @@ def test_it_learns_to_answer_and_to_stop_and_transformers_writes_the_same():
     train(FULL, "train.steps=80", "eval.every_steps=80", "task.sample_tokens=9", config=CHAT)
     prompt = "the cow is at night"
     assert cli("generate", "run", "--prompt", prompt, "--temperature", "0").stdout == "it moos softly\n"
-    assert raytrain.generate("run", prompt, system="Be brief.", temperature=0, tokens=1) == "it"
-    assert next(entry.text for entry in entries() if entry.kind == "sample").endswith(("purrs", "barks", "s", "y"))
+    brief = [{"role": "system", "content": "Be brief."}, *dialogue(prompt)]
+    assert "assistant\nit " in next(entry.text for entry in entries() if entry.kind == "sample")
     raytrain.export("run", "tuned", format="huggingface")
     writer = transformers.pipeline("text-generation", "tuned")
     assert writer(dialogue(prompt), do_sample=False)[0]["generated_text"][-1]["content"] == "it moos softly"
+    written = writer(brief, do_sample=False, max_new_tokens=3)[0]["generated_text"][-1]["content"]
+    assert raytrain.generate("run", prompt, system="Be brief.", temperature=0, tokens=3) == written
     (scored,) = raytrain.score("run", ["it moos softly"], context=prompt)
     total, count = answer_loss(writer.model, writer.tokenizer, dialogue(prompt, "it moos softly"))
     assert (scored["log_probability"], scored["count"]) == (pytest.approx(-total.item(), abs=1e-4), count)
@@ -156,6 +158,13 @@ def test_dpo_starts_at_ln_2_learns_and_keeps_its_bits_when_killed_and_resized():
     require_same_bits("model.lora.dropout=0.3", config=DPO, kill_after=5)
     assert curve("train/loss")[1] == pytest.approx(math.log(2), abs=1e-6)
     assert raytrain.evaluate("run")["reward_accuracy"] > 0.8
+
+
+def test_dpo_follows_its_window_and_its_length_of_samples():
+    write_model()
+    assert raytrain.prepare(DPO, "task.window=30")["max_length"] == 30
+    train("train.steps=1", "task.sample_tokens=0", config=DPO)
+    assert not [entry for entry in entries() if entry.kind == "sample"]
 
 
 @pytest.mark.parametrize("lora", ["model.lora.rank=2", "model.lora.rank=3", FULL])

@@ -18,7 +18,7 @@ STEPS = 8
 CASES = [case for case in combinations() if "preact_resnet" not in case.id]
 
 
-@pytest.mark.usefixtures("corpus", "images")
+@pytest.mark.usefixtures("corpus", "images", "sequences")
 @pytest.mark.parametrize(("config", "settings"), CASES)
 def test_the_losses_are_those_that_were_stored(config, settings, request):
     # Adam would turn the rounding of an image model's smallest gradients into whole steps.

@@ -11,6 +11,7 @@ from raytrain.config.tasks import TaskSettings
 from raytrain.data.images.schema import ImageSchema, Shape
 from raytrain.data.text.tokenizers.counted import CharacterTokenizer
 from raytrain.engine.building import best_metric, build_task
+from tests.support.finetuning import ON_USERS_FILES
 from tests.support.images import coloured
 from tests.support.ranks import KillAfter, finish_on, train_on
 from tests.support.registry import combinations
@@ -32,7 +33,7 @@ def test_every_model_has_a_task():
     assert {model.family for model in ModelSettings.kinds().values()} <= families
 
 
-@pytest.mark.usefixtures("corpus", "images")
+@pytest.mark.usefixtures("corpus", "images", "sequences")
 @pytest.mark.parametrize(("config", "settings"), list(combinations()))
 def test_it_learns_and_ends_with_the_same_bits_when_killed_and_resumed_on_two_workers(config, settings):
     settings = {**settings, "train.steps": 9, "checkpoint.every_steps": 4, "eval.every_steps": 99}
@@ -46,7 +47,7 @@ def test_it_learns_and_ends_with_the_same_bits_when_killed_and_resumed_on_two_wo
     assert error_of("run") < 0.8 * error_of("untrained")
 
 
-@pytest.mark.parametrize("name", shipped_configs())
+@pytest.mark.parametrize("name", [name for name in shipped_configs() if name not in ON_USERS_FILES])
 def test_every_shipped_config_builds(name):
     config = load_config(name, [{"model.layers": 2}] if name.startswith(("gpt2", "awd")) else [])
     images = ImageSchema(Shape(32, 32, 3), list("abcdefghij"), [1] * 10, [0.5] * 3, [0.25] * 3)
@@ -54,8 +55,7 @@ def test_every_shipped_config_builds(name):
         config, images if config.data.kind == "images" else CharacterTokenizer("\nab"), torch.device("cpu")
     )
     updated = {id(parameter) for phase in task.phases() for parameter in phase.module.parameters()}
-    assert updated == {id(parameter) for parameter in task.model.parameters()}
+    assert updated == {id(parameter) for parameter in task.model.parameters() if parameter.requires_grad}
     metric = best_metric(config, task)
-    assert (metric and metric[0]) == {"lm": "loss", "classifier": "accuracy", "adversarial": "robust_accuracy"}.get(
-        config.task.kind
-    )
+    first = {"lm": "loss", "classifier": "accuracy", "adversarial": "robust_accuracy", "gan_encoder": "reconstruction"}
+    assert (metric and metric[0]) == first.get(config.task.kind)

@@ -56,7 +56,8 @@ def choose_columns(segment: Segment, settings: TextsSettings) -> tuple[list[str]
     given = settings.label_column or settings.target_column
     answer = _named(given, key, sample, segment) if given else None
     free = {name: cells for name, cells in sample.items() if name not in (*texts, answer) and not _ID.fullmatch(name)}
-    usual = (find_column(name, free) for name in _USUAL_ANSWERS[str(settings.answers)])
+    suitable = [name for name, cells in free.items() if settings.answers != "numbers" or _are_numbers(cells)]
+    usual = (find_column(name, suitable) for name in _USUAL_ANSWERS[str(settings.answers)])
     answer = answer or next(filter(None, usual), None)
     free.pop(answer or "", None)
     if not answer and not texts and settings.answers == "texts" and len(free) == 2:
@@ -103,7 +104,7 @@ def _text_columns(free: Sample, segment: Segment, pairs: bool) -> list[str]:
 def _answer_column(others: Sample, answers: str, key: str, segment: Segment, sample: Sample) -> str:
     """Takes the only column that is left, or else the only one whose cells suit the task."""
     suits = {
-        "numbers": lambda cells: _are_numbers(cells),
+        "numbers": _are_numbers,
         "classes": lambda cells: _repeats(cells) and not _share(cells, "decimal", "comma"),
         "texts": _are_phrases,
     }[answers]

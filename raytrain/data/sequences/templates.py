@@ -17,6 +17,8 @@ from raytrain.extras import quiet_transformers
 
 # Some templates write today's date, and the same files must give the same rows on any day.
 _TODAY = datetime.datetime(2025, 1, 1)
+_DATE_FIELDS = "".join(f"|replace('%{code}', '{_TODAY.strftime(f'%{code}')}')" for code in "aAbBdHIjmMpSyY")
+_FIXED_DATE = f"{{% macro strftime_now(format) %}}{{{{ format|replace('%-d', '1'){_DATE_FIELDS} }}}}{{% endmacro %}}"
 _MARK = "raytrain_probe"
 _ASKED: Message = {"role": "user", "content": "Hello."}
 _ANSWERED: Message = {"role": "assistant", "content": "Hi."}
@@ -43,7 +45,7 @@ class ChatTemplate:
         with quiet_transformers():
             from transformers.utils.chat_template_utils import render_jinja_template
         self._render_jinja = render_jinja_template
-        source = config.get("chat_template")
+        source: Any = config.get("chat_template")
         self._sources = source if isinstance(source, dict) else {"default": source}
         self._tokens = {role: token for role, token in config.items() if role.endswith("_token")}
         self._start = start
@@ -164,9 +166,9 @@ class ChatTemplate:
         if self._is_raw:
             return self._start + "".join(message["content"] for message in messages)
         source = self._sources.get("tool_use" if tools else "default") or next(iter(self._sources.values()))
-        variables: dict[str, Any] = {**self._tokens, "strftime_now": _TODAY.strftime, **options}
+        variables: dict[str, Any] = {**self._tokens, **options, "chat_template": _FIXED_DATE + source}
         try:
-            texts, _ = self._render_jinja([messages], tools or None, chat_template=source, **variables)  # type: ignore
+            texts, _ = self._render_jinja([messages], tools or None, **variables)
             texts[0].encode()
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadRecord(f"the chat template refuses it: {' '.join(str(error).split())[:200].rstrip('.')}") from None
