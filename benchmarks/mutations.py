@@ -87,8 +87,8 @@ REPLACEMENTS = {
     ),
     "a checkpoint's checksum skipped": Replacement(
         "runs/checkpoints.py",
-        "StoredFile.of(content) != manifest.files[file]",
-        "len(content) != manifest.files[file].size",
+        "StoredFile.of(content) != expected[file]",
+        "len(content) != expected[file].size",
         Tests("tests/runs/test_checkpoints.py", "is_passed_over and flip_a_byte"),
     ),
     "a shard's checksum skipped": Replacement(

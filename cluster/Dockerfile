@@ -16,7 +16,7 @@ COPY pyproject.toml README.md LICENSE /src/
 COPY configs /src/configs
 COPY raytrain /src/raytrain
 # MLflow needs boto3 to keep artifacts on S3.
-RUN pip install --no-cache-dir --constraint /src/constraints.txt /src boto3 && rm -rf /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[peft]" boto3 && rm -rf /src
 
 RUN useradd --create-home --uid 1000 ray
 USER 1000

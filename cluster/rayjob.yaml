@@ -48,6 +48,7 @@ data:
       temporal_penalty: 0.0
     model:
       kind: lstm
+      lora: null
       hidden: 200
       layers: 2
       dropout: 0.0

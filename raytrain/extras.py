@@ -7,7 +7,7 @@ from typing import Any
 from raytrain.errors import InputError
 
 _TRANSFORMERS = "transformers>=5.24"
-_PEFT = "peft>=0.22"
+_PEFT = "peft>=0.20"
 
 
 @contextlib.contextmanager

@@ -44,7 +44,7 @@ def _is_read_otherwise(trained: Trained, split: str) -> bool:
     """Returns whether an override says how to read the split, which the prepared data would ignore."""
     settings = trained.config.data
     changed = {key.split(".")[1] for key in differences(trained.stored, trained.config) if key.startswith("data.")}
-    reading = sorted(changed - {*SPLITS, *STORAGE_KEYS})
+    reading = sorted(changed - {*SPLITS, *STORAGE_KEYS, "pack"})
     if isinstance(settings, CustomDataSettings):  # Its samples are read now in any case. Only the index is kept.
         return bool(reading) and origins(settings).get(split) == split
     if reading and split not in settings.given():

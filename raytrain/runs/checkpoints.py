@@ -32,6 +32,10 @@ class StoredFile(Record):
     def of(cls, content: bytes | bytearray) -> "StoredFile":
         return cls(size=len(content), sha256=hashlib.sha256(content).hexdigest())
 
+    def frozen_in(self, run: Location, name: str) -> Location:
+        """Returns its place among the files that a run stores once."""
+        return run / "frozen" / f"{self.sha256[:32]}-{name}"
+
 
 class Manifest(SealedRecord):
     """Lists a checkpoint's files and its place in the run. It is written last, which commits the checkpoint."""
@@ -51,6 +55,8 @@ class Manifest(SealedRecord):
     kept: bool = False
     """If set, it is never pruned, whatever later settings say."""
     files: dict[str, StoredFile] = {}
+    shared: dict[str, StoredFile] = {}
+    """The files that it shares with the run's other checkpoints, which lie once in `frozen`."""
 
 
 class Pointer(Record):
@@ -127,12 +133,14 @@ class Checkpoints:
         if manifest is None:
             raise DamagedFileError(folder, "has no manifest, so its save did not finish.")
         files = {}
-        for file in filter(wanted, manifest.files):
-            content = (folder / file).read()
+        expected = manifest.files | manifest.shared
+        for file in filter(wanted, expected):
+            location = expected[file].frozen_in(self.run, file) if file in manifest.shared else folder / file
+            content = location.read()
             if content is None:
-                raise DamagedFileError(folder / file, "is missing.")
-            if StoredFile.of(content) != manifest.files[file]:
-                raise DamagedFileError(folder / file, "does not match its checksum.")
+                raise DamagedFileError(location, "is missing.")
+            if StoredFile.of(content) != expected[file]:
+                raise DamagedFileError(location, "does not match its checksum.")
             files[file] = content
         return Checkpoint(name, manifest, files)
 

@@ -27,4 +27,4 @@ class FrozenRecord(Record):
         return cls.model_validate_json(files[FROZEN_FILE]) if FROZEN_FILE in files else None
 
     def location(self, run: Location) -> Location:
-        return run / "frozen" / f"{self.stored.sha256[:32]}.safetensors"
+        return self.stored.frozen_in(run, "weights.safetensors")

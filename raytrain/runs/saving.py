@@ -76,6 +76,10 @@ class CheckpointWriter:
         name = CheckpointName(self.attempt, manifest.step)
         folder = self.checkpoints.location(name)
         self.require_owner()
+        for file, stored in manifest.shared.items():
+            if not self._has_saved:
+                stored.frozen_in(self.checkpoints.run, file).write(files[file])
+        files = {file: content for file, content in files.items() if file not in manifest.shared}
         _write_files(folder, files)
         every = self.settings.keep_every_steps
         manifest.files = {file: StoredFile.of(content) for file, content in files.items()}

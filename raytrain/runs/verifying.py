@@ -64,7 +64,8 @@ def _verify_checkpoint(
     """Reads all its files. Returns None for a checkpoint that a live run has pruned in the meantime."""
     folder = checkpoints.location(name)
     try:
-        for file in checkpoints.load(name, lambda _: False).manifest.files:
+        manifest = checkpoints.load(name, lambda _: False).manifest
+        for file in manifest.files | manifest.shared:
             content = checkpoints.load(name, file.__eq__).files[file]  # One at a time, to bound memory.
             if file == FROZEN_FILE and (problem := check_frozen(content)):
                 return Finding(folder=str(name), step=name.step, state="damaged", problem=problem)

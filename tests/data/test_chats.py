@@ -64,6 +64,13 @@ def test_every_layout_gives_the_same_row():
     assert shown(rows) == [f"{ASKED}[The cat.<|im_end|>]\n"] * len(rows)
 
 
+def test_messages_in_a_csvs_cell_are_messages_and_an_answer_that_looks_like_some_stays_text():
+    row = {"prompt": json.dumps(ONE["messages"][:1]), "completion": json.dumps(ONE["messages"][1:])}
+    pd.DataFrame([row]).to_csv("a.csv", index=False)
+    assert shown("a.csv") == shown([ONE])
+    assert shown([row | {"prompt": "Who?"}]) == [f"{ASKED}[{row['completion']}<|im_end|>]\n"]
+
+
 def test_an_instruction_gets_its_system_prompt_history_and_input():
     row = {"system": "Be brief.", "history": [["A?", "B."]], "instruction": "Who?", "input": "Pets.", "output": 7}
     text = shown([row])[0].replace("<|im_start|>", "").replace("<|im_end|>", "|")
@@ -123,6 +130,16 @@ def test_only_a_completion_and_turns_of_weight_1_are_trained():
             "{{ '<pad>' if add_generation_prompt }}",
             "<s>A<pad>[B<s>]C<pad>[D<s>]",
         ),
+        (
+            CHATML.replace("m.content", "m.content[0].text"),
+            "".join(
+                f"<|im_start|>user\n{a}<|im_end|>\n<|im_start|>assistant\n[{b}<|im_end|>]\n" for a, b in ("AB", "CD")
+            ),
+        ),
+        (  # As Cohere's, it has another special token before the one at which the model stops.
+            "{% for m in messages %}<s>{{ m.content }}<pad></s>{% endfor %}{{ '<s>' if add_generation_prompt }}",
+            "<s>A<pad></s><s>[B<pad></s>]<s>C<pad></s><s>[D<pad></s>]",
+        ),
         (None, "<s>User:\nA\nAssistant:\n[B</s>]\nUser:\nC\nAssistant:\n[D</s>]\n"),
     ],
 )
@@ -138,6 +155,14 @@ def test_a_turn_that_the_template_rewrites_later_is_trained_as_it_was_first_writ
     assert "assistant\nB<|im_end|>" in second
     assert second.endswith("assistant\n[y</think>D<|im_end|>]\n")
     assert "split by turn" in capsys.readouterr().err
+
+
+def test_an_answer_follows_the_prompt_that_the_model_will_see_where_the_template_moves_the_system_prompt():
+    user = "INST {{ messages[0].content + ' ' if loop.last }}{{ m.content }} END"
+    turn = "{% if m.role == 'user' %}" + user + "{% elif m.role == 'assistant' %} {{ m.content }}</s>{% endif %}"
+    write_tokenizer(template="{% for m in messages %}" + turn + "{% endfor %}")
+    texts = shown([{"system": "Brief.", "messages": dialogue("A", "B", "C", "D")}])
+    assert texts == ["INST Brief. A END[ B</s>]", "INST A END B</s>INST Brief. C END[ D</s>]"]
 
 
 def test_a_template_that_writes_the_date_gives_the_same_rows_on_any_day():

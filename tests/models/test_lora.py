@@ -72,8 +72,9 @@ def test_the_base_keeps_its_type_is_stored_once_and_lets_the_run_move_without_th
     started = next(entry.text for entry in entries() if entry.kind == "started")
     assert f"{base.num_parameters() + adapter:,} parameters, of which {adapter:,} train" in started
     assert all(".lora_" in name for file in ("model", "average", "optimizer") for name in stored(f"{file}.safetensors"))
-    (file,) = Path("run/frozen").iterdir()
+    (file,) = Path("run/frozen").glob("*.safetensors")
     assert file.stat().st_size < 1.02 * 2 * base.num_parameters()  # The tied embedding is there once.
+    assert not list(Path("run/checkpoints").glob("*/schema.json"))
     model = raytrain.load_model("run")
     assert model.lm_head.weight is model.model.embed_tokens.weight
     torch.testing.assert_close(model.lm_head.weight, base.lm_head.weight, rtol=0, atol=0)
@@ -90,7 +91,7 @@ def test_the_base_keeps_its_type_is_stored_once_and_lets_the_run_move_without_th
 def test_a_damaged_base_is_found_by_verify_and_stops_a_resume():
     write_model()
     train("train.steps=1", config=CHAT)
-    (file,) = Path("run/frozen").iterdir()
+    (file,) = Path("run/frozen").glob("*.safetensors")
     file.write_bytes(file.read_bytes()[:-1] + b"!")
     report = raytrain.verify("run")
     assert not report["sound"]
@@ -242,7 +243,7 @@ def test_a_teacher_is_stored_once_but_for_what_the_task_changes_in_it(follows):
     files = RunFolder.open("run").checkpoints.load_latest(print).files
     held = safetensors.torch.load(files["task.safetensors"]) if "task.safetensors" in files else {}
     assert list(held) == ["task.teacher.model.norm.weight"] * follows
-    assert len(list(Path("run/frozen").iterdir())) == 1
+    assert len(list(Path("run/frozen").glob("*.safetensors"))) == 1
 
 
 @pytest.mark.usefixtures("_own")

@@ -22,7 +22,7 @@ _KINDS = {
 class Schema(ABC):
     """A schema says what the numbers in a data set mean, such as its vocabulary or its classes.
 
-    A copy goes into every checkpoint, so that the checkpoint opens without the data.
+    Every checkpoint has a copy, so that it opens without the data.
     """
 
     kind: ClassVar[str]

@@ -19,7 +19,7 @@ from raytrain.data.notes import Note
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.schema import Schema
 from raytrain.data.prepared.staging import Staging
-from raytrain.data.sequences.conversations import Conversation, read_conversation, read_preference
+from raytrain.data.sequences.conversations import Conversation, read_conversation, read_preference, with_messages_parsed
 from raytrain.data.sequences.rows import CUT, GROUP, SplitReport, Spool, digest_of, segment_of
 from raytrain.data.sequences.schema import SIDES, ChatSchema, PreferenceSchema
 from raytrain.data.sequences.templates import plain_template, uses_tools
@@ -135,9 +135,10 @@ def _conversations(
     for file in files:
         segment = segment_of(file, report.split, settings)
         reject = functools.partial(report.reject, segment)
+        restore: Any = {"jsonl": dict, "csv": with_messages_parsed}.get(segment.format, _without_nulls)
         for number, row in records_of(segment, lambda columns, _: columns, reject):
             try:
-                yield convert(read(row if segment.format in ("jsonl", "csv") else _without_nulls(row)))
+                yield convert(read(restore(row)))
             except BadRecord as problem:
                 reject(number, str(problem))
 

@@ -74,6 +74,12 @@ def read_preference(row: Mapping[str, Any]) -> tuple[Conversation, Conversation]
     return _answered(row, prompt, chosen), _answered(row, prompt, rejected)
 
 
+def with_messages_parsed(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Parses the cells of a CSV that hold messages. In the other formats, a text that looks like some stays a text."""
+    parsed = {name: _structured(cell) for name, cell in row.items()}
+    return {name: value if _are_messages(value) else row[name] for name, value in parsed.items()}
+
+
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     """Counts the items that two sequences begin with alike."""
     lengths = range(1, min(len(first), len(second)) + 1)
@@ -122,13 +128,14 @@ def _opening(row: Mapping[str, Any], messages: list[Message]) -> list[Message]:
 
 def _turns(cell: Any, role: str) -> list[Message]:
     """Reads a cell that holds messages, one message, or the text of a message from `role`."""
-    value = _structured(cell)
-    first = value[0] if isinstance(value, list) and value else value
-    if isinstance(first, dict) and (first.keys() >= {"role", "content"} or first.keys() >= {"from", "value"}):
-        return _dialogue(value if isinstance(value, list) else [value])
-    if isinstance(cell, list):
-        return _dialogue(cell)
+    if isinstance(cell, list) or _are_messages(cell):
+        return _dialogue(_listed(cell))
     return [{"role": role, "content": as_text(cell, f"the {role}'s turn")}]
+
+
+def _are_messages(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and (first.keys() >= {"role", "content"} or first.keys() >= {"from", "value"})
 
 
 def _dialogue(cell: Any) -> list[Message]:

@@ -65,12 +65,11 @@ class ChatSchema(SequenceSchema):
     kind = "chat"
     tokenizer: SubwordTokenizer
     stop_tokens: list[str]
-    """The tokens besides the special ones that may end a turn."""
+    """The tokens at which its model stops generating."""
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
-        enders = {*self.tokenizer.special_tokens(), *self.stop_tokens, self.config["eos_token"]}
-        return ChatTemplate(self.config, enders, self.tokenizer.start())
+        return ChatTemplate(self.config, self.tokenizer.special_tokens(), self.stop_tokens, self.tokenizer.start())
 
     def padded(self, rows: Columns, width: Width) -> Columns:
         return self._labelled(rows, width, "")

@@ -40,8 +40,8 @@ def plain_template(start: str) -> str:
 class ChatTemplate:
     """Renders with the template in a tokenizer's config. Without one, it joins the messages as they are."""
 
-    def __init__(self, config: dict[str, Any], enders: Collection[str], start: str) -> None:
-        """`enders` are the tokens that may end a turn, and `start` is what the tokenizer puts before a text."""
+    def __init__(self, config: dict[str, Any], special: Collection[str], stops: Collection[str], start: str) -> None:
+        """`stops` are the tokens at which the model stops, and `start` is what the tokenizer puts before a text."""
         with quiet_transformers():
             from transformers.utils.chat_template_utils import render_jinja_template
         self._render_jinja = render_jinja_template
@@ -49,16 +49,24 @@ class ChatTemplate:
         self._sources = source if isinstance(source, dict) else {"default": source}
         self._tokens = {role: token for role, token in config.items() if role.endswith("_token")}
         self._start = start
-        self._ender = re.compile("|".join(map(re.escape, sorted(enders, key=len, reverse=True))))
+        self._stops = {*stops, config["eos_token"]}
+        self._ender = re.compile("|".join(map(re.escape, sorted({*special, *self._stops}, key=len, reverse=True))))
         self._is_raw = source is None
+        self._wants_parts = False
+        """Whether a content must be a list of parts, as it must for some models that also see."""
+        self._wants_parts = not self._shows([{"role": "user", "content": f"{_MARK}1"}], [], marks=1)
 
     @functools.cached_property
     def end_token(self) -> str:
         """The token that ends an assistant's turn. Where the template has none, the next turn's first may do that."""
         said = [_ASKED, {"role": "assistant", "content": _MARK}]
-        if closing := self._ender.search(self._render(said).rpartition(_MARK)[2]):
-            return closing[0]
-        opening = self._ender.match(self._render([*said, _ASKED]).rpartition(_MARK)[2].lstrip())
+        _, is_shown, closing = self._render(said).rpartition(_MARK)
+        if not is_shown:
+            raise BadRecord("the chat template leaves the answer out")
+        between = self._render([*said, _ASKED]).rpartition(_MARK)[2].partition(_ASKED["content"])[0]
+        if tokens := self._ender.findall(closing):
+            return str(next((token for token in tokens if token in self._stops and token in between), tokens[0]))
+        opening = self._ender.match(between.lstrip())
         return opening[0] if opening else str(self._tokens["eos_token"])
 
     def prompt(self, messages: list[Message]) -> str:
@@ -149,10 +157,14 @@ class ChatTemplate:
         text = self._render(messages, tools)
         prompt = self._render(messages[:-1], tools, add_generation_prompt=True)
         start = shared_length(prompt, text)
-        # Where the two part within a special token, the whole of that token is the assistant's.
-        start = next(
-            (token.start() for token in self._ender.finditer(text) if token.start() < start < token.end()), start
-        )
+        said = messages[-2]["content"].strip()
+        ending = said + prompt.rpartition(said)[2] if said else ""
+        if said and said in prompt[start:] and ending in text[start:]:
+            # As Mistral's does, it writes the prompt otherwise once that has an answer. The model will see the former.
+            return self._ended(prompt + text[start:].partition(ending)[2], len(prompt))
+        for token in self._ender.finditer(text):
+            if token.start() < start < token.end():  # The two part within a token, which is then the assistant's.
+                start = token.start()
         return self._ended(text, start)
 
     def _ended(self, text: str, start: int) -> Document:
@@ -165,6 +177,8 @@ class ChatTemplate:
     def _render(self, messages: list[Message], tools: list[Any] | None = None, **options: bool) -> str:
         if self._is_raw:
             return self._start + "".join(message["content"] for message in messages)
+        if self._wants_parts:
+            messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
         source = self._sources.get("tool_use" if tools else "default") or next(iter(self._sources.values()))
         variables: dict[str, Any] = {**self._tokens, **options, "chat_template": _FIXED_DATE + source}
         try:

@@ -165,6 +165,8 @@ class FrozenWeights:
             if parameter is None or id(parameter) in done:
                 continue
             stored = self.file.read(key)
+            if isinstance(parameter, nn.UninitializedParameter):
+                parameter.materialize(stored.shape)
             if stored.shape != parameter.shape:
                 raise InputError(
                     f"The run's frozen {name} is {tuple(stored.shape)}, and is now built as {tuple(parameter.shape)}. "

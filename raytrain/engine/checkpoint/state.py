@@ -19,7 +19,7 @@ from raytrain.engine.progress import CONFIG_FILE, PART_FIELDS, STATE_FILE, Progr
 from raytrain.engine.step.snapshot import MutableState
 from raytrain.engine.step.update import Updater
 from raytrain.nested import Tensors
-from raytrain.runs.checkpoints import Contents, Manifest
+from raytrain.runs.checkpoints import Contents, Manifest, StoredFile
 from raytrain.runs.code import CODE_FILE, CodeRecord
 from raytrain.runs.frozen import FROZEN_FILE
 from raytrain.user_code.code import Code
@@ -149,6 +149,8 @@ class TrainingState:
         files[STATE_FILE] = progress.to_bytes()
         files[CONFIG_FILE] = json.dumps(self.config.stored_values(), indent=1).encode()
         files[SCHEMA_FILE] = self.schema.to_bytes()
+        if self.config.model.lora:  # A tokenizer may well be larger than the adapter.
+            manifest.shared = {SCHEMA_FILE: StoredFile.of(files[SCHEMA_FILE])}
         if self.code.sources:
             files[CODE_FILE] = CodeRecord.of(self.code).to_bytes()
         if self.frozen.file:
