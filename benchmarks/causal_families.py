@@ -236,7 +236,10 @@ def check_chats(folder: Path, plain: Any) -> bool:
     readout = reader(batch)
     total, _ = cross_entropy(trained_features(readout, batch), batch["targets"], readout.head)
     torch.testing.assert_close(total, expected, rtol=1e-4, atol=1e-4)
-    total.backward()
+    model.train()
+    readout = reader(batch)
+    cross_entropy(trained_features(readout, batch), batch["targets"], readout.head)[0].backward()
+    assert any(parameter.grad is not None for parameter in model.parameters())
     return reader.packs
 
 

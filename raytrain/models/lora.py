@@ -5,11 +5,11 @@ import warnings
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
 from raytrain.config.models import LoraSettings
@@ -44,6 +44,8 @@ def add_adapters(model: nn.Module, settings: LoraSettings) -> None:
         vars(parameter)["is_lora_base"] = True
     _widen_trained(model, set(trained.parameters()), max(base, key=Tensor.numel))
     speed_up(model)
+    if getattr(getattr(model, "config", None), "model_type", None) == "reformer":
+        cast(Any, model).enable_input_require_grads()  # Its reversible layers have no gradients otherwise.
     for module in model.modules():
         if getattr(module, "track_running_stats", False) and module not in set(trained.modules()):
             module.eval()
@@ -119,9 +121,8 @@ def _targets(model: nn.Module, settings: LoraSettings, trained: set[nn.Module]) 
     layers = {
         name: module
         for name, module in model.named_modules()
-        if name and isinstance(module, nn.Linear | Conv1D) and module not in trained
-        # nn.MultiheadAttention never calls its output layer.
-        if not isinstance(module, NonDynamicallyQuantizableLinear) and uses.count(id(module.weight)) <= 1
+        if name and (isinstance(module, Conv1D) or _is_linear(module)) and module not in trained
+        if uses.count(id(module.weight)) <= 1 and not _is_bypassed(model, name)
     }
     if settings.include:
         return _matching(settings.include, list(layers), "include")
@@ -129,6 +130,30 @@ def _targets(model: nn.Module, settings: LoraSettings, trained: set[nn.Module]) 
     if not (targets := [name for name, module in layers.items() if module is not head]):
         raise SettingError("lora", "finds no linear layer to adapt in this model. Remove it.")
     return targets
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """Whether it computes what nn.Linear does. A subclass may be a router, or mask its weight, so it is tried."""
+    if not isinstance(module, nn.Linear):
+        return False
+    if type(module).forward is nn.Linear.forward:
+        return True
+    draw = partial(torch.randint, -2, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    weights = {name: draw(parameter.shape) for name, parameter in module.named_parameters(recurse=False)}
+    inputs = draw((1, 2, module.in_features))
+    try:
+        outputs = torch.func.functional_call(module, weights, inputs)
+        return bool(outputs.equal(F.linear(inputs, weights["weight"], weights.get("bias"))))
+    except Exception:
+        return False
+
+
+def _is_bypassed(model: nn.Module, name: str) -> bool:
+    """Whether its owner reads its weight without calling it, as torch's attention and Mamba's kernels do."""
+    owner_name, _, own_name = name.rpartition(".")
+    owner = model.get_submodule(owner_name)
+    is_state_space = hasattr(owner, "A_log") and hasattr(owner, "D")
+    return own_name == "out_proj" and (is_state_space or isinstance(owner, nn.MultiheadAttention))
 
 
 def _language_head(model: Any) -> nn.Module | None:

@@ -38,9 +38,8 @@ def match_tensors(
             f"It has {names_text(chosen or renamed)}; the model has {names_text(state)}. Match them with init.rename.",
         )
     _require_same_labels(weights, loaded, model, schema)
-    tensors = [
-        name for name in state if name in loaded and isinstance(state[name], Tensor)
-    ]  # Extra state may be anything.
+    # Extra state may be anything.
+    tensors = [name for name in state if name in loaded and isinstance(state[name], Tensor)]
     if mismatched := [name for name in tensors if loaded[name].shape != state[name].shape]:
         name = mismatched[0]
         raise SettingError(
@@ -61,9 +60,8 @@ def match_tensors(
         note(f"Skipped, as asked: {names_text(excluded, renamed.values())}.")
     if unexpected := chosen.keys() - loaded.keys():
         if lost := [name for name in unexpected if name.startswith(tuple(f"{module}." for module in whole))]:
-            raise SettingError(
-                "source", f"has {names_text(lost)}, and this model does not. Give it that run's settings."
-            )
+            names = names_text(lost, renamed.values())
+            raise SettingError("source", f"has {names}, and this model does not. Give it that run's settings.")
         note(f"Skipped, as the model has no such name: {names_text(unexpected, renamed.values())}.")
     return loaded
 

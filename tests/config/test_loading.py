@@ -10,6 +10,7 @@ from raytrain import InputError
 from raytrain.config.loading import load_config, shipped_configs
 from raytrain.config.reference import reference
 from raytrain.config.settings import Config
+from tests.support.finetuning import files_for
 from tests.support.runs import ROOT
 
 BASE = "data:\n  train: a.txt\n"
@@ -183,7 +184,7 @@ def test_a_phase_overrides_the_shared_optimizer():
 
 @pytest.mark.parametrize("name", shipped_configs())
 def test_a_shipped_config_survives_being_stored(name):
-    config = load_config(name)
+    config = load_config(name, [files_for(name)])
     assert Config.model_validate(config.stored_values()).values() == config.values()
     assert config.train.micro_batch_size
 

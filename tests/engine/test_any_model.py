@@ -2,8 +2,10 @@
 
 import copy
 from functools import partial
+from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 
 import raytrain
@@ -109,13 +111,15 @@ def test_a_lazy_batch_norm_has_seen_no_rows_at_step_0():
 def test_the_models_file_holds_the_model_alone():
     train("Plain", "LearntLoss", "run")
     assert stored().keys() == oddities.Plain().state_dict().keys()
-    assert {"task.log_variance", "task.weights.scale", "task.teacher.weight"} < stored("task.safetensors").keys()
+    assert {"task.log_variance", "task.weights.scale"} <= stored("task.safetensors").keys()
+    (frozen,) = Path("run/frozen").glob("*.safetensors")
+    assert "task/teacher.weight" in safetensors.torch.load_file(frozen)
 
 
-def test_the_first_line_counts_what_a_task_holds_among_the_parameters():
+def test_the_first_line_counts_what_a_task_trains_among_the_parameters():
     train("Plain", "LearntLoss", "run")
     task = oddities.LearntLoss(oddities.Plain())
-    parameters = [*task.model.parameters(), *task.own_parameters(), *task.teacher.parameters()]
+    parameters = [*task.model.parameters(), *task.own_parameters()]
     count = sum(parameter.numel() for parameter in parameters)
     assert f": {count:,} parameters" in next(entry.text for entry in entries("run") if entry.kind == "started")
 

@@ -46,7 +46,7 @@ def test_the_best_weights_are_written_as_safetensors_or_npz(anywhere):
         ("run/checkpoints/step-00000001-attempt-0001", {"format": "hf", "overwrite": True}, "is no earlier output"),
         ("model.pt", {}, "no pickle is written"),
         ("model", {"format": "huggingfaec"}, "Did you mean huggingface"),
-        ("model", {"format": "huggingface"}, "this is lstm"),
+        ("model", {"format": "huggingface"}, "This is lstm"),
         ("model", {"weights": "averaged"}, "has no averaged weights"),
     ],
 )

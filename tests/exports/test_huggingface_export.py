@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 
 import raytrain
-from raytrain.models import huggingface
 from tests.support.images import IMAGES
 from tests.support.pretrained import write_chat_model, write_image_model
 from tests.support.runs import TRANSFORMER, snapshot, train
@@ -45,7 +44,7 @@ def test_a_chat_models_configs_come_from_the_run_folder_alone():
 def test_configs_that_a_checkpoint_lacks_come_from_the_base_model(monkeypatch):
     write_chat_model()
     with monkeypatch.context() as patched:
-        patched.setattr(huggingface, "text_configs", lambda *_: {})
+        patched.setattr("raytrain.models.huggingface_config.text_configs", lambda *_: {})
         train(CHAT)
     raytrain.export("run", "tuned", format="huggingface")
     assert text_behaviour("tuned") == text_behaviour("tiny-chat")

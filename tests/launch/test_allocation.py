@@ -11,6 +11,7 @@ import raytrain
 from raytrain.config.loading import load_config, shipped_configs
 from raytrain.launch.on_ray.allocation import Allocation
 from raytrain.launch.slices import Slices
+from tests.support.finetuning import files_for
 
 
 def node(gpus, cpus=16, **resources):
@@ -131,6 +132,6 @@ def test_fractions_wait_for_a_node_only_where_an_autoscaler_would_add_one():
 
 @pytest.mark.parametrize("name", shipped_configs())
 def test_a_shipped_config_takes_every_device_with_a_slice_size_of_its_own(name):
-    config = load_config(name)
+    config = load_config(name, [files_for(name)])
     assert config.cluster.workers == "auto"
     assert config.train.micro_batch_size

@@ -16,6 +16,7 @@ from ruamel.yaml import YAML
 import raytrain
 from raytrain.config.loading import load_config, shipped_configs
 from raytrain.launch.remote.job_bundle import yaml_text
+from tests.support.finetuning import files_for
 from tests.support.kubernetes import accepted, api_server, mount, pods_of
 from tests.support.runs import ROOT, cli
 
@@ -64,7 +65,7 @@ def test_the_server_rejects_a_misspelt_field(kubectl):
 
 
 def test_every_shipped_config_renders_a_valid_job(kubectl):
-    texts = [raytrain.k8s(name, f"run.dir=s3://bucket/{name}") for name in shipped_configs()]
+    texts = [raytrain.k8s(name, files_for(name), f"run.dir=s3://bucket/{name}") for name in shipped_configs()]
     assert len(accepted(kubectl, "---\n".join(texts))) == 2 * len(texts)
 
 

@@ -11,6 +11,7 @@ from raytrain.config.loading import load_config, shipped_configs
 from raytrain.launch.outputs import as_workers_see, with_persistent_output
 from raytrain.launch.remote.job_bundle import CONFIG_FILE, settings_text
 from raytrain.launch.remote.upload import staged
+from tests.support.finetuning import files_for
 from tests.support.runs import LSTM, snapshot, train
 from tests.support.servers import free_port
 
@@ -34,7 +35,7 @@ def sent(*overrides, config=LSTM, folder=None, note=print):
 @pytest.mark.parametrize("name", shipped_configs())
 def test_a_config_arrives_as_it_left(name):
     config = load_config(
-        name, [REMOTE, {"tracking.tags": {"no": "1e3", "it's": "$(x) `y`\n\u2028é\r\n", "a": "b: c #"}}]
+        name, [REMOTE, files_for(name), {"tracking.tags": {"no": "1e3", "it's": "$(x) `y`\n\u2028é\r\n", "a": "b: c #"}}]
     )
     Path(CONFIG_FILE).write_text(settings_text(config))
     assert load_config(CONFIG_FILE).values() == config.values()

@@ -24,14 +24,15 @@ def sweep():
 @pytest.mark.parametrize(
     ("family", "notes"),
     [
-        ("mamba2", ""),  # This and the next two have an infinity in their configs.
-        ("falcon_h1", ""),
-        ("bamba", "auxiliary loss"),  # It has a z-loss, and must be told its positions.
+        ("mamba2", "padded"),  # This and the next two have an infinity in their configs.
+        ("falcon_h1", "padded"),
+        ("bamba", "auxiliary loss, padded, whole logits"),  # It has a z-loss, and must be told its positions.
         ("mixtral", "auxiliary loss"),
-        ("mamba", "one token at a time after a cache"),
-        ("openai-gpt", "no cache"),
-        ("roberta", ""),  # Its positions do not count from 0.
-        ("pegasus", ""),  # Loading unfreezes its position table.
+        ("mamba", "padded, one token at a time after a cache"),
+        ("openai-gpt", "padded, no cache"),
+        ("roberta", "padded, whole logits"),  # Its positions do not count from 0.
+        ("pegasus", "padded"),  # Loading unfreezes its position table.
+        ("phimoe", "auxiliary loss"),  # Its router is a subclass of nn.Linear, which LoRA must leave alone.
     ],
 )
 def test_a_family_rebuilds_from_its_stored_config_and_trains_and_reads_as_in_transformers(sweep, family, notes):

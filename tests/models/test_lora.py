@@ -174,6 +174,20 @@ def test_an_adapter_is_not_exported_for_a_base_that_init_has_changed():
             raytrain.export(run, "adapter", format="adapter")
 
 
+def test_a_subclass_of_linear_is_adapted_only_if_it_computes_the_same():
+    class Rewritten(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.T + self.bias
+
+    class Masked(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.tril().T + self.bias
+
+    model = nn.Sequential(Rewritten(6, 6), Masked(6, 6))
+    add_adapters(model, LoraSettings(rank=2))
+    assert list(adapted_layers(model)) == ["0"]
+
+
 def test_torchs_own_transformer_uses_its_adapters_in_inference_too():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), 1)
     add_adapters(model, LoraSettings(rank=2))

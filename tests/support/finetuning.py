@@ -57,6 +57,13 @@ ON_USERS_FILES = {
 SEQ2SEQ = {"task.kind": "seq2seq"}
 
 
+def files_for(name):
+    """What a shipped config needs from its user to run on a cluster."""
+    if name == "mnist-gan-encoder":
+        return {"init.source": "s3://bucket/mnist-dcgan"}
+    return {"data.train": "s3://bucket/rows.jsonl"} if name in ON_USERS_FILES else {}
+
+
 def dialogue(*texts):
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
 

@@ -68,6 +68,8 @@ def combinations():
             if task_kind == "dpo" and (model["kind"] not in ("lstm", "transformer") or "positions" in model):
                 continue  # It reads with a model as `lm` does.
             settings = {"task": small(task_kind, task) | variant, "model": model}
+            if data_kind == "texts":
+                settings["task"] = {"kind": task_kind}  # The other keys are for images.
             if task_kind == "dpo":
                 settings["task"] |= {"window": 64, "sample_tokens": 3}
             settings["optimizer.lr"] = 0.03 if task_kind == "lm" else 0.01
