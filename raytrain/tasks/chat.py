@@ -15,6 +15,7 @@ from raytrain.data.batches.tokens import IGNORE_INDEX
 from raytrain.data.sequences.schema import ChatSchema
 from raytrain.errors import InputError
 from raytrain.tasks.generation import ChatModel
+from raytrain.tasks.huggingface import first_setting
 from raytrain.tasks.language import NextTokenPrediction
 from raytrain.tasks.readers import Readout, reader_for
 from raytrain.tasks.task import Loss, Review, Sample, Slice, Task
@@ -40,7 +41,11 @@ class ChatTask(Task):
 
     def collation(self, padding: Collation) -> Collation:
         packs = self.reader.packs and not padding.steady
-        return replace(padding, arrange=partial(arrange, self.prefixes, packs, padding.steady), packs=packs)
+        collation = replace(padding, arrange=partial(arrange, self.prefixes, packs, padding.steady), packs=packs)
+        if packs and (width := first_setting(self.model, ("hidden_size",))):
+            # The FLOPs are equal at 6 times the width, and attention's run at about half the rate of a linear layer's.
+            return replace(collation, costly_length=3 * width)
+        return collation
 
     def samples(self, review: Review) -> dict[str, Sample]:
         """Answers the first prompt of the split."""

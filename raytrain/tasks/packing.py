@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from raytrain.tasks.cpu_attention import causal_attention
 from raytrain.tasks.huggingface import are_close, first_setting, has_auxiliary_loss, try_on
 
 _ATTENTION = "packed_sdpa"
@@ -101,5 +102,15 @@ def _attend(
         mask = None
         if attention_mask is not None and attention_mask.shape[-1] > 1:
             mask = attention_mask[..., start:stop, start:stop]
-        outputs.append(sdpa_attention_forward(module, queries, keys, values, mask, *args, **options)[0])
+        if mask is None and not args and _suits_cpu_attention(module, value, options):
+            scale = options.get("scaling") or query.shape[-1] ** -0.5
+            outputs.append(causal_attention(queries[0], keys[0], values[0], scale)[None])
+        else:
+            outputs.append(sdpa_attention_forward(module, queries, keys, values, mask, *args, **options)[0])
     return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0], None
+
+
+def _suits_cpu_attention(module: Any, value: Tensor, options: dict[str, Any]) -> bool:
+    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    is_plain = not options.get("dropout") and options.get("softcap") is None and options.get("position_bias") is None
+    return value.is_cpu and value.dtype == torch.bfloat16 and is_causal and is_plain

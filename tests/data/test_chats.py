@@ -299,3 +299,9 @@ def test_ordering_a_batch_keeps_its_rows_and_evens_out_packed_halves(lengths, pa
         assert abs(first.sum() - second.sum()) <= max(lengths)
     else:
         assert ordered.tolist() == sorted(lengths, reverse=True)
+
+
+def test_a_long_row_counts_for_its_attention_too():
+    rows = {"tokens": ragged(map(np.zeros, [400, 300, 200, 150, 20, 10, 5, 1]))}
+    first_half = Collation(None, 500, True, costly_length=100).order(rows)[:4]
+    assert sorted(lengths_of(rows["tokens"][first_half])) == [5, 10, 20, 400]

@@ -1,6 +1,7 @@
 """Turns rows of many lengths into a slice's arrays."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,16 +26,18 @@ class Collation:
     """Whether a slice costs as much as its tokens. Otherwise every row costs as much as the longest."""
     steady: bool = False
     """Whether widths are rounded up to a power of two, so that a compiler meets few shapes."""
+    costly_length: float = math.inf
+    """The length at which a packed row's attention costs as much as the rest of its work."""
 
     def __call__(self, rows: Columns) -> Columns:
         return self.arrange(rows, self._width)
 
     def order(self, rows: Columns) -> Array:
         """Orders a batch so that its slices have equal work if they are packed, and else little padding."""
-        lengths = sum(lengths_of(column) for column in rows.values() if column.dtype == object)
-        assert isinstance(lengths, np.ndarray)
-        longest_first = np.argsort(-lengths, kind="stable")
-        return np.array(_balanced(longest_first.tolist(), lengths.tolist())) if self.packs else longest_first
+        lengths = np.stack([lengths_of(column) for column in rows.values() if column.dtype == object])
+        costs = (lengths + lengths**2 // self.costly_length).sum(0)
+        longest_first = np.argsort(-costs, kind="stable")
+        return np.array(_balanced(longest_first.tolist(), costs.tolist())) if self.packs else longest_first
 
     def _width(self, longest: int) -> int:
         if not self.steady:
@@ -75,15 +78,15 @@ def padded(column: Array, width: Width, fill: int) -> Array:
     return rows
 
 
-def _balanced(rows: list[int], lengths: list[int]) -> list[int]:
-    """Deals rows, which come longest first, into two halves of about equal length, and then each half in that way."""
+def _balanced(rows: list[int], costs: list[float]) -> list[int]:
+    """Deals rows, which come longest first, into two halves of about equal cost, and then each half in that way."""
     if len(rows) < 3:
         return rows
     halves: tuple[list[int], list[int]] = [], []
     room = [(len(rows) + 1) // 2, len(rows) // 2]
-    totals = [0, 0]
+    totals = [0.0, 0.0]
     for row in rows:
         half = min((half for half in (0, 1) if len(halves[half]) < room[half]), key=totals.__getitem__)
         halves[half].append(row)
-        totals[half] += lengths[row]
-    return _balanced(halves[0], lengths) + _balanced(halves[1], lengths)
+        totals[half] += costs[row]
+    return _balanced(halves[0], costs) + _balanced(halves[1], costs)
