@@ -205,10 +205,11 @@ def text_rows(file: Path) -> list[dict[str, Any]]:
 
 def quality(data: Path, contenders: list[str]) -> None:
     """Both sides have bf16 and seed 0, and are scored at their last step."""
+    vectors = min((data / "glove").glob("*.txt"))
     jobs = {
         "sst2": ("sst2-train-10000.tsv.gz", "sst2-dev.tsv.gz", ["text-classifier", "train.precision=bf16"]),
         "stsb": ("stsb-train.csv.gz", "stsb-dev.csv.gz", ["text-classifier", "train.precision=bf16"]),
-        "sick": ("sick-train.tsv.gz", "sick-trial.tsv.gz", ["sick-lstm", f"init.vectors={data / 'glove'}"]),
+        "sick": ("sick-train.tsv.gz", "sick-trial.tsv.gz", ["sick-lstm", f"init.vectors={vectors}"]),
     }
     for name, (*names, settings) in jobs.items():
         train, valid = (data / "finetune" / file for file in names)

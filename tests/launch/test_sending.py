@@ -35,7 +35,8 @@ def sent(*overrides, config=LSTM, folder=None, note=print):
 @pytest.mark.parametrize("name", shipped_configs())
 def test_a_config_arrives_as_it_left(name):
     config = load_config(
-        name, [REMOTE, files_for(name), {"tracking.tags": {"no": "1e3", "it's": "$(x) `y`\n\u2028é\r\n", "a": "b: c #"}}]
+        name,
+        [REMOTE, files_for(name), {"tracking.tags": {"no": "1e3", "it's": "$(x) `y`\n\u2028é\r\n", "a": "b: c #"}}],
     )
     Path(CONFIG_FILE).write_text(settings_text(config))
     assert load_config(CONFIG_FILE).values() == config.values()
