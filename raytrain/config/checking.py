@@ -85,10 +85,9 @@ def _defaults(values: dict[str, Any]) -> dict[str, Any]:
     data = DataSettings.variant(values.get("data")) or DataSettings
     task_values = {"kind": data.default_task} if data.default_task else {}
     task = TaskSettings.variant(merge(None, task_values, values.get("task") or {})) or TaskSettings
-    defaults: dict[str, Any] = merge(None, {"data": {}, "task": task_values}, task.defaults)
+    defaults = merge(None, {"data": {}, "task": task_values}, task.defaults)
     data = DataSettings.variant(merge(None, defaults["data"], values.get("data") or {})) or DataSettings
-    defaults = merge(None, defaults, data.defaults)
-    return defaults
+    return dict(merge(None, defaults, data.defaults))
 
 
 def _errors(section: type[Section], values: dict[str, Any]) -> list[ErrorDetails]:

@@ -34,7 +34,7 @@ class _CausalAttention(torch.autograd.Function):
         context.scale = scale
         value = value.contiguous()
         outputs = [weights.to(value.dtype) @ value[:, : rows.stop] for rows, weights in _weights(query, key, scale)]
-        return torch.cat(outputs, 1).unflatten(1, query.shape[1:3])
+        return torch.unflatten(torch.cat(outputs, 1), 1, query.shape[1:3])
 
     @staticmethod
     def backward(context: Any, to_output: Tensor) -> tuple[Tensor | None, ...]:

@@ -182,7 +182,7 @@ class ChatTemplate:
         source = self._sources.get("tool_use" if tools else "default") or next(iter(self._sources.values()))
         variables: dict[str, Any] = {**self._tokens, **options, "chat_template": _FIXED_DATE + source}
         try:
-            texts, _ = self._render_jinja([messages], tools or None, **variables)
+            texts = self._render_jinja([messages], tools or None, **variables)[0]
             texts[0].encode()
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadRecord(f"the chat template refuses it: {' '.join(str(error).split())[:200].rstrip('.')}") from None
