@@ -37,6 +37,7 @@ class NextTokenPrediction(Task):
     unit = "tokens"
     metrics: Mapping[str, Mode] = {"loss": "min", "perplexity": "min", "accuracy": "max"}
     reader: Reader
+    _penalized = False
 
     def loss(self, rows: Slice) -> Loss:
         """Returns the cross-entropy, plus the auxiliary loss of a model that has one."""
@@ -47,7 +48,10 @@ class NextTokenPrediction(Task):
         return _with_penalties(loss, auxiliary_loss=readout.auxiliary_loss * loss.count)
 
     def evaluate(self, rows: Slice) -> Loss:
-        return self.cross_entropy(self.reader(rows), rows)
+        """Scores with `loss`, as any task does, unless that adds something to the cross-entropy."""
+        if self._penalized or self.reader.has_auxiliary_loss:
+            return self.cross_entropy(self.reader(rows), rows)
+        return self.loss(rows)
 
     def cross_entropy(self, readout: Readout, rows: Slice) -> Loss:
         targets = rows["targets"].flatten()

@@ -36,6 +36,7 @@ class Reader:
 
     packs = False
     """Whether it takes a slice's documents as one sequence."""
+    has_auxiliary_loss = False
 
     def __init__(self, model: nn.Module) -> None:
         self._model: Any = model
@@ -61,7 +62,8 @@ class HuggingFaceReader(Reader):
         self._model = model
         if getattr(model, "untried", False):
             huggingface.require_causal(model, vocabulary_size, window)
-        self._auxiliary = huggingface.AuxiliaryLoss(model) if huggingface.has_auxiliary_loss(model) else None
+        self.has_auxiliary_loss = huggingface.has_auxiliary_loss(model)
+        self._auxiliary = huggingface.AuxiliaryLoss(model) if self.has_auxiliary_loss else None
         self._longest_without_mask = packing.longest_without_mask(model)
         tokens = huggingface.trial_tokens(model, vocabulary_size, window)
         found = getattr(model, "architecture", {}).setdefault("trials", {})
