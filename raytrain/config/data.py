@@ -114,8 +114,8 @@ class DataSettings(Choice):
         return min(total - max(1, int(total * (1 - self.valid_fraction))), self.valid_limit)
 
     def content_values(self) -> dict[str, Any]:
-        """Returns the settings that decide what the prepared data holds. `sampling` only decides how it is read."""
-        return self.model_dump(mode="json", exclude={*STORAGE_KEYS, "sampling"}, serialize_as_any=True)
+        """Returns the settings that decide what the prepared data holds. `sampling` and `pack` decide its reading."""
+        return self.model_dump(mode="json", exclude={*STORAGE_KEYS, "sampling", "pack"}, serialize_as_any=True)
 
 
 class TokenSettings(DataSettings):

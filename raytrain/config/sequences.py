@@ -1,6 +1,6 @@
 """The kinds of `data` whose rows are texts of any length: chats, preferences, and texts with labels."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -69,11 +69,6 @@ class ChatSettings(SequenceSettings):
                 "data.tokenizer", "must name a Hugging Face model, a tokenizer.json or a run, as this model has none."
             )
         return completed
-
-    def content_values(self) -> dict[str, Any]:
-        values = super().content_values()
-        del values["pack"]  # It only decides how the rows are read.
-        return values
 
 
 class PreferenceSettings(ChatSettings):

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from functools import partial
@@ -35,7 +36,8 @@ def add_adapters(model: nn.Module, settings: LoraSettings) -> None:
     if any(isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer) for module in model.modules()):
         raise SettingError("lora", "is set, and the model has adapters already. Build it without them.")
     trained = nn.ModuleList(map(model.get_submodule, trained_in_full(model, settings)))
-    targets = _targets(model, settings, set(trained.modules()))
+    in_full = set(trained.modules())
+    targets = _targets(model, settings, in_full)
     with warnings.catch_warnings(action="ignore"):  # PEFT warns that it transposes for GPT-2's Conv1D.
         peft.inject_adapter_in_model(peft_config(settings, "|".join(map(re.escape, targets))), model)
     trained.requires_grad_()
@@ -47,7 +49,7 @@ def add_adapters(model: nn.Module, settings: LoraSettings) -> None:
     if getattr(getattr(model, "config", None), "model_type", None) == "reformer":
         cast(Any, model).enable_input_require_grads()  # Its reversible layers have no gradients otherwise.
     for module in model.modules():
-        if getattr(module, "track_running_stats", False) and module not in set(trained.modules()):
+        if getattr(module, "track_running_stats", False) and module not in in_full:
             module.eval()
         # torch's fused inference reads the layers' weights itself, and so would skip the adapters. A hook turns it off.
         if isinstance(module, nn.TransformerEncoderLayer):
@@ -117,12 +119,12 @@ def _targets(model: nn.Module, settings: LoraSettings, trained: set[nn.Module]) 
     """Names the layers to adapt. A tied one is never among them, since merging would change both its uses."""
     from transformers.pytorch_utils import Conv1D
 
-    uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     layers = {
         name: module
         for name, module in model.named_modules()
         if name and (isinstance(module, Conv1D) or _is_linear(module)) and module not in trained
-        if uses.count(id(module.weight)) <= 1 and not _is_bypassed(model, name)
+        if uses[id(module.weight)] <= 1 and not _is_bypassed(model, name)
     }
     if settings.include:
         return _matching(settings.include, list(layers), "include")

@@ -24,12 +24,10 @@ from raytrain.tasks.task import Loss, Review, Sample, Slice, Task
 class ChatTask(Task):
     """Trains a causal model on whole conversations, and shows how it answers."""
 
-    prefixes: Sequence[str] = ("",)
-    """What the columns of each of a row's conversations begin with."""
-
     def __init__(self, model: nn.Module, settings: CausalSettings, schema: ChatSchema, data: ChatSettings) -> None:
         super().__init__(model)
         self.language_model = ChatModel(model, schema)
+        self._prefixes = schema.prefixes
         self._sample_tokens = settings.sample_tokens
         context = min(self.language_model.context, getattr(model, "context", schema.max_length))
         if schema.max_length > context:
@@ -41,7 +39,7 @@ class ChatTask(Task):
 
     def collation(self, padding: Collation) -> Collation:
         packs = self.reader.packs and not padding.steady
-        collation = replace(padding, arrange=partial(arrange, self.prefixes, packs, padding.steady), packs=packs)
+        collation = replace(padding, arrange=partial(arrange, self._prefixes, packs, padding.steady), packs=packs)
         if packs and (width := first_setting(self.model, ("hidden_size",))):
             # The FLOPs are equal at 6 times the width, and attention's run at about half the rate of a linear layer's.
             return replace(collation, costly_length=3 * width)

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from raytrain.config.sequences import PreferenceSettings
 from raytrain.config.tasks import DpoSettings
-from raytrain.data.sequences.schema import SIDES, PreferenceSchema
+from raytrain.data.sequences.schema import PreferenceSchema
 from raytrain.models.lora import UP, adapted_layers, is_base
 from raytrain.tasks.chat import ChatTask, trained_features
 from raytrain.tasks.cross_entropy import token_losses
@@ -27,7 +27,6 @@ class DirectPreferenceOptimization(ChatTask):
 
     unit = "pairs"
     metrics: Mapping[str, Mode] = {"loss": "min", "reward_accuracy": "max", "reward_margin": "max"}
-    prefixes = [f"{side}_" for side in SIDES]
 
     def __init__(
         self, model: nn.Module, settings: DpoSettings, schema: PreferenceSchema, data: PreferenceSettings

@@ -56,7 +56,8 @@ def test_it_takes_the_gpu_and_its_model_can_be_used(name):
     if kind == "lm":
         assert raytrain.generate("run", "The", tokens=5)
     if kind in ("classifier", "adversarial"):
-        assert len(raytrain.predict("run", "texts-valid.csv" if name in ON_USERS_FILES else "one.png")) >= 1
+        file, rows = ("texts-valid.csv", 10) if name in ON_USERS_FILES else ("one.png", 1)
+        assert len(raytrain.predict("run", file)) == rows
     if kind in ("lm", "classifier", "adversarial"):
         scores = raytrain.evaluate("run", "eval.max_batches=1", checkpoint="latest")
         assert scores["loss"] == pytest.approx(status.metrics["valid/loss"], rel=0.02)

@@ -21,7 +21,7 @@ from raytrain.data.prepared.schema import Schema
 from raytrain.data.prepared.staging import Staging
 from raytrain.data.sequences.conversations import Conversation, read_conversation, read_preference, with_messages_parsed
 from raytrain.data.sequences.rows import CUT, GROUP, SplitReport, Spool, digest_of, segment_of
-from raytrain.data.sequences.schema import SIDES, ChatSchema, PreferenceSchema
+from raytrain.data.sequences.schema import ChatSchema, PreferenceSchema
 from raytrain.data.sequences.templates import plain_template, uses_tools
 from raytrain.data.sequences.tokenizers import find_tokenizer
 from raytrain.data.text.documents import BadRecord, records_of
@@ -54,12 +54,11 @@ class _Example(NamedTuple):
 
 def prepare_chats(settings: ChatSettings, sources: Files, staging: Staging, schema: Schema | None) -> Dataset:
     """With a `schema`, the rows are rendered with its template and tokenizer."""
-    return _prepare(settings, sources, staging, schema, ChatSchema, lambda row: [read_conversation(row)], [""])
+    return _prepare(settings, sources, staging, schema, ChatSchema, lambda row: [read_conversation(row)])
 
 
 def prepare_preferences(settings: ChatSettings, sources: Files, staging: Staging, schema: Schema | None) -> Dataset:
-    prefixes = [f"{side}_" for side in SIDES]
-    return _prepare(settings, sources, staging, schema, PreferenceSchema, read_preference, prefixes)
+    return _prepare(settings, sources, staging, schema, PreferenceSchema, read_preference)
 
 
 def _prepare(
@@ -69,7 +68,6 @@ def _prepare(
     known: Schema | None,
     kind: type[ChatSchema],
     read: Read,
-    prefixes: list[str],
 ) -> Dataset:
     files = data_files(sources, staging.note)
     schema = known if isinstance(known, ChatSchema) else _new_schema(kind, settings, files["train"], staging, read)
@@ -79,14 +77,14 @@ def _prepare(
         report = SplitReport(split, settings, staging.note)
         spool = Spool(split, staging)
         for block in report.in_blocks(_examples(found, settings, report, schema, read)):
-            spool.add(_encode(block, schema, prefixes, report.counts))
+            spool.add(_encode(block, schema, report.counts))
         _note_counts(report, schema, staging.note)
         if not len(spool):
             problem = f"has no row with an assistant's turn within {schema.max_length:,} tokens, in {found[0]}"
             raise SettingError(split, f"{problem}. Check the file, or raise task.window.")
         for target, rows in spool.parts(settings, holds_out=known is None):
             staging.add(target, rows)
-            for prefix in prefixes:
+            for prefix in schema.prefixes:
                 counts[target]["tokens"] += int(lengths_of(rows[f"{prefix}tokens"]).sum())
                 counts[target]["trained_tokens"] += sum(map(np.count_nonzero, rows[f"{prefix}trained"]))
                 if row_count(rows) and f"{prefix}example" not in summary:
@@ -176,9 +174,10 @@ def _examples(
     return itertools.chain.from_iterable(_conversations(files, settings, report, read, render))
 
 
-def _encode(block: list[_Example], schema: ChatSchema, prefixes: list[str], counts: Counter[str]) -> Columns:
+def _encode(block: list[_Example], schema: ChatSchema, counts: Counter[str]) -> Columns:
     """Tokenizes and cuts the examples, and leaves out those that have nothing to train on after that."""
     tokenizer = schema.tokenizer
+    prefixes = schema.prefixes
     encoded = tokenizer.encode_with_masks([document for example in block for document in example.documents])
     columns: dict[str, list[Array]] = {f"{prefix}{name}": [] for prefix in prefixes for name in ("tokens", "trained")}
     groups = []

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -14,8 +14,6 @@ from raytrain.data.prepared.schema import Schema
 from raytrain.data.sequences.templates import ChatTemplate
 from raytrain.data.text.tokenizers.base import Tokenizer
 from raytrain.data.text.tokenizers.subword import SubwordTokenizer
-
-SIDES = ("chosen", "rejected")
 
 
 @dataclass(frozen=True)
@@ -63,6 +61,8 @@ class ChatSchema(SequenceSchema):
     """A chat's row has `tokens`, and `trained`, which marks those that the loss covers."""
 
     kind = "chat"
+    prefixes: ClassVar[tuple[str, ...]] = ("",)
+    """What the columns of each of a row's conversations begin with."""
     tokenizer: SubwordTokenizer
     stop_tokens: list[str]
     """The tokens at which its model stops generating."""
@@ -72,21 +72,19 @@ class ChatSchema(SequenceSchema):
         return ChatTemplate(self.config, self.tokenizer.special_tokens(), self.stop_tokens, self.tokenizer.start())
 
     def padded(self, rows: Columns, width: Width) -> Columns:
-        return self._labelled(rows, width, "")
-
-    def _labelled(self, rows: Columns, width: Width, prefix: str) -> Columns:
-        inputs = self._inputs(rows[f"{prefix}tokens"], width, prefix)
-        labels = np.where(padded(rows[f"{prefix}trained"], width, 0), inputs[f"{prefix}input_ids"], IGNORE_INDEX)
-        return {**inputs, f"{prefix}labels": labels}
+        columns: Columns = {}
+        for prefix in self.prefixes:
+            columns |= self._inputs(rows[f"{prefix}tokens"], width, prefix)
+            is_trained = padded(rows[f"{prefix}trained"], width, 0)
+            columns[f"{prefix}labels"] = np.where(is_trained, columns[f"{prefix}input_ids"], IGNORE_INDEX)
+        return columns
 
 
 class PreferenceSchema(ChatSchema):
     """A preference's row has a chat's columns twice, with `chosen_` and with `rejected_` before their names."""
 
     kind = "preferences"
-
-    def padded(self, rows: Columns, width: Width) -> Columns:
-        return {name: column for side in SIDES for name, column in self._labelled(rows, width, f"{side}_").items()}
+    prefixes = ("chosen_", "rejected_")
 
 
 @dataclass(frozen=True)
