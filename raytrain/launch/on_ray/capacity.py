@@ -5,7 +5,7 @@ A group that stays pending is demand for the autoscaler. The driver frees the gr
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Literal
 
 import ray
@@ -25,7 +25,7 @@ _MAX_PENDING = 64  # Each is polled for as long as the run lasts.
 _SETTLE_SECONDS = 0.5
 _SETTLE_SECONDS_TO_GROW = 3.0
 # The resources of workers that have just left come free late on a busy node.
-_SETTLE_SECONDS_AFTER_GROWING = 15.0
+_SETTLE_SECONDS_BELOW_EXPECTED = 15.0
 _LOST_NODE_RETRY_SECONDS = 5.0
 
 
@@ -147,7 +147,8 @@ class Capacity:
         self._lost: set[str] = set()
         self._retry_lost_at = 0.0
         self._has_trained = False
-        self._growing_to = 0
+        self._expected = 0
+        """How many workers the next group should have room for, once the last one's resources are free."""
 
     def count(self, running: int) -> int:
         """Returns how many more workers can start: 0 until no more bundles are coming and their nodes have passed."""
@@ -167,8 +168,13 @@ class Capacity:
         is_full = running + self.granted == self.reservations.resources.max_workers
         if not (bundles and (has_settled or is_full) and self._checks.have_passed(bundles)):
             return 0
-        self._growing_to = running + self.granted if running else 0
+        self._expected = running + self.granted if running else 0
         return self.granted
+
+    def expect_again(self, node_ids: list[str], leaving: Collection[str]) -> None:
+        """Takes the node of each worker that has ended. Its room is waited for, unless that node is lost or leaving."""
+        gone = sum(node_id in self._lost or node_id in leaving for node_id in node_ids)
+        self._expected = max(self._expected, len(node_ids)) - gone
 
     def release(self) -> None:
         """Frees the bundles for Ray Train to take."""
@@ -188,7 +194,7 @@ class Capacity:
     def _settle_seconds(self, running: int) -> float:
         if running:
             return _SETTLE_SECONDS_TO_GROW
-        return _SETTLE_SECONDS_AFTER_GROWING if self.granted < self._growing_to else _SETTLE_SECONDS
+        return _SETTLE_SECONDS_BELOW_EXPECTED if self.granted < self._expected else _SETTLE_SECONDS
 
     def _retry_lost_nodes(self) -> None:
         if self._lost and time.monotonic() > self._retry_lost_at:

@@ -156,6 +156,7 @@ class Supervisor:
             return
         self._had_workers_at = time.monotonic()
         lost = self._capacity.exclude_lost({worker.node_id: worker.node for worker in status.workers.values()})
+        self._capacity.expect_again([worker.node_id for worker in status.workers.values()], self._draining)
         saved = any(worker.ending for worker in status.workers.values())
         # A node under a drain notice may go before the save is done, and that is no fault of the run.
         regrouped = self._command.action == "regroup" and (saved or lost)
