@@ -218,6 +218,8 @@ def test_prepare_shows_an_example_and_counts_the_rows_that_were_cut_or_had_nothi
     [
         ({"messages": [{"role": "narrator", "content": "A"}]}, "message 1 has the role 'narrator'"),
         ({"messages": [*dialogue("A"), {"role": "assistant"}]}, "message 2 has no content"),
+        ({"prompt": None, "completion": "B"}, "its prompt is null"),
+        ({"instruction": None, "input": "", "output": "B"}, "its instruction is null"),
         ({"messages": "hello"}, "its conversation is not a list of messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "a part that is not text"),
         ({"messages": dialogue("A", "\ud83d")}, "half of a surrogate pair"),
@@ -232,6 +234,21 @@ def test_a_bad_row_is_named_by_file_and_line_or_skipped_on_request(row, problem)
     with pytest.raises(raytrain.InputError, match=f"rows.jsonl:2: .*{problem}.*data.bad_records=skip"):
         shown([ONE, row, ONE])
     assert len(shown([ONE, row, ONE], "data.bad_records=skip")) == 2
+
+
+def test_a_prompt_may_be_empty_or_stand_only_in_the_input_and_a_row_of_nulls_is_left_out():
+    rows = [{"prompt": "", "completion": "B"}, {"instruction": None, "input": "Who?", "output": "B"}]
+    assert shown([*rows, {"prompt": None, "completion": None}]) == [
+        ASKED.replace("Who?", "") + "[B<|im_end|>]\n",
+        ASKED + "[B<|im_end|>]\n",
+    ]
+
+
+@pytest.mark.parametrize(("file", "text"), [("a.jsonl", ""), ("a.json", "[]"), ("a.csv", "prompt,completion\n")])
+def test_a_file_without_rows_is_not_blamed_on_the_window(file, text):
+    Path(file).write_text(text)
+    with pytest.raises(raytrain.InputError, match=f"has no row that can be read, in .*{file}"):
+        shown(file)
 
 
 def test_a_bad_item_of_an_indented_json_array_is_named_by_its_line():

@@ -79,6 +79,8 @@ def _prepare(
         for block in report.in_blocks(_examples(found, settings, report, schema, read)):
             spool.add(_encode(block, schema, report.counts))
         _note_counts(report, schema, staging.note)
+        if not len(spool) and not report.counts[NOTHING_TO_TRAIN]:
+            raise SettingError(split, f"has no row that can be read, in {found[0]}. Check the file.")
         if not len(spool):
             problem = f"has no row with an assistant's turn within {schema.max_length:,} tokens, in {found[0]}"
             raise SettingError(split, f"{problem}. Check the file, or raise task.window.")
