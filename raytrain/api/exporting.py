@@ -17,12 +17,12 @@ from raytrain.engine.checkpoint.trained import (
     require_average,
     weights_override,
 )
-from raytrain.engine.checkpoint.weights import AVERAGE_FILE
+from raytrain.engine.checkpoint.weights import AVERAGE_FILE, write_safetensors
 from raytrain.engine.progress import CONFIG_FILE
 from raytrain.errors import InputError
 from raytrain.exports.adapter import write_adapter
 from raytrain.exports.huggingface import write_huggingface
-from raytrain.exports.tensors import write_npz, write_safetensors
+from raytrain.exports.npz import write_npz
 from raytrain.runs.folder import RunFolder
 from raytrain.storage.destination import Destination
 from raytrain.storage.filesystems import storage_errors

@@ -9,10 +9,9 @@ from raytrain.data.files.downloads import name_and_revision
 from raytrain.data.sequences.schema import TextsSchema
 from raytrain.data.text.tokenizers.base import tokenizer_of
 from raytrain.engine.checkpoint.trained import Trained
-from raytrain.engine.checkpoint.weights import aliases
+from raytrain.engine.checkpoint.weights import aliases, write_safetensors
 from raytrain.errors import InputError
 from raytrain.exports.huggingface import is_peft_model, write_preprocessing
-from raytrain.exports.tensors import write_safetensors
 from raytrain.models.lora import ADAPTER, adapted_layers, is_adapter, peft_config, trained_in_full
 from raytrain.tasks.huggingface import is_huggingface
 

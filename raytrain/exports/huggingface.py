@@ -20,11 +20,11 @@ from raytrain.data.text.tokenizers.counted import WordTokenizer
 from raytrain.data.text.tokenizers.published import eos_token_ids
 from raytrain.data.text.tokenizers.subword import SubwordTokenizer
 from raytrain.engine.checkpoint.trained import Trained
+from raytrain.engine.checkpoint.weights import write_safetensors
 from raytrain.engine.progress import architecture_in
 from raytrain.errors import InputError
 from raytrain.exports.architectures import convert_transformer
 from raytrain.exports.image_processor import image_processor
-from raytrain.exports.tensors import write_safetensors
 from raytrain.extras import quiet_transformers
 from raytrain.models.huggingface_config import text_configs, tokenizer_config
 from raytrain.models.lora import merge_in_place

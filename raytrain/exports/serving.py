@@ -9,10 +9,9 @@ import numpy as np
 
 from raytrain.engine.checkpoint.task_state import ModelState
 from raytrain.engine.checkpoint.trained import MODEL_FILES, Trained, open_trained_files
-from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE
+from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE, write_safetensors
 from raytrain.engine.progress import CONFIG_FILE
 from raytrain.exports.predictors import predictor_for
-from raytrain.exports.tensors import write_safetensors
 from raytrain.redaction import redact_settings
 from raytrain.runs.code import CODE_FILE, store_code
 from raytrain.storage.location import Location

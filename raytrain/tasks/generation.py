@@ -75,10 +75,7 @@ class LanguageModel:
     def read(self, text: str | Sequence[int] = "", state: State | None = None) -> State:
         """Returns the state after this text or these ids. Without a `state`, it starts as a new document does."""
         ids = self._ids(text, state)
-        for _, next_state in self._feed(ids if state else [self.tokenizer.end, *ids], state):
-            state = next_state
-        assert state is not None
-        return state
+        return self._state_after(ids if state else [self.tokenizer.end, *ids], state)
 
     def token_scores(self, text: str | Sequence[int], state: State | None = None) -> list[tuple[str, float]]:
         """Lists each token with its natural log-probability, in the order in which they are read."""
@@ -160,6 +157,12 @@ class LanguageModel:
         if not isinstance(text, str):
             return list(text)
         return self._encoder.encode_after(state.tail, text) if state and not self._reverse else self.encode(text)
+
+    def _state_after(self, ids: list[int], state: State | None) -> State:
+        for _, next_state in self._feed(ids, state):
+            state = next_state
+        assert state is not None
+        return state
 
     def _feed(self, ids: list[int], state: State | None, copy_cache: bool = True) -> Iterator[tuple[Tensor, State]]:
         """Reads `ids` in chunks. For each it yields log-probabilities (chunk, vocabulary) and the state after it."""
@@ -253,9 +256,7 @@ class ChatModel(LanguageModel):
 
     def _read_prompt(self, ids: list[int]) -> State:
         """Reads it with no token before it, since a template begins a text in its own way."""
-        for _, state in self._feed(ids or [self.tokenizer.end], None):  # noqa: B007
-            pass
-        return state
+        return self._state_after(ids or [self.tokenizer.end], None)
 
 
 def sample_token(logits: Tensor, temperature: float, top_k: int | None, top_p: float | None) -> int:

@@ -15,7 +15,6 @@ from raytrain.data.arrays import Array, Columns, lengths_of, ragged, row_count
 from raytrain.data.files.decoding import read_text
 from raytrain.data.files.records.formats import data_files
 from raytrain.data.files.sources import Files, Source
-from raytrain.data.notes import Note
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.schema import Schema
 from raytrain.data.prepared.staging import Staging
@@ -78,7 +77,7 @@ def _prepare(
         spool = Spool(split, staging)
         for block in report.in_blocks(_examples(found, settings, report, schema, read)):
             spool.add(_encode(block, schema, report.counts))
-        _note_counts(report, schema, staging.note)
+        report.note_counts(_NOTES, schema.max_length)
         if not len(spool) and not report.counts[NOTHING_TO_TRAIN]:
             raise SettingError(split, f"has no row that can be read, in {found[0]}. Check the file.")
         if not len(spool):
@@ -197,12 +196,6 @@ def _encode(block: list[_Example], schema: ChatSchema, counts: Counter[str]) -> 
             for name, column in tokenizer.columns(ids, mask).items():
                 columns[prefix + name].append(column)
     return {GROUP: np.array(groups, np.int64), **{name: ragged(rows) for name, rows in columns.items()}}
-
-
-def _note_counts(report: SplitReport, schema: ChatSchema, note: Note) -> None:
-    for name, text in _NOTES.items():
-        if count := report.counts[name]:
-            note(f"Rows of data.{report.split} {text.format(length=schema.max_length)}: {count:,}.")
 
 
 def _marked(rows: Columns, prefix: str, schema: ChatSchema) -> str:

@@ -108,13 +108,14 @@ def _answered(row: Mapping[str, Any], prompt: list[Message], answer: list[Messag
 
 def _prompt(row: Mapping[str, Any]) -> list[Message]:
     """Joins an instruction and its input, after the row's system prompt and history."""
-    messages = _turns(_cell(row, _PROMPTS), "user")
-    has_context = _column(tuple(row), _CONTEXTS) != _column(tuple(row), _PROMPTS)
+    column = str(_column(tuple(row), _PROMPTS))
+    messages = _turns(row[column], "user")
+    has_context = _column(tuple(row), _CONTEXTS) != column
     if has_context and (context := as_text(_cell(row, _CONTEXTS), "its input")).strip():
         messages[-1]["content"] = "\n\n".join(filter(None, [messages[-1]["content"], context]))
     # An empty text may be meant, as for open-ended completions. A row without any value is only counted.
-    if _cell(row, _PROMPTS) is None and not messages[-1]["content"] and any(row.values()):
-        raise BadRecord(f"its {_column(tuple(row), _PROMPTS)} is null")
+    if row[column] is None and not messages[-1]["content"] and any(row.values()):
+        raise BadRecord(f"its {column} is null")
     history = _structured(_cell(row, ("history",))) or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRecord("its history is not a list of [instruction, output] pairs")

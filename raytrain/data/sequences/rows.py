@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -61,6 +61,12 @@ class SplitReport:
             note(f"Encoding data.{self.split}: {done:,} rows done.")
         if self._first_problem:
             self._note(f"Bad rows in data.{self.split}: {self.counts[BAD_ROWS]:,}. The first: {self._first_problem}.")
+
+    def note_counts(self, notes: Mapping[str, str], length: int) -> None:
+        """Says how many rows have each of these fates, if any has. A fate's text may hold `{length}`."""
+        for name, text in notes.items():
+            if count := self.counts[name]:
+                self._note(f"Rows of data.{self.split} {text.format(length=length)}: {count:,}.")
 
 
 def segment_of(file: Source, split: str, settings: SequenceSettings) -> Segment:

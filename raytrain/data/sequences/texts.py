@@ -30,6 +30,7 @@ from raytrain.data.text.tokenizers.counted import WordTokenizer
 from raytrain.errors import InputError
 
 EMPTY = "empty"
+_NOTES = {CUT: "cut to {length:,} tokens", EMPTY: "left out, with no text"}
 
 
 class _Row(NamedTuple):
@@ -51,7 +52,7 @@ def prepare_texts(settings: TextsSettings, sources: Files, staging: Staging, sch
         report = SplitReport(split, settings, staging.note)
         for block in report.in_blocks(_rows(found, settings, report, texts, labels)):
             spools[split].add(_encode(block, texts, report.counts))
-        _note_counts(report, texts, staging.note)
+        report.note_counts(_NOTES, texts.max_length)
         counts[split].update({CUT: 0, **report.counts})
     lookup = None
     if texts.answers == "classes":
@@ -182,10 +183,3 @@ def _with_statistics(schema: TextsSchema, labels: Array) -> TextsSchema:
         return replace(schema, mean=float(labels.mean(dtype=np.float64)))
     multi_label = schema.multi_label and replace(schema.multi_label, rows=len(labels))
     return replace(schema, class_counts=class_counts(labels, len(schema.classes)).tolist(), multi_label=multi_label)
-
-
-def _note_counts(report: SplitReport, schema: TextsSchema, note: Note) -> None:
-    if cut := report.counts[CUT]:
-        note(f"Rows of data.{report.split} cut to {schema.max_length:,} tokens: {cut:,}.")
-    if empty := report.counts[EMPTY]:
-        note(f"Rows of data.{report.split} left out, with no text: {empty:,}.")

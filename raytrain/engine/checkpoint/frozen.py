@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from raytrain.config.models import LoraSettings
 from raytrain.data.files.downloads import ChecksumError, cached_download, file_sha256
-from raytrain.engine.checkpoint.weights import stored_weights, write_tensors
+from raytrain.engine.checkpoint.weights import stored_weights, write_safetensors
 from raytrain.engine.progress import CONFIG_FILE
 from raytrain.errors import InputError
 from raytrain.models.lora import adapted_layers, is_base, merge_adapters
@@ -112,7 +112,7 @@ def write_frozen(modules: TaskModules, home: Location, is_as_built: bool) -> Fro
     draft = Path(home.url, "frozen", "draft")
     with storage_errors("write", str(draft)):
         draft.parent.mkdir(exist_ok=True)
-        write_tensors({name: named[name] for name in keys.values()}, draft)
+        write_safetensors({name: named[name] for name in keys.values()}, draft)
     layers = adapted_layers(modules.model)
     record = FrozenRecord(
         stored=StoredFile(size=draft.stat().st_size, sha256=file_sha256(draft)),

@@ -49,16 +49,17 @@ class TensorFile:
             self.tensors[name].copy_(tensor.detach())
 
 
-def write_tensors(tensors: Tensors, path: Path) -> None:
+def write_safetensors(tensors: Tensors, path: Path) -> None:
     """Writes a safetensors file a tensor at a time. Unlike the library, it takes tensors that share memory."""
-    header, places = _layout(tensors)
+    header, places = _layout(tensors, {"format": "pt"})
     with path.open("wb") as file:
         file.write(header)
         for name in places:
-            file.write(tensors[name].detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+            tensor = tensors[name].detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            file.write(tensor.flatten().view(torch.uint8).numpy().data)
 
 
-def _layout(tensors: Tensors) -> tuple[bytes, dict[str, slice]]:
+def _layout(tensors: Tensors, metadata: dict[str, str] | None = None) -> tuple[bytes, dict[str, slice]]:
     """Returns a safetensors file's header, and each tensor's place in what follows it, in their order."""
     entries: dict[str, Any] = {}
     size = 0
@@ -67,7 +68,8 @@ def _layout(tensors: Tensors) -> tuple[bytes, dict[str, slice]]:
         offsets = size, size + tensor.nbytes
         entries[name] = {"dtype": _dtype_name(tensor.dtype), "shape": tensor.shape, "data_offsets": offsets}
         size += tensor.nbytes
-    text = json.dumps(entries, separators=(",", ":")).encode()
+    described = {"__metadata__": metadata, **entries} if metadata else entries
+    text = json.dumps(described, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _ALIGNMENT)
     places = {name: slice(*entry["data_offsets"]) for name, entry in entries.items()}
     return len(text).to_bytes(8, "little") + text, places

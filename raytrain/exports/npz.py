@@ -1,17 +1,11 @@
-"""Writes the weights alone, under the model's own names, as safetensors or npz."""
+"""Writes the weights alone, under the model's own names, as npz."""
 
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
 import torch
 
-from raytrain.engine.distributed.group import host_copy
 from raytrain.nested import Tensors
-
-
-def write_safetensors(weights: Tensors, path: Path) -> None:
-    path.write_bytes(safetensors.torch.save(host_copy(weights), {"format": "pt"}))
 
 
 def write_npz(weights: Tensors, path: Path) -> None:
