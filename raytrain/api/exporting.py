@@ -17,12 +17,13 @@ from raytrain.engine.checkpoint.trained import (
     require_average,
     weights_override,
 )
-from raytrain.engine.checkpoint.weights import AVERAGE_FILE, write_safetensors
+from raytrain.engine.checkpoint.weights import write_safetensors
 from raytrain.engine.progress import CONFIG_FILE
 from raytrain.errors import InputError
 from raytrain.exports.adapter import write_adapter
 from raytrain.exports.huggingface import write_huggingface
 from raytrain.exports.npz import write_npz
+from raytrain.runs.checkpoints import AVERAGE_FILE
 from raytrain.runs.folder import RunFolder
 from raytrain.storage.destination import Destination
 from raytrain.storage.filesystems import storage_errors
@@ -65,7 +66,7 @@ def export(
     if overrides and not register:
         raise InputError("export takes settings only to say where --register goes, as in tracking.uri=... Remove them.")
     tracking = tracking_settings(folder, overrides) if register else None
-    saved = folder.checkpoints.choose(checkpoint, Terminal().warn, MODEL_FILES.__contains__)
+    saved = folder.checkpoints.choose(checkpoint, Terminal().warn, MODEL_FILES.__contains__, streams=True)
     require_average(saved.files, weights)
     stored = json.loads(saved.files[CONFIG_FILE])
     if stored["model"]["kind"] == "huggingface":
@@ -80,7 +81,8 @@ def export(
             with storage_errors("write", str(draft)):
                 _FILE_WRITERS[format](plain_weights(folder.location, saved.files, weights == "averaged"), draft)
         else:
-            with open_trained_files(folder.location, saved.files, settings, trust, as_stored=True) as trained:
+            opened = open_trained_files(folder.location, saved.files, settings, trust, as_stored=True, defers=True)
+            with opened as trained:
                 _FOLDER_WRITERS[format](trained, draft)
         destination.publish(draft)
         if register and tracking:

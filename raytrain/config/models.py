@@ -1,5 +1,6 @@
 """The `model` section."""
 
+import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -102,28 +103,17 @@ class AwdSettings(ModelSettings):
     )
 
 
-class TransformerSettings(_LanguageModelSettings):
-    """A causal transformer in the style of GPT-2."""
+class _AttentionSettings(_LanguageModelSettings):
+    """The keys that the two transformers share."""
 
-    target = "raytrain.models.transformer:Transformer"
-    kind: Literal["transformer"] = "transformer"
     heads: Count = Field(4, description="The number of attention heads, which must divide `hidden`.")
     context: Count | None = Field(None, description="The most tokens that it can attend to. Unset: `task.window`.")
-    bias: bool = Field(False, description="Give linear layers and norms a bias.")
-    positions: Literal["learned", "rotary"] = Field(
-        "learned",
-        description="How positions are encoded. `learned` adds a vector for each position, and `rotary` rotates "
-        "queries and keys.",
-    )
 
     @model_validator(mode="after")
     def _heads_divide_hidden(self) -> Self:
         if self.hidden % self.heads:
             key = "heads" if "heads" in self.model_fields_set else "hidden"
             raise SettingError(key, f"does not fit: hidden={self.hidden} must be a multiple of heads={self.heads}.")
-        width = self.hidden // self.heads
-        if self.positions == "rotary" and width % 2:
-            raise SettingError("positions", f"cannot be rotary with heads {width} wide. Make hidden / heads even.")
         return self
 
     def completed_for(self, task: TaskSettings) -> Self:
@@ -133,6 +123,55 @@ class TransformerSettings(_LanguageModelSettings):
         if self.context and window and self.context < window:
             raise SettingError("model.context", f"must be at least task.window, which is {window}.")
         return self.model_copy(update={"context": self.context or window})
+
+
+class TransformerSettings(_AttentionSettings):
+    """A causal transformer in the style of GPT-2."""
+
+    target = "raytrain.models.transformer:Transformer"
+    kind: Literal["transformer"] = "transformer"
+    bias: bool = Field(False, description="Give linear layers and norms a bias.")
+    positions: Literal["learned", "rotary"] = Field(
+        "learned",
+        description="How positions are encoded. `learned` adds a vector for each position, and `rotary` rotates "
+        "queries and keys.",
+    )
+
+    @model_validator(mode="after")
+    def _heads_can_rotate(self) -> Self:
+        width = self.hidden // self.heads
+        if self.positions == "rotary" and width % 2:
+            raise SettingError("positions", f"cannot be rotary with heads {width} wide. Make hidden / heads even.")
+        return self
+
+
+class LlamaSettings(_AttentionSettings):
+    """A causal transformer in the style of Llama: RMSNorm, SwiGLU, rotary positions and grouped queries."""
+
+    target = "raytrain.models.llama:Llama"
+    kind: Literal["llama"] = "llama"
+    kv_heads: Count | None = Field(
+        None, description="The number of key and value heads, which must divide `heads`. Unset: `heads`."
+    )
+    mlp_hidden: Count | None = Field(
+        None, description="The width of each MLP. Unset: 8/3 of `hidden`, rounded up to a multiple of 64."
+    )
+    rotary_base: Annotated[Positive, Field(gt=1)] = Field(
+        10_000, description="The base of the rotary frequencies. A larger one suits a longer context."
+    )
+
+    @model_validator(mode="after")
+    def _heads_can_rotate_and_group(self) -> Self:
+        if (width := self.hidden // self.heads) % 2:
+            key = "heads" if "heads" in self.model_fields_set else "hidden"
+            raise SettingError(key, f"makes heads {width} wide, which cannot be rotated. Make hidden / heads even.")
+        if self.heads % (self.kv_heads or 1):
+            raise SettingError("kv_heads", f"does not fit: heads={self.heads} must be a multiple of {self.kv_heads}.")
+        return self
+
+    @property
+    def mlp_width(self) -> int:
+        return self.mlp_hidden or 64 * math.ceil(self.hidden / 24)
 
 
 class _ClassifierModelSettings(ModelSettings):

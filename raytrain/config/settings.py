@@ -24,6 +24,7 @@ from raytrain.redaction import is_same_setting, redact_settings, watch_for
 SplitNames = Annotated[list[Literal["train", "valid", "test"]], LISTED]
 CompileMode = Literal["reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 _COMPILE_MODES = get_args(CompileMode)
+_ELEMENTWISE_OPTIMIZERS = ("sgd", "momentum", "adam", "adamw", "rmsprop")
 
 
 def _compile_mode(value: Any) -> Any:
@@ -83,6 +84,11 @@ class TrainSettings(Section):
     )
     shard_optimizer: bool = Field(
         False, description="Save memory by having each worker keep the optimizer state of only some parameters."
+    )
+    shard_model: bool = Field(
+        False,
+        description="Have each worker keep only its share of the weights, the gradients and the optimizer's state, for "
+        "a model that does not fit on one device. It may be switched at a resume.",
     )
     profile: Count | None = Field(None, description="Profile this many steps, and report where their time goes.")
     exact: bool | None = Field(
@@ -219,6 +225,21 @@ class Config(Section):
                 "train.shard_optimizer", "cannot know what your optimizer's state depends on. Remove it."
             )
         return self
+
+    @model_validator(mode="after")
+    def _check_sharding(self) -> Self:
+        if not self.train.shard_model:
+            return self
+        kinds = [self.optimizer.kind, *(phase.get("kind", "sgd") for phase in self.optimizer.phases.values())]
+        if others := [kind for kind in kinds if kind not in _ELEMENTWISE_OPTIMIZERS]:
+            problem = f"optimizer.kind={others[0]}, whose update may need a whole weight. Use adamw, sgd or rmsprop"
+        elif self.task.kind == "adversarial" or self.eval.attack:
+            problem = "an attack, which takes gradients of its own. Remove one of them"
+        elif self.train.compile in ("reduce-overhead", "max-autotune"):
+            problem = f"train.compile={self.train.compile}, which replays CUDA graphs. Use train.compile=true"
+        else:
+            return self
+        raise SettingError("train.shard_model", f"cannot take {problem}.")
 
     @model_validator(mode="after")
     def _check_environment_references(self) -> Self:

@@ -11,12 +11,13 @@ from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.building import best_metric, build_batches, build_freezer, build_lanes, build_task
 from raytrain.engine.checkpoint.frozen import FrozenFile, FrozenWeights
 from raytrain.engine.checkpoint.state import TrainingState
-from raytrain.engine.checkpoint.weights import MODEL_FILE
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.evaluation import EvalSplit
 from raytrain.engine.lazy import initialize_lazy_modules
 from raytrain.engine.progress import CONFIG_FILE, STATE_FILE, Progress, architecture_in
 from raytrain.engine.runtime import Runtime
+from raytrain.engine.sharding.passes import Passes
+from raytrain.engine.sharding.shards import ModelShards
 from raytrain.engine.step.activation_checkpointing import recompute_blocks
 from raytrain.engine.step.feed import Prefetcher
 from raytrain.engine.step.single_row import require_independent_slices
@@ -24,6 +25,8 @@ from raytrain.engine.step.snapshot import MutableState
 from raytrain.engine.step.update import Updater
 from raytrain.optim.freezing import Freezer
 from raytrain.optim.schedules import Span
+from raytrain.rng import CPU
+from raytrain.runs.checkpoints import MODEL_FILE
 from raytrain.tasks.modules import TaskModules
 from raytrain.tasks.task import Task
 from raytrain.user_code.code import Code
@@ -66,13 +69,17 @@ def assemble(
     config = spec.config
     dataset = spec.dataset
     frozen = FrozenWeights(spec.frozen, runtime.base_dtype)
-    task = build_task(config, dataset.schema, group.device, architecture_in(files), frozen.load_base)
+    is_sharded = config.train.shard_model
+    device = CPU if is_sharded else group.device
+    task = build_task(config, dataset.schema, device, architecture_in(files), frozen.load_base, defers=is_sharded)
     batches = build_batches(config, task, dataset)
-    initialize_lazy_modules(config, task, dataset, batches, group.device)
+    initialize_lazy_modules(config, task, dataset, batches, device)
     if config.train.activation_checkpointing and not recompute_blocks(task.model):
         warn("train.activation_checkpointing found no blocks. Keep the model's in an nn.ModuleList or nn.Sequential.")
-    mutable = MutableState(TaskModules(task), group.device)
-    frozen.load(mutable.root)
+    modules = TaskModules(task)
+    frozen.load(modules)
+    passes = _shard(modules, frozen, group, warn) if is_sharded else None
+    mutable = MutableState(modules, group.device)
     mutable.rewritten.update(spec.rewritten)
     require_independent_slices(mutable.root, max(group.world_size, config.cluster.max_workers))
 
@@ -84,25 +91,37 @@ def assemble(
     }
     per_step = max(phase.repeats for phase in task.phases())
     loader = loaders["train"] if isinstance(config.data, CustomDataSettings) else None
-    own_slices = group.share(math.ceil(config.train.batch_size / spec.slice_size))
-    prefetcher = Prefetcher(batches, loader, spec.slice_size, own_slices, per_step, group)
+    own_slices = group.share(math.ceil(config.train.batch_size / spec.slice_size), in_turn=is_sharded)
+    prefetcher = Prefetcher(batches, loader, spec.slice_size, own_slices, per_step, group, never_idle=is_sharded)
 
     span = Span(spec.schedule_steps, batches.per_epoch / per_step)
     freezer = build_freezer(config, task)
     updaters = [
-        Updater(phase, freezer.parameters[phase.name], mutable, config, runtime, group, spec.slice_size, span)
+        Updater(phase, freezer.parameters[phase.name], mutable, config, runtime, group, spec.slice_size, span, passes)
         for phase in task.phases()
     ]
     progress = Progress(batches_per_epoch=batches.per_epoch, evaluation="owed" if config.eval.at_start else "none")
-    state = TrainingState(config, dataset.schema, spec.code, mutable, frozen, updaters, progress, group)
+    state = TrainingState(config, dataset.schema, spec.code, mutable, frozen, updaters, progress, group, passes)
     if STATE_FILE in files:
         state.restore(files, warn)
         _forget_incomparable_scores(state, task, Config.model_validate_json(files[CONFIG_FILE]), warn)
     else:
         if MODEL_FILE in files:
-            state.task_state.load_with_weights(files, strict=False)
+            state.task_state.load_with_weights(files, strict=False, read=state.read)
         mutable.broadcast(group, frozen)
     return Training(task, state, freezer, prefetcher, eval_splits, runtime)
+
+
+def _shard(modules: TaskModules, frozen: FrozenWeights, group: Group, warn: Callable[[str], None]) -> Passes:
+    with group.tracker.doing("storing"):
+        shards = ModelShards(modules, group)
+    frozen.follow(shards)
+    if not shards.blocks:
+        warn(
+            "train.shard_model found no blocks, so each worker gathers all the weights at once. "
+            "Keep the model's in an nn.ModuleList or nn.Sequential."
+        )
+    return Passes(shards)
 
 
 def _forget_incomparable_scores(

@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,8 +20,11 @@ from raytrain.data.batches.rows import WeightedRows, row_weights
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.schema import Schema
 from raytrain.data.sequences.schema import SequenceSchema
+from raytrain.deferred import DeferredTensor, DeferringMode, computed
 from raytrain.engine.progress import ARCHITECTURE_FILE
 from raytrain.engine.runtime import is_out_of_memory
+from raytrain.engine.sharding.layout import require_shardable
+from raytrain.errors import InputError
 from raytrain.models.lora import add_adapters
 from raytrain.optim.freezing import Freezer
 from raytrain.optim.optimizer import Optimizer, Parameters
@@ -40,27 +44,28 @@ def build_task(
     device: torch.device,
     architecture: dict[str, Any] | None = None,
     load_base: Callable[[nn.Module], None] = lambda _: None,
+    defers: bool = False,
 ) -> Task:
-    """Builds the model and its task. The first weights are drawn on the CPU, so they do not depend on the device."""
+    """Builds the model and its task. The first weights are drawn on the CPU, so they do not depend on the device.
+
+    With `defers`, large parameters get no memory yet, and `device` must be the CPU. A constructor that needs their
+    memory, for example to fill it through NumPy, is run again without that.
+    """
     require_readable(config, schema)
-    offered = {**schema.offered(), "evaluation": config.eval, "data": config.data, "architecture": architecture}
-    reseed(CPU, config.run.seed, "weights")
-    model = _construct(config, "model", nn.Module, offered=offered)
-    _enter_training_mode(model)
-    if config.model.lora:
-        with locate_setting_errors(config, "model."):
-            add_adapters(model, config.model.lora)
-    load_base(model.to(device))
-    task: Task = _construct(config, "task", Task, model, offered=offered)
-    if not isinstance(getattr(task, "model", None), nn.Module):
-        raise config.mistake("task.kind", "makes a task without a model. Call super().__init__(model) in its __init__.")
-    if config.model.lora and model not in set(task.model.modules()):
-        raise config.mistake("model.lora", "adapts a model that the task does not keep in self.model. Keep it there.")
+    build = partial(_build, config, schema, device, architecture, load_base)
+    try:
+        task = build(DeferringMode if defers else contextlib.nullcontext)
+    except Exception as error:
+        if not defers or (isinstance(error, InputError) and not config.references()):
+            raise
+        task = build(contextlib.nullcontext)
     modules = TaskModules(task).to(device)
     for buffer in modules.buffers():
         if not nn.parameter.is_lazy(buffer) and buffer.layout == torch.strided and 0 in buffer.stride():
             buffer.data = buffer.contiguous()  # Nothing can be copied into an expanded tensor.
     _check_optimizer_settings(config, task, modules)
+    if config.train.shard_model:
+        require_shardable(config, modules)
     return task
 
 
@@ -83,11 +88,11 @@ def build_lanes(task: Task, dataset: Dataset, split: str, sizes: LaneSizes) -> L
     return collated_lanes(lanes, collation) if collation else lanes
 
 
-def architecture_files(config: Config, model: nn.Module) -> dict[str, bytes]:
+def architecture_files(config: Config, model: nn.Module, marks: Mapping[str, Any] = {}) -> dict[str, bytes]:
     """Returns the file that rebuilds a published model without its source. A task may have wrapped that model."""
     for module in model.modules():
         if config.model.package and (architecture := getattr(module, "architecture", None)):
-            return {ARCHITECTURE_FILE: json.dumps(architecture, indent=1).encode()}
+            return {ARCHITECTURE_FILE: json.dumps({**architecture, **marks}, indent=1).encode()}
     return {}
 
 
@@ -131,6 +136,44 @@ def locate_setting_errors(config: Config, prefix: str = "") -> Iterator[None]:
         yield
     except SettingError as error:
         raise config.mistake(f"{prefix}{error.key}", error.problem) from None
+
+
+def _build(
+    config: Config,
+    schema: Schema,
+    device: torch.device,
+    architecture: dict[str, Any] | None,
+    load_base: Callable[[nn.Module], None],
+    mode: Callable[[], contextlib.AbstractContextManager[Any]],
+) -> Task:
+    offered = {**schema.offered(), "evaluation": config.eval, "data": config.data, "architecture": architecture}
+    reseed(CPU, config.run.seed, "weights")
+    with mode():
+        model = _construct(config, "model", nn.Module, offered=offered)
+        _enter_training_mode(model)
+        if config.model.lora:
+            with locate_setting_errors(config, "model."):
+                add_adapters(model, config.model.lora)
+    _compute_all_but_parameters(model)
+    load_base(model.to(device))
+    with mode() if config.task.references() else contextlib.nullcontext():  # A task may build a teacher.
+        task: Task = _construct(config, "task", Task, model, offered=offered)
+    if not isinstance(getattr(task, "model", None), nn.Module):
+        raise config.mistake("task.kind", "makes a task without a model. Call super().__init__(model) in its __init__.")
+    if config.model.lora and model not in set(task.model.modules()):
+        raise config.mistake("model.lora", "adapts a model that the task does not keep in self.model. Keep it there.")
+    _compute_all_but_parameters(TaskModules(task), task)
+    return task
+
+
+def _compute_all_but_parameters(model: nn.Module, *others: object) -> None:
+    """Gives memory to the deferred buffers and attributes, such as a causal mask, which every rank needs whole."""
+    owners = [*map(vars, (*model.modules(), *others)), *(module._buffers for module in model.modules())]
+    values: dict[int, torch.Tensor] = {}
+    for owner in owners:
+        for key, item in list(owner.items()):
+            if isinstance(item, DeferredTensor) and not isinstance(item, nn.Parameter) and not item.requires_grad:
+                owner[key] = values.setdefault(id(item), computed(item))
 
 
 def _collation(task: Task, schema: Schema, steady: bool) -> Collation | None:

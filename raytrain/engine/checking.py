@@ -11,7 +11,7 @@ import torch
 
 from raytrain.engine.assembly import TrainingSpec
 from raytrain.engine.distributed.group import Group
-from raytrain.engine.dry_run import DryRun, checkpoint_files, short_loop
+from raytrain.engine.dry_run import DryRun, short_loop
 from raytrain.engine.loop import Loop
 from raytrain.engine.runtime import Runtime
 
@@ -59,7 +59,7 @@ def check_steps(spec: TrainingSpec, initial: dict[str, bytes], runtime: Runtime,
             step_seconds=statistics.median(seconds[1:]),
             evaluation_seconds=_evaluation_seconds(spec, loop),
             memory_bytes=_peak_memory(runtime.device),
-            checkpoint_bytes=sum(map(len, checkpoint_files(loop).values())),
+            checkpoint_bytes=sum(map(len, loop.state.in_memory().values())),
             resumes_exactly=verdict.fault is None,
             resume_problem=verdict.fault or verdict.doubt,
             rates=_learning_rates(loop, first_step, spec.schedule_steps - 1),

@@ -12,9 +12,7 @@ from raytrain.collector import old_objects_spared
 from raytrain.config.settings import Config
 from raytrain.engine.assembly import TrainingSpec, assemble
 from raytrain.engine.attributes import Attributes, attributes_of
-from raytrain.engine.checkpoint.frozen import checksum
-from raytrain.engine.checkpoint.task_state import TASK_FILE
-from raytrain.engine.checkpoint.weights import MODEL_FILE
+from raytrain.engine.checksum import checksum
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.loop import Loop
 from raytrain.engine.monitoring.system import SystemMonitor
@@ -22,6 +20,7 @@ from raytrain.engine.progress import ARCHITECTURE_FILE, STATE_FILE
 from raytrain.engine.runtime import Runtime
 from raytrain.errors import InputError
 from raytrain.nested import UnsavableError
+from raytrain.runs.checkpoints import MODEL_FILE, OPTIMIZER_FILE, TASK_FILE
 
 Files = dict[str, bytes]
 
@@ -127,11 +126,14 @@ class DryRun:
     def _train_unbroken(self) -> tuple[Files, Attributes, _Outcome]:
         with self._loop(self.files) as loop:
             for updater in loop.state.updaters:
-                updater.phase = replace(updater.phase, loss=self._watching(loop)(updater.phase.loss))
+                if loop.state.passes:
+                    updater.run_pass = self._watching(loop)(updater.run_pass)  # type: ignore[method-assign]
+                else:
+                    updater.phase = replace(updater.phase, loss=self._watching(loop)(updater.phase.loss))
             self._keep_start(loop)
             if loop.progress.step + 1 < loop.last_step:
                 self._step(loop)
-            saved = self._group.broadcast_files(checkpoint_files(loop))
+            saved = loop.state.in_memory()
             before = attributes_of(loop.state.mutable)
             outcome = self._finish(loop)
             self._evaluate(loop)
@@ -139,9 +141,7 @@ class DryRun:
 
     def _keep_start(self, loop: Loop) -> None:
         if STATE_FILE not in self.files:
-            start = checkpoint_files(loop)
-            kept = {name: start[name] for name in start.keys() & {MODEL_FILE, TASK_FILE, ARCHITECTURE_FILE}}
-            self.files = self._group.broadcast_files(kept)
+            self.files = loop.state.in_memory((MODEL_FILE, TASK_FILE, ARCHITECTURE_FILE).__contains__)
 
     def _evaluate(self, loop: Loop) -> None:
         """Scores one batch and draws the samples. The ranks then share which parameters they have seen written."""
@@ -158,9 +158,8 @@ class DryRun:
     def _finish(self, loop: Loop) -> _Outcome:
         self._step(loop)
         digest = hashlib.sha256(repr(loop.progress.metrics.get("train/loss")).encode())
-        files = checkpoint_files(loop)
-        for name in (MODEL_FILE, "optimizer.safetensors"):
-            digest.update(files.get(name, b""))
+        for name in (MODEL_FILE, OPTIMIZER_FILE):
+            digest.update(loop.state.in_memory(name.__eq__).get(name, b""))
         return _Outcome(digest.hexdigest(), attributes_of(loop.state.mutable))
 
     def _step(self, loop: Loop) -> None:
@@ -177,8 +176,9 @@ class DryRun:
     def _watching(self, loop: Loop) -> Iterator[None]:
         """Notes the parameters that the block writes."""
         parameters = loop.state.mutable.parameters
-        before = {name: _checksum(parameter) for name, parameter in parameters.items()}
-        yield
+        before = {name: _checksum(each) for name, each in parameters.items() if name not in loop.state.mutable.sharded}
+        with loop.state.passes.read_only() if loop.state.passes else contextlib.nullcontext():
+            yield
         self.rewritten |= {name for name, old in before.items() if not _checksum(parameters[name]).equal(old)}
 
 
@@ -201,15 +201,6 @@ def short_loop(spec: TrainingSpec, files: Files, runtime: Runtime, group: Group)
     training = assemble(replace(spec, config=config.model_copy(update=sections)), files, runtime, group, lambda _: None)
     with contextlib.closing(training.prefetcher):
         yield Loop(training, 0, None, SystemMonitor(group, ""), lambda: False)
-
-
-def checkpoint_files(loop: Loop) -> Files:
-    """Returns the files of a checkpoint on rank 0. All ranks must call it."""
-    serialize = loop.state.snapshot()
-    if loop.group.rank > 0:
-        return {}
-    _, files = serialize()
-    return {name: bytes(content) for name, content in files.items()}
 
 
 def _checksum(parameter: Tensor) -> Tensor:

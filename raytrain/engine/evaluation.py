@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from raytrain.data.batches.base import Lanes
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.runtime import Runtime
+from raytrain.engine.sharding.passes import Passes
 from raytrain.engine.step.carry import pack_carry
 from raytrain.engine.step.single_row import single_row_batch_norm
 from raytrain.engine.step.snapshot import MutableState, Snapshot
@@ -21,6 +23,8 @@ from raytrain.nested import unpack
 from raytrain.rng import reseed
 from raytrain.tasks.task import Review, Slice, Task, evaluation_mode
 from raytrain.user_dataset.loading import Loader, Request
+
+T = TypeVar("T")
 
 _SECONDS_BETWEEN_VOTES = 1.0
 
@@ -58,6 +62,7 @@ class Evaluator:
     group: Group
     seed: int
     should_stop: Callable[[], bool] = lambda: False
+    passes: Passes | None = None
 
     def score(self, split: EvalSplit, step: int, epoch: float = 0.0) -> Review:
         """Scores the model as it is. All ranks must call it."""
@@ -70,12 +75,17 @@ class Evaluator:
         metrics = {name: float(value) for name, value in self.task.summarize(means, totals).items()}
         return Review(totals, results.example, {COUNT: int(totals[COUNT]), **metrics}, split.name, step)
 
-    @contextlib.contextmanager
-    def on_one_rank(self, *seed_key: int | str) -> Iterator[None]:
-        """Sets the model and the generators up for what a single rank does after an evaluation, such as sampling."""
-        with self.group.tracker.doing("working"), self.inference(), self.runtime.autocast():
-            reseed(self.runtime.device, self.seed, *seed_key)
-            yield
+    def on_one_rank(self, call: Callable[[], object], *seed_key: int | str) -> None:
+        """Runs what rank 0 alone does after an evaluation, such as sampling. All ranks must call it."""
+
+        def run() -> None:
+            if self.group.rank == 0:
+                with self.group.tracker.doing("working"), self.inference(), self.runtime.autocast():
+                    reseed(self.runtime.device, self.seed, *seed_key)
+                    call()
+
+        with self.inference():  # All ranks change modes together, since a module may act on that.
+            self._run(run)
 
     @contextlib.contextmanager
     def inference(self) -> Iterator[None]:
@@ -109,6 +119,9 @@ class Evaluator:
                 packed_carry = None if loss.carry is None else pack_carry(loss.carry, size)
                 yield True
 
+    def _run(self, call: Callable[[], T]) -> T:
+        return self.passes.infer(call) if self.passes else call()
+
     def _requests(self, split: EvalSplit) -> Iterator[Request]:
         for lane in self.group.share(split.lanes.count):
             for index, rows in enumerate(split.lanes.read(lane)):
@@ -116,11 +129,11 @@ class Evaluator:
 
     def _run_until_done(self, slices: Iterator[bool]) -> None:
         """Exhausts `slices` on every rank. The ranks have unequal work, so they vote on a stop by the clock."""
-        interval = _SECONDS_BETWEEN_VOTES if self.group.world_size > 1 else 0
+        interval = _SECONDS_BETWEEN_VOTES if self.group.world_size > 1 and not self.passes else 0
         next_vote = time.monotonic() + interval
         while True:
             with self.group.tracker.doing("working"):
-                busy = next(slices, False)
+                busy = self._run(lambda: next(slices, False))
             if busy and time.monotonic() < next_vote:
                 continue
             anyone_busy, stop = self.group.any(busy, self.should_stop())

@@ -1,7 +1,7 @@
 """The training loop: step, evaluate, save."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import torch
 
@@ -17,6 +17,7 @@ from raytrain.engine.validation import Validator
 from raytrain.rng import reseed
 from raytrain.runs.attempts import Ending
 from raytrain.runs.recorder import Recorder
+from raytrain.runs.saving import PartWriter
 from raytrain.tasks.task import Task
 
 _FP16_TOLERATED_SKIPS = 3  # fp16 finds its loss scale by overflowing, so this many in a row need no warning.
@@ -32,7 +33,9 @@ class Loop:
         recorder: Recorder | None,
         monitor: SystemMonitor,
         stop_requested: Callable[[], bool],
+        part_writer: PartWriter | None = None,
     ) -> None:
+        """A sharded run gives each rank but the first a `part_writer`."""
         state = training.state
         self.state = state
         self.config = state.config
@@ -41,7 +44,7 @@ class Loop:
         self.task = training.task
         self.prefetcher = training.prefetcher
         self.recorder = recorder
-        writer = recorder.writer if recorder else None
+        writer = recorder.writer if recorder else part_writer
         self.reporter = Reporter(self.task, state, self.prefetcher, recorder, self.last_step)
         self.validator = Validator(training, self.reporter, attempt, writer, self._should_stop)
         tolerated = _FP16_TOLERATED_SKIPS if training.runtime.precision == "fp16" else 0
@@ -70,8 +73,10 @@ class Loop:
                 profiler.finish()
                 self.validator.test()
             except StopRequested:
-                self._saver.save()
+                self._saver.save(is_last=True)
+                self._saver.wait()
                 return "stopped"
+        self._saver.wait()
         return "finished"
 
     def step(self) -> None:
@@ -111,7 +116,7 @@ class Loop:
         elif self.progress.evaluation == "none" and self._is_finished():
             improved = self._validate(scheduled=False)
         if improved or self._is_finished() or saver.is_due(overdue, blocked):
-            saver.save()
+            saver.save(is_last=self._is_finished())
 
     def _own_votes(self) -> tuple[bool, ...]:
         saver = self._saver
@@ -134,7 +139,8 @@ class Loop:
         progress.epoch, progress.batch = self.prefetcher.batches.after(progress.position, batches)
         if getattr(self.task.after_step, "__func__", None) is not Task.after_step:
             reseed(self.group.device, self.config.run.seed, progress.step, "after")
-            with torch.no_grad():
+            passes = self.state.passes
+            with torch.no_grad(), passes.elementwise("after_step") if passes else nullcontext():
                 self.task.after_step(progress.step)
         every = self.config.eval.every_steps
         due = progress.at_multiple(every) if every else progress.epoch > epoch_before
@@ -166,4 +172,5 @@ class Loop:
     def _should_stop(self) -> bool:
         """Also keeps the heartbeat current, and raises if a write in the background has failed."""
         self.reporter.publish_progress()
+        self._saver.raise_failure()
         return self._stop_requested()

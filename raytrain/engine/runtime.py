@@ -14,6 +14,7 @@ import torch.utils.deterministic
 
 from raytrain.config.settings import Config
 from raytrain.data.batches.shuffle import ORDER_VERSION
+from raytrain.errors import InputError
 from raytrain.rng import generators_restored
 
 SUM_ORDER = "the order of the gradients' sum"
@@ -83,6 +84,21 @@ class Runtime:
         _allow_nondeterministic_kernels()
         self.nondeterministic.add(operation.rpartition("\n")[2])
         return True
+
+    @contextlib.contextmanager
+    def kernels_required(self) -> Iterator[None]:
+        """Refuses an operation without a deterministic kernel, in a sharded pass, which cannot be begun again."""
+        try:
+            yield
+        except RuntimeError as error:
+            operation, is_refusal, _ = str(error).partition(_NO_DETERMINISTIC_KERNEL)
+            if not is_refusal:
+                raise
+            name = operation.rpartition("\n")[2]
+            raise InputError(
+                f"train.shard_model cannot take {name}, for which torch has no deterministic kernel. Replace that "
+                "operation, or set train.exact=false, and give up equal weights after a restart."
+            ) from None
 
     @contextlib.contextmanager
     def relaxed(self) -> Iterator[None]:

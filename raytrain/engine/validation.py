@@ -1,24 +1,25 @@
 """A run's validations and its final test, and what follows from their scores."""
 
+import contextlib
 import math
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
 from raytrain.config.attacks import attack_text
 from raytrain.engine.assembly import Training
 from raytrain.engine.building import best_metric
-from raytrain.engine.checkpoint.frozen import checksum
-from raytrain.engine.checkpoint.task_state import TASK_FILE
-from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE, swap_weights
+from raytrain.engine.checkpoint.weights import swap_weights
+from raytrain.engine.checksum import checksum
 from raytrain.engine.evaluation import Evaluator
 from raytrain.engine.monitoring.reporting import Reporter, prefixed
 from raytrain.engine.progress import Best
 from raytrain.engine.step.snapshot import Snapshot
 from raytrain.errors import InputError
-from raytrain.runs.checkpoints import CheckpointName
-from raytrain.runs.saving import CheckpointWriter
-from raytrain.storage.records import DamagedError
+from raytrain.runs.checkpoints import AVERAGE_FILE, MODEL_FILE, TASK_FILE, CheckpointName
+from raytrain.runs.saving import PartWriter
+from raytrain.storage.records import DamagedFileError
 from raytrain.tasks.task import Review, Task
 
 
@@ -33,7 +34,7 @@ class Validator:
         training: Training,
         reporter: Reporter,
         attempt: int,
-        writer: CheckpointWriter | None,
+        writer: PartWriter | None,
         should_stop: Callable[[], bool],
     ) -> None:
         state = training.state
@@ -48,7 +49,9 @@ class Validator:
         self._writer = writer
         self.splits = training.eval_splits
         seed = state.config.run.seed
-        self.evaluator = Evaluator(self._task, state.mutable, training.runtime, self._group, seed, should_stop)
+        self.evaluator = Evaluator(
+            self._task, state.mutable, training.runtime, self._group, seed, should_stop, state.passes
+        )
 
     def validate(self, scheduled: bool) -> bool:
         """Scores the current weights, and returns whether they are the best so far.
@@ -68,8 +71,7 @@ class Validator:
         if not splits:
             return
         averages = self._state.evaluated_averages()
-        if files := self._group.broadcast_files(self._read_best()):
-            self._state.task_state.load_with_weights(files, self._settings.weights == "averaged")
+        if self._load_best():
             averages = {}
         with swap_weights(self._task.model, averages):
             for split in splits:
@@ -87,14 +89,14 @@ class Validator:
             self._reporter.log_metrics(prefixed(prefix, review.metrics))
             if self._settings.attack:
                 self._reporter.note(f"The attack on {split}: {attack_text(self._settings.attack.resolved())}.")
-        with self.evaluator.inference():  # All ranks change modes together, since a module may act on that.
-            if self._group.rank == 0:
-                snapshot = Snapshot(self._state.mutable)
-                with self.evaluator.on_one_rank("samples"):
-                    self._reporter.log_samples(prefix, self._task.samples(review))
-                    self._reporter.log_graph(review.example)
-                snapshot.restore()
+        self.evaluator.on_one_rank(partial(self._log_samples, prefix, review), "samples")
         return review
+
+    def _log_samples(self, prefix: str, review: Review) -> None:
+        snapshot = Snapshot(self._state.mutable)
+        self._reporter.log_samples(prefix, self._task.samples(review))
+        self._reporter.log_graph(review.example)
+        snapshot.restore()
 
     def _call_after_evaluation(self, review: Review, keep_changes: bool) -> None:
         """Runs the task's hook on rank 0. What it changes in the model is sent to all ranks, or else undone."""
@@ -102,13 +104,12 @@ class Validator:
             return
         snapshot = Snapshot(self._state.mutable, whole=True)
         base = [self._state.mutable.parameters[name] for name in self._state.mutable.base]
-        with self.evaluator.inference():
-            if self._group.rank == 0:
-                before = list(map(checksum, base))
-                with self.evaluator.on_one_rank("review", review.step):
-                    self._task.after_evaluation(review)
-                if not all(map(Tensor.equal, before, map(checksum, base))):
-                    raise InputError("after_evaluation has changed the LoRA base on one worker. Do that in after_step.")
+        before = list(map(checksum, base)) if self._group.rank == 0 else []
+        passes = self._state.passes
+        with passes.read_only("after_evaluation") if passes else contextlib.nullcontext():
+            self.evaluator.on_one_rank(partial(self._task.after_evaluation, review), "review", review.step)
+        if not all(map(Tensor.equal, before, map(checksum, base))):
+            raise InputError("after_evaluation has changed the LoRA base on one worker. Do that in after_step.")
         if keep_changes:
             changes = snapshot.changes()
             snapshot.apply(changes.broadcast(self._group, self._group.broadcast_object(bool(changes.other))))
@@ -144,22 +145,39 @@ class Validator:
         if progress.has_stalled(self._settings):
             self._reporter.note(f"Ending early: {score.metric} has not improved in {progress.since_best} validations.")
 
-    def _read_best(self) -> dict[str, bytes]:
-        """Reads the weights of the best checkpoint on rank 0. Returns nothing if the model has them already."""
-        if self._writer is None:
-            return {}
+    def _load_best(self) -> bool:
+        """Gives the model the best checkpoint's weights. Returns False if it has them, or if they are damaged."""
+        if self._writer:
+            with self._group.tracker.doing("storing"):
+                self._writer.wait()
         best = self._progress.overall_best
-        with self._group.tracker.doing("storing"):
-            self._writer.wait()
-            if not best or best.step == self._progress.step or not (name := CheckpointName.parse(best.folder)):
-                return {}
-            try:
-                files = self._writer.checkpoints.load(name, (MODEL_FILE, AVERAGE_FILE, TASK_FILE).__contains__).files
-            except DamagedError as error:
-                self._reporter.warn(f"{error} Testing the latest weights instead of the best.")
-                return {}
-        self._reporter.note(f"Testing the best checkpoint, from step {best.step}.")
-        return files
+        if not best or best.step == self._progress.step or not (name := CheckpointName.parse(best.folder)):
+            return False
+        files = self._group.broadcast_files(self._read(name))
+        try:
+            if files:
+                self._state.task_state.load_with_weights(
+                    files, self._settings.weights == "averaged", read=self._state.read
+                )
+                self._reporter.note(f"Testing the best checkpoint, from step {best.step}.")
+        except DamagedFileError as error:
+            self._warn_of_damage(error)
+            return False
+        return bool(files)
+
+    def _read(self, name: CheckpointName) -> dict[str, bytes]:
+        if self._writer is None or self._group.rank > 0:
+            return {}
+        wanted = (MODEL_FILE, AVERAGE_FILE, TASK_FILE).__contains__
+        try:
+            with self._group.tracker.doing("storing"):
+                return self._writer.checkpoints.load(name, wanted, streams=self._state.passes is not None).files
+        except DamagedFileError as error:
+            self._warn_of_damage(error)
+            return {}
+
+    def _warn_of_damage(self, error: DamagedFileError) -> None:
+        self._reporter.warn(f"{error.location} {error.problem} Testing the latest weights instead of the best.")
 
 
 def _metric_prefix(split: str) -> str:

@@ -1,6 +1,7 @@
 """One worker's part in one attempt. A first start, a restart and a resume all take this path."""
 
 import contextlib
+import gc
 import math
 import platform
 import time
@@ -18,13 +19,18 @@ from raytrain.engine.job import Job, WorkerContext
 from raytrain.engine.loop import Loop
 from raytrain.engine.monitoring.system import SystemMonitor
 from raytrain.engine.runtime import SUM_ORDER, Runtime, keep_freed_memory
+from raytrain.engine.sharding.shards import process_group_for
 from raytrain.errors import InputError
 from raytrain.runs.attempts import AttemptRecord, Ending
-from raytrain.runs.checkpoints import Checkpoint, read_initial
+from raytrain.runs.checkpoints import Checkpoint, CheckpointName
 from raytrain.runs.code import CODE_FILE, CodeRecord
 from raytrain.runs.folder import RunFolder
+from raytrain.runs.initial import read_initial
+from raytrain.runs.pieces import TensorIndex
 from raytrain.runs.recorder import Recorder
+from raytrain.runs.saving import PartWriter
 from raytrain.storage.location import Location
+from raytrain.storage.records import DamagedFileError
 from raytrain.storage.retries import RETRY_POLICY
 from raytrain.user_code.importer import importable
 from raytrain.version import __version__
@@ -41,6 +47,7 @@ def run_attempt(job: Job, group: Group, context: WorkerContext) -> Ending | None
     with (
         importable(job.code, job.search_path),
         runtime.applied(),
+        process_group_for(config.train.shard_model),
         RETRY_POLICY.retrying_for(config.cluster.outage_seconds),
     ):
         return _Worker(job, config, runtime, group, context, RunFolder(Location(job.run))).run()
@@ -62,30 +69,48 @@ class _Worker:
     deadline: float = math.inf
 
     def run(self) -> Ending | None:
-        job = self.job
-        dataset = Dataset.open(Location(job.data.location), self.config.data.cache_gb)
-        checkpoint, files = self._starting_point()
-        with self.group.tracker.doing("storing"):
-            frozen = FrozenFile.open(self.folder.location, files)
-        spec = TrainingSpec(self.config, dataset, job.code, job.slice_size, job.schedule_steps, frozen)
-        conditions = self._conditions()
+        dataset = Dataset.open(Location(self.job.data.location), self.config.data.cache_gb)
         with contextlib.ExitStack() as cleanup:
-            is_untried = self.group.broadcast_object(self._is_untried(checkpoint))
-            if is_untried and not checkpoint:  # There is nothing to protect yet, and a failure should be on record.
-                self._claim_attempt(conditions, cleanup)
-            if is_untried:
-                spec, files = self._dry_run(spec, files)
-            training = assemble(spec, files, self.runtime, self.group, self.warnings.append)
-            self._claim_attempt(conditions, cleanup)
-            cleanup.callback(training.prefetcher.close)
-            if self.recorder and checkpoint:
-                self.recorder.writer.resume_from(checkpoint)
-            del checkpoint, files  # They are as large as the whole training state.
-            ending = self._train(training)
+            ending = self._train(self._assemble_soundest(dataset, cleanup), cleanup)
         # This also keeps the ranks together: some launchers end every worker once the first has left.
         ending = self.group.broadcast_object(ending)
         self.group.barrier()
         return ending
+
+    def _assemble_soundest(self, dataset: Dataset, cleanup: contextlib.ExitStack) -> Training:
+        """Starts from the newest checkpoint in which no rank meets a damaged piece."""
+        damage: dict[CheckpointName, DamagedFileError] = {}
+        while True:
+            checkpoint, files = self._starting_point(damage)
+            name = self.group.broadcast_object(checkpoint.name if checkpoint else None)
+            try:
+                return self._assemble(dataset, checkpoint, files, cleanup)
+            except DamagedFileError as error:
+                if name is None or error.location.parent != self.folder.checkpoints.location(name):
+                    raise
+                damage[name] = error.with_traceback(None)
+            self.warnings.clear()
+            gc.collect()  # Two models may not fit in memory.
+
+    def _assemble(
+        self, dataset: Dataset, checkpoint: Checkpoint | None, files: dict[str, bytes], cleanup: contextlib.ExitStack
+    ) -> Training:
+        job = self.job
+        with self.group.tracker.doing("storing"):
+            frozen = FrozenFile.open(self.folder.location, files)
+        spec = TrainingSpec(self.config, dataset, job.code, job.slice_size, job.schedule_steps, frozen)
+        conditions = self._conditions()
+        is_untried = self.group.broadcast_object(self._is_untried(checkpoint))
+        if is_untried and not checkpoint:  # There is nothing to protect yet, and a failure should be on record.
+            self._claim_attempt(conditions, cleanup)
+        if is_untried:
+            spec, files = self._dry_run(spec, files)
+        training = assemble(spec, files, self.runtime, self.group, self.warnings.append)
+        self._claim_attempt(conditions, cleanup)
+        cleanup.callback(training.prefetcher.close)
+        if self.recorder and checkpoint:
+            self.recorder.writer.resume_from(checkpoint)
+        return training
 
     def _is_untried(self, checkpoint: Checkpoint | None) -> bool:
         """Returns whether the run has code that has not been through a whole dry run."""
@@ -101,11 +126,15 @@ class _Worker:
         require_sound(dry_run.run(), self.runtime, self.warnings.append)
         return replace(spec, rewritten=frozenset(dry_run.rewritten)), dry_run.files
 
-    def _train(self, training: Training) -> Ending | None:
+    def _train(self, training: Training, cleanup: contextlib.ExitStack) -> Ending | None:
         recorder = self.recorder
         attempt = self.group.broadcast_object(recorder.attempt.number if recorder else 0)
         monitor = SystemMonitor(self.group, self.context.node)
-        loop = Loop(training, attempt, recorder, monitor, lambda: self._should_stop() or self._should_regroup())
+        writer = None
+        if self.config.train.shard_model and not recorder:
+            writer = PartWriter(self.folder.checkpoints, self.config.checkpoint, attempt)
+            cleanup.callback(writer.close)
+        loop = Loop(training, attempt, recorder, monitor, lambda: self._should_stop() or self._should_regroup(), writer)
         if self.context.reason:
             loop.reporter.log(kind="restart", text=self.context.reason)
         for warning in self.warnings:
@@ -119,21 +148,37 @@ class _Worker:
                 recorder.close(ending)
         return ending
 
-    def _starting_point(self) -> tuple[Checkpoint | None, dict[str, bytes]]:
-        """Reads the newest checkpoint on rank 0, or else what `init` chose, and sends its files to the other ranks."""
+    def _starting_point(
+        self, damage: dict[CheckpointName, DamagedFileError]
+    ) -> tuple[Checkpoint | None, dict[str, bytes]]:
+        """Reads the newest checkpoint on rank 0, or else what `init` chose, and sends its files to the other ranks.
+
+        Where the run or the checkpoint is sharded, the tensors stay in the store, and each rank reads them there.
+        """
         checkpoint = None
         files = {}
+        is_sharded = self.config.train.shard_model
         if self.group.rank == 0:
-            record = self.folder.record()
-            if record is None or record.id != self.job.run_id:
-                raise InputError(
-                    f"The worker on {self.context.node} does not find this run in {self.job.run}. "
-                    "Put run.dir on S3, or on a disk that every node mounts."
-                )
+            self._require_run_folder()
             with self.group.tracker.doing("storing"):
-                checkpoint = self.folder.checkpoints.load_latest(self.warnings.append)
-                files = checkpoint.files if checkpoint else read_initial(self.folder.location, self.job.initial)
-        return checkpoint, self.group.broadcast_files(files)
+                checkpoint = self.folder.checkpoints.load_latest(
+                    self.warnings.append, streams=is_sharded, damage=damage
+                )
+                files = (
+                    checkpoint.files if checkpoint else read_initial(self.folder.location, self.job.initial, is_sharded)
+                )
+        files = self.group.broadcast_files(files)
+        if self.group.rank > 0 and (is_sharded or any(map(TensorIndex.unpack, files.values()))):
+            self._require_run_folder()
+        return checkpoint, files
+
+    def _require_run_folder(self) -> None:
+        record = self.folder.record()
+        if record is None or record.id != self.job.run_id:
+            raise InputError(
+                f"The worker on {self.context.node} does not find this run in {self.job.run}. "
+                "Put run.dir on S3, or on a disk that every node mounts."
+            )
 
     def _conditions(self) -> dict[str, str]:
         """Gathers on rank 0 what equal bits depend on. Where the ranks differ, every value is listed."""
@@ -141,6 +186,7 @@ class _Worker:
             **self.runtime.conditions(),
             "train.micro_batch_size": self.job.slice_size,
             "train.compile": self.config.train.compile,
+            "train.shard_model": self.config.train.shard_model,
         }
         pairs = self.group.reduce_object({(name, show(value)) for name, value in own.items()}, set.union)
         return {name: " and ".join(sorted(value for key, value in pairs if key == name)) for name in own}
@@ -171,7 +217,7 @@ class _Worker:
         previous = self.folder.attempts.newest()
         if not previous or not self.folder.checkpoints.newest():
             return
-        before = previous[1].conditions
+        before = {"train.shard_model": show(False), **previous[1].conditions}
         if self.config.train.batch_size > _SLICES_IN_EITHER_ORDER * self.job.slice_size:
             before = {SUM_ORDER: "one slice after another", **before}  # Release 0.1.0 did not record it.
         for name, old in before.items():
@@ -207,6 +253,8 @@ class _Worker:
         parameters = loop.state.parameter_count()
         trained = loop.freezer.trained_count(progress.step, progress.epochs_done)
         share = f"of which {trained:,} train, " if trained < parameters else ""
+        if self.config.train.shard_model:
+            workers += ", sharded"
         return (
             f"{action} on {count} {device} {workers}: {parameters:,} parameters, {share}"
             f"batches of {self.config.train.batch_size} in slices of {self.job.slice_size}, "

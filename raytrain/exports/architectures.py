@@ -1,11 +1,12 @@
-"""Converts the built-in transformer to the Hugging Face architecture that has its layout: GPT-2 or GPT-NeoX."""
+"""Converts a built-in transformer to the Hugging Face architecture that has its layout: GPT-2, GPT-NeoX or Llama."""
 
 from typing import Any
 
 import torch
 
-from raytrain.config.models import TransformerSettings
+from raytrain.config.models import LlamaSettings, TransformerSettings
 from raytrain.data.text.tokenizers.base import Tokenizer
+from raytrain.models.llama import NORM_EPSILON
 from raytrain.models.transformer import ROTARY_BASE
 from raytrain.nested import Tensors
 
@@ -24,9 +25,11 @@ Model = tuple[Tensors, dict[str, Any]]
 """A model's weights, and the contents of its config.json."""
 
 
-def convert_transformer(state: Tensors, settings: TransformerSettings, tokenizer: Tokenizer) -> Model:
-    convert = _gpt2 if settings.positions == "learned" else _neox
-    weights, config = convert(state, settings)
+def convert_transformer(state: Tensors, settings: TransformerSettings | LlamaSettings, tokenizer: Tokenizer) -> Model:
+    if isinstance(settings, LlamaSettings):
+        weights, config = _llama(state, settings)
+    else:
+        weights, config = (_gpt2 if settings.positions == "learned" else _neox)(state, settings)
     shared = {"vocab_size": len(tokenizer.vocabulary), "tie_word_embeddings": settings.tied}
     return weights, config | shared | dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.end)
 
@@ -71,6 +74,44 @@ def _neox(state: Tensors, settings: TransformerSettings) -> Model:
         "rotary_pct": 1.0,
         "rotary_emb_base": ROTARY_BASE,
         **dict.fromkeys(("hidden_dropout", "attention_dropout"), settings.dropout),
+    }
+
+
+def _llama(state: Tensors, settings: LlamaSettings) -> Model:
+    kv_heads = settings.kv_heads or settings.heads
+    kv_width = kv_heads * settings.hidden // settings.heads
+    rows = {
+        "attention_norm": {"input_layernorm": settings.hidden},
+        "attention_in": {
+            "self_attn.q_proj": settings.hidden,
+            "self_attn.k_proj": kv_width,
+            "self_attn.v_proj": kv_width,
+        },
+        "attention_out": {"self_attn.o_proj": settings.hidden},
+        "mlp_norm": {"post_attention_layernorm": settings.hidden},
+        "mlp_in": {"mlp.gate_proj": settings.mlp_width, "mlp.up_proj": settings.mlp_width},
+        "mlp_out": {"mlp.down_proj": settings.hidden},
+    }
+    weights = {"model.embed_tokens.weight": state["embedding.weight"], "model.norm.weight": state["norm.weight"]}
+    for index in range(settings.layers):
+        for ours, theirs in rows.items():
+            parts = torch.split(state[f"blocks.{index}.{ours}.weight"], list(theirs.values()))
+            weights |= {f"model.layers.{index}.{name}.weight": part for name, part in zip(theirs, parts, strict=True)}
+    if not settings.tied:
+        weights["lm_head.weight"] = state["output.weight"]
+    return weights, {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "max_position_embeddings": settings.context,
+        "hidden_size": settings.hidden,
+        "intermediate_size": settings.mlp_width,
+        "num_hidden_layers": settings.layers,
+        "num_attention_heads": settings.heads,
+        "num_key_value_heads": kv_heads,
+        "hidden_act": "silu",
+        "rms_norm_eps": NORM_EPSILON,
+        "rope_theta": float(settings.rotary_base),
+        "attention_dropout": settings.dropout,
     }
 
 

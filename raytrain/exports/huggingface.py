@@ -10,7 +10,7 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 from torch import nn
 
 from raytrain.config.data import FITTED_TOKENIZERS, TokenSettings
-from raytrain.config.models import HuggingFaceSettings, TransformerSettings
+from raytrain.config.models import HuggingFaceSettings, LlamaSettings, TransformerSettings
 from raytrain.config.section import SettingError
 from raytrain.data.images.schema import ImageSchema
 from raytrain.data.sequences.schema import SequenceSchema, TextsSchema
@@ -19,6 +19,7 @@ from raytrain.data.text.tokenizers.byte import ByteTokenizer
 from raytrain.data.text.tokenizers.counted import WordTokenizer
 from raytrain.data.text.tokenizers.published import eos_token_ids
 from raytrain.data.text.tokenizers.subword import SubwordTokenizer
+from raytrain.deferred import computed
 from raytrain.engine.checkpoint.trained import Trained
 from raytrain.engine.checkpoint.weights import write_safetensors
 from raytrain.engine.progress import architecture_in
@@ -44,7 +45,7 @@ def write_huggingface(trained: Trained, folder: Path) -> None:
         raise InputError(f"This model reads backwards, and transformers would feed it forwards. {_OTHER_FORMATS}")
     if config.model.lora:
         merge_in_place(model, config.model.lora.scale)
-    if isinstance(config.model, TransformerSettings) and (tokenizer := tokenizer_of(schema)):
+    if isinstance(config.model, TransformerSettings | LlamaSettings) and (tokenizer := tokenizer_of(schema)):
         weights, model_config = convert_transformer(model.state_dict(), config.model, tokenizer)
         write_safetensors(weights, folder / "model.safetensors")
         _write_json(folder / "config.json", model_config)
@@ -53,7 +54,7 @@ def write_huggingface(trained: Trained, folder: Path) -> None:
         if isinstance(schema, ImageSchema) and schema.multi_label:
             network.config.problem_type = "multi_label_classification"  # Pipelines then apply a sigmoid.
         with quiet_transformers():
-            network.save_pretrained(folder)
+            _save_network(network, folder)
     write_preprocessing(trained, folder)
 
 
@@ -100,9 +101,28 @@ def _network_in(model: Any, kind: str) -> Any:
         if is_huggingface(module) and set(module.parameters()) == weights:
             return module.merge_and_unload() if is_peft_model(module) else module
     raise InputError(
-        f"Hugging Face's format is for the built-in transformer, and for a model from transformers with no weights "
+        f"Hugging Face's format is for the built-in transformers, and for a model from transformers with no weights "
         f"around it. This is {kind}. {_OTHER_FORMATS}"
     )
+
+
+def _save_network(network: Any, folder: Path) -> None:
+    """Writes what `save_pretrained` would, but a tensor at a time. A class with its own method gets them all."""
+    from transformers import PreTrainedModel
+    from transformers.core_model_loading import revert_weight_conversion
+
+    if type(network).save_pretrained is not PreTrainedModel.save_pretrained:
+        network.save_pretrained(
+            folder, state_dict={name: computed(item) for name, item in network.state_dict().items()}
+        )
+        return
+    state = network.state_dict(keep_vars=True)
+    tied = network.all_tied_weights_keys
+    left_out = {name for name in tied if name in state and state[name] is state.get(tied[name])}
+    left_out.update(network._keys_to_ignore_on_save or ())
+    weights = {name: tensor.detach() for name, tensor in state.items() if name not in left_out}
+    network.save_pretrained(folder, state_dict={})
+    write_safetensors(revert_weight_conversion(network, weights), folder / "model.safetensors")
 
 
 def _base_configs(

@@ -9,9 +9,7 @@ from raytrain.nested import Tensors
 
 
 def write_npz(weights: Tensors, path: Path) -> None:
-    """Writes an .npz file. NumPy has no bf16, so such tensors become fp32."""
-    arrays = {
-        name: (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy() for name, tensor in weights.items()
-    }
+    """Writes an .npz file, for which NumPy converts a tensor at a time. It has no bf16, so that becomes fp32."""
+    arrays = {name: tensor.float() if tensor.dtype == torch.bfloat16 else tensor for name, tensor in weights.items()}
     with path.open("wb") as file:
         np.savez(file, allow_pickle=False, **arrays)

@@ -9,12 +9,14 @@ import numpy as np
 
 from raytrain.engine.checkpoint.task_state import ModelState
 from raytrain.engine.checkpoint.trained import MODEL_FILES, Trained, open_trained_files
-from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE, write_safetensors
+from raytrain.engine.checkpoint.weights import write_safetensors
 from raytrain.engine.progress import CONFIG_FILE
 from raytrain.exports.predictors import predictor_for
 from raytrain.redaction import redact_settings
+from raytrain.runs.checkpoints import AVERAGE_FILE, MODEL_FILE, TASK_FILE
 from raytrain.runs.code import CODE_FILE, store_code
 from raytrain.storage.location import Location
+from raytrain.stored_tensors import open_tensors
 
 
 def write_served_files(trained: Trained, folder: Path) -> None:
@@ -24,7 +26,9 @@ def write_served_files(trained: Trained, folder: Path) -> None:
     write_safetensors(weights, folder / MODEL_FILE)
     if frozen := trained.frozen.file:
         frozen.record.location(Location.of(folder)).upload(frozen.path)
-    names = trained.files.keys() - {MODEL_FILE, AVERAGE_FILE, CONFIG_FILE}
+    if TASK_FILE in trained.files:
+        write_safetensors(open_tensors(trained.files[TASK_FILE]), folder / TASK_FILE)
+    names = trained.files.keys() - {MODEL_FILE, AVERAGE_FILE, TASK_FILE, CONFIG_FILE}
     if not trained.code.sources:
         names.discard(CODE_FILE)
     for name in names:

@@ -78,7 +78,6 @@ class _Driver:
                     return
                 slices = stack.enter_context(self.launcher.ready(plan.slicing))
                 job = plan.begin(self.launch, slices, self.terminal)
-            del plan  # It may hold a model's worth of initial weights.
             stack.enter_context(self._tracked())
             self._run(job)
 

@@ -22,10 +22,10 @@ from raytrain.launch.preflight import Preflight, require_learning, run_preflight
 from raytrain.launch.resume import ExistingRun, SavedState, config_file, resumed_data
 from raytrain.launch.slices import Slices, Slicing
 from raytrain.runs.attempts import DataOrigin, Process
-from raytrain.runs.checkpoints import write_initial
 from raytrain.runs.code import require_storable, store_code
 from raytrain.runs.folder import NamedFiles, RunFolder, RunRecord
 from raytrain.runs.frozen import FrozenRecord
+from raytrain.runs.initial import write_initial
 from raytrain.storage.location import Location
 from raytrain.tracking.terminal import Terminal
 from raytrain.user_code.code import Code
@@ -141,7 +141,8 @@ def planned(
     staged = resumed_data(config, resumed, store, terminal) if resumed else store.staged()
     with importable(code, config.folders), staged as data, scratch_folder() as scratch:
         checkpoints = run.checkpoints if saved else None
-        preflight = run_preflight(config, data.dataset, checkpoints, Location.of(scratch), terminal)
+        defers = config.train.shard_model or dry_run
+        preflight = run_preflight(config, data.dataset, checkpoints, Location.of(scratch), terminal, defers)
         if config.model.package:
             gc.collect()  # The preflight's model refers to itself, and is large.
         if existing and not resumed and not _is_same_start(config, existing, data, preflight):
@@ -172,7 +173,8 @@ def _require_resumable(config: Config, run: ExistingRun, edited: list[str], allo
         if run.has_ended:
             run.require_same_code(edited)
     if run.folder.location.is_local and not run.is_live:
-        run.folder.checkpoints.load_latest(lambda _: None)  # Rank 0 would also find that none is intact, but later.
+        # Rank 0 would also find that none is intact, but later.
+        run.folder.checkpoints.load_latest(lambda _: None, streams=True)
 
 
 def _is_same_start(config: Config, run: ExistingRun, data: Prepared, preflight: Preflight) -> bool:

@@ -40,9 +40,12 @@ class Preflight:
 
 
 def run_preflight(
-    config: Config, dataset: Dataset, saved: Checkpoints | None, scratch: Location, terminal: Terminal
+    config: Config, dataset: Dataset, saved: Checkpoints | None, scratch: Location, terminal: Terminal, defers: bool
 ) -> Preflight:
-    """Builds what a worker would. If the run has `saved` checkpoints, nothing that it started from is needed."""
+    """Builds what a worker would. If the run has `saved` checkpoints, nothing that it started from is needed.
+
+    With `defers` the model gets no memory.
+    """
     with collector_paused():
         from raytrain.engine.building import best_metric, build_batches, build_freezer, build_optimizer, build_task
         from raytrain.engine.lazy import initialize_lazy_modules
@@ -52,7 +55,7 @@ def run_preflight(
 
     _require_splits(config, dataset)
     with generators_restored():
-        task = build_task(config, dataset.schema, CPU, _saved_architecture(config, saved))
+        task = build_task(config, dataset.schema, CPU, _saved_architecture(config, saved), defers=defers)
         batches = build_batches(config, task, dataset)
         initialize_lazy_modules(config, task, dataset, batches, CPU)
         per_epoch = batches.per_epoch

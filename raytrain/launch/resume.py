@@ -92,7 +92,7 @@ class ExistingRun:
         try:
             state = checkpoints.load(name, lambda file: file == STATE_FILE).files[STATE_FILE]
             progress = Progress.model_validate_json(state)
-            return progress.last_step(config, batches_per_step) == progress.step and bool(checkpoints.load(name))
+            return progress.last_step(config, batches_per_step) == progress.step and bool(checkpoints.check(name))
         except DamagedError:
             return False
 

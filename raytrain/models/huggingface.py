@@ -1,7 +1,9 @@
 """Language models, text encoders and image classifiers from Hugging Face. No code from the hub is ever run."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,15 +12,20 @@ from torch.nn import functional as F
 
 from raytrain.config.models import HuggingFaceSettings
 from raytrain.config.section import SettingError
-from raytrain.data.files.downloads import name_and_revision, unreachable
+from raytrain.data.files.downloads import locate_model_file, name_and_revision, unreachable
 from raytrain.data.images.schema import ImageSchema
 from raytrain.data.prepared.schema import Schema
 from raytrain.data.sequences.schema import TextsSchema
 from raytrain.data.text.tokenizers.base import tokenizer_of
 from raytrain.data.text.tokenizers.published import eos_token_ids
+from raytrain.deferred import is_deferring
 from raytrain.errors import InputError
 from raytrain.extras import quiet_transformers
 from raytrain.models.huggingface_config import Architecture, fetch_architecture, parse_config
+from raytrain.stored_tensors import pretrained_tensors
+
+UNTRAINED = "untrained"
+"""Marks an architecture that comes without weights, and only spares the workers the trials."""
 
 
 def huggingface_model(settings: HuggingFaceSettings, schema: Schema, architecture: Architecture | None) -> nn.Module:
@@ -28,7 +35,8 @@ def huggingface_model(settings: HuggingFaceSettings, schema: Schema, architectur
             "kind", "can be huggingface only for text or labelled images. Wrap it in a model of your own."
         )
     untried = architecture is None
-    downloads = settings.pretrained and untried
+    architecture = dict(architecture or {})
+    downloads = (architecture.pop(UNTRAINED, False) or untried) and settings.pretrained
     new_keys: set[str] = set()
     with quiet_transformers() as transformers, _explain_failure(settings):
         architecture = architecture or fetch_architecture(settings, schema, transformers)
@@ -135,16 +143,22 @@ def _auto_class(name: str, config: Any, schema: Schema, transformers: Any) -> An
 def _from_pretrained(auto_class: Any, settings: HuggingFaceSettings, config: Any) -> tuple[Any, set[str]]:
     """Loads the pretrained network, and names the tensors for which it had no weights that fit."""
     repository, revision = name_and_revision(settings.name)
+    options = {
+        "dtype": "auto" if settings.lora else torch.float32,
+        "ignore_mismatched_sizes": True,
+        "output_loading_info": True,
+    }
     try:
-        network, report = auto_class.from_pretrained(
-            repository,
-            config=config,
-            revision=revision,
-            dtype="auto" if settings.lora else torch.float32,
-            trust_remote_code=False,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
+        if is_deferring() and (weights := pretrained_tensors(partial(locate_model_file, settings.name))):
+            with torch.device("meta"):  # Only to learn the class, and the part of the config that it takes.
+                empty = auto_class.from_config(copy.deepcopy(config), trust_remote_code=False)
+            config = config if type(empty.config) is type(config) else config.get_text_config()
+            network, report = type(empty).from_pretrained(None, config=config, state_dict=weights, **options)
+        else:
+            source = {"revision": revision, "trust_remote_code": False}
+            network, report = auto_class.from_pretrained(repository, config=config, **source, **options)
+    except InputError as error:
+        raise SettingError("name", f"cannot be loaded. {error}") from None
     except Exception as error:  # The hub's errors and safetensors' share no base class.
         raise SettingError("name", f"cannot be loaded. {unreachable(settings.name, error)}") from None
     return network, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}

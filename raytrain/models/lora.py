@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from raytrain.config.models import LoraSettings
 from raytrain.config.section import SettingError, suggestion
+from raytrain.deferred import computed, replacing
 from raytrain.extras import import_peft
 from raytrain.nested import Tensors
 
@@ -95,10 +96,13 @@ def merge_adapters(weights: Tensors, scale: float, transposed: Collection[str]) 
     `transposed` names the layers whose weight is (inputs, outputs).
     """
     merged = {name.replace(BASE_LAYER, "."): tensor for name, tensor in weights.items() if not is_adapter(name)}
+
+    def merge(layer: str, weight: Tensor) -> Tensor:
+        update = computed(weights[layer + UP]) @ computed(weights[layer + DOWN])
+        return (weight + scale * (update.T if layer in transposed else update)).to(weight.dtype)
+
     for layer in (name.removesuffix(DOWN) for name in weights if name.endswith(DOWN)):
-        update = weights[layer + UP] @ weights[layer + DOWN]
-        weight = merged[f"{layer}.weight"]
-        merged[f"{layer}.weight"] = (weight + scale * (update.T if layer in transposed else update)).to(weight.dtype)
+        merged[f"{layer}.weight"] = replacing(merged[f"{layer}.weight"], partial(merge, layer))
     return merged
 
 

@@ -3,22 +3,14 @@
 Its positions are learned, or rotary (Su et al., 2021).
 """
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raytrain.config.models import TransformerSettings
-from raytrain.models.linear import Linear
+from raytrain.models.attention import INIT_STD, KVCache, Rotary, attend, linear, residual_std, rotary_at
 
-_INIT_STD = 0.02
 ROTARY_BASE = 10_000
-
-KVCache = tuple[Tensor, Tensor]
-"""One block's keys and values, each (batch, heads, time, head_dim)."""
-Rotary = tuple[Tensor, Tensor]
-"""The cosines and signed sines of rotary embeddings, each (time, head_dim)."""
 
 
 class Transformer(nn.Module):
@@ -35,10 +27,10 @@ class Transformer(nn.Module):
         self.positions = nn.Embedding(self.context, settings.hidden) if settings.positions == "learned" else None
         self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.layers))
         self.norm = nn.LayerNorm(settings.hidden, bias=settings.bias)
-        self.output = _linear(settings.hidden, vocabulary_size, bias=False)
-        nn.init.normal_(self.embedding.weight, std=_INIT_STD)
+        self.output = linear(settings.hidden, vocabulary_size, bias=False)
+        nn.init.normal_(self.embedding.weight, std=INIT_STD)
         if self.positions is not None:
-            nn.init.normal_(self.positions.weight, std=_INIT_STD)
+            nn.init.normal_(self.positions.weight, std=INIT_STD)
         if settings.tied:
             self.output.weight = self.embedding.weight
 
@@ -55,7 +47,7 @@ class Transformer(nn.Module):
         x = self.embedding(tokens)  # (batch, time, width)
         rotary = None
         if self.positions is None:
-            rotary = _rotary(torch.arange(start, end, device=tokens.device), self._head_dim)
+            rotary = rotary_at(torch.arange(start, end, device=tokens.device), self._head_dim, ROTARY_BASE)
         else:
             x = x + self.positions.weight[start:end]
         x = F.dropout(x, self.dropout, self.training)
@@ -76,49 +68,18 @@ class Block(nn.Module):
         bias = settings.bias
         self.heads = settings.heads
         self.dropout = settings.dropout
-        # Every block adds two terms to the residual stream, whose variance should not grow with the depth.
-        residual_std = _INIT_STD / math.sqrt(2 * settings.layers)
         self.attention_norm = nn.LayerNorm(width, bias=bias)
-        self.attention_in = _linear(width, 3 * width, bias)
-        self.attention_out = _linear(width, width, bias, residual_std)
+        self.attention_in = linear(width, 3 * width, bias)
+        self.attention_out = linear(width, width, bias, residual_std(settings.layers))
         self.mlp_norm = nn.LayerNorm(width, bias=bias)
-        self.mlp_in = _linear(width, 4 * width, bias)
-        self.mlp_out = _linear(4 * width, width, bias, residual_std)
+        self.mlp_in = linear(width, 4 * width, bias)
+        self.mlp_out = linear(4 * width, width, bias, residual_std(settings.layers))
 
     def forward(self, x: Tensor, cache: KVCache | None, rotary: Rotary | None) -> tuple[Tensor, KVCache]:
         dropout = self.dropout if self.training else 0.0
         qkv = self.attention_in(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
         query, key, value = qkv.permute(2, 0, 3, 1, 4)  # each (batch, heads, time, head_dim)
-        if rotary:
-            query = _apply_rotary(query, rotary)
-            key = _apply_rotary(key, rotary)
-        mask = None
-        if cache:
-            key = torch.cat([cache[0], key], 2)
-            value = torch.cat([cache[1], value], 2)
-            # `is_causal` would align the first query with the first key, and not with the first new one.
-            mask = key.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(cache[0].shape[2])
-        attended = F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=not cache)
-        x = x + F.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)), dropout)
+        attended, cache = attend(query, key, value, cache, rotary, dropout)
+        x = x + F.dropout(self.attention_out(attended), dropout)
         x = x + F.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))), dropout)
-        return x, (key, value)
-
-
-def _rotary(positions: Tensor, head_dim: int) -> Rotary:
-    angles = positions[:, None] * ROTARY_BASE ** (torch.arange(0, head_dim, 2, device=positions.device) / -head_dim)
-    sines = angles.sin()  # (time, head_dim / 2)
-    return angles.cos().repeat(1, 2), torch.cat([-sines, sines], 1)
-
-
-def _apply_rotary(x: Tensor, rotary: Rotary) -> Tensor:
-    """Rotates each pair of features (i, i + head_dim / 2), as GPT-NeoX does."""
-    cosines, sines = rotary
-    return torch.addcmul(x * cosines, x.roll(x.shape[-1] // 2, -1), sines).to(x.dtype)
-
-
-def _linear(in_features: int, out_features: int, bias: bool, std: float = _INIT_STD) -> nn.Linear:
-    layer = Linear(in_features, out_features, bias)
-    nn.init.normal_(layer.weight, std=std)
-    if bias:
-        nn.init.zeros_(layer.bias)
-    return layer
+        return x, cache

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator, Mapping
 from torch import nn
 
 from raytrain.config.optimizers import FreezeSettings
+from raytrain.optim.gradients import whole_shape
 
 
 class Freezer:
@@ -60,7 +61,7 @@ class Freezer:
         trained: dict[str, int] = {}
         for phase, parameters in self.parameters.items():
             with self.applied(phase, step, epoch):
-                trained |= {name: tensor.numel() for name, tensor in parameters.items() if tensor.requires_grad}
+                trained |= {name: whole_shape(each).numel() for name, each in parameters.items() if each.requires_grad}
         return sum(trained.values())
 
     def _select(

@@ -17,22 +17,27 @@ class Gradients:
     dtypes: set[torch.dtype]
     regular: bool
     """Whether each gradient is real, and lies in memory without gaps and just as its parameter and its state do."""
+    whole_norms: Callable[[], Tensor] | None = None
+    """Measures each gradient as a whole, where this rank has only some of its rows."""
 
     def norm(self) -> Tensor:
         """Returns the norm of all together, in fp32 or wider, since that of a summed gradient overflows fp16."""
         dtype = functools.reduce(torch.promote_types, self.dtypes, torch.float32)
-        norms = torch._foreach_norm(self.values, 2, dtype=dtype)
-        total: Tensor = torch.linalg.vector_norm(torch.stack(norms))
-        return total
+        norms = (
+            self.whole_norms() if self.whole_norms else torch.stack(torch._foreach_norm(self.values, 2, dtype=dtype))
+        )
+        total: Tensor = torch.linalg.vector_norm(norms)
+        return total.to(dtype)
 
     def clip_each(self, kind: str, limit: float) -> None:
         """Limits each single value, or the norm of each tensor."""
-        for values in self.values:
-            if kind == "value":
+        if kind == "value":
+            for values in self.values:
                 values.clamp_(-limit, limit)
-            else:
-                norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
-                values.mul_((limit / (norm + 1e-6)).clamp(max=1))
+            return
+        norms = self.whole_norms() if self.whole_norms else map(_norm, self.values)
+        for values, norm in zip(self.values, norms, strict=True):
+            values.mul_((limit / (norm + 1e-6)).clamp(max=1))
 
 
 class GradientReader:
@@ -68,6 +73,11 @@ class GradientReader:
         return Gradients(values, {tensor.dtype for tensor in values}, regular)
 
 
+def whole_shape(parameter: Tensor) -> torch.Size:
+    """Returns a parameter's shape in the whole model. Of a sharded one, a rank holds only some rows."""
+    return vars(parameter).get("whole_shape") or parameter.shape
+
+
 def real_values(tensor: Tensor) -> Tensor:
     """Returns the numbers that a tensor stores, as a real and dense tensor. It is a view wherever it can be."""
     if tensor.layout is not torch.strided:
@@ -85,6 +95,11 @@ def divide(tensors: list[Tensor], divisor: Tensor) -> None:
             wide.append(tensor)
     if wide:
         torch._foreach_div_(wide, divisor)
+
+
+def _norm(values: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
+    return norm
 
 
 def _dense_strides(tensor: Tensor) -> tuple[int, ...] | None:

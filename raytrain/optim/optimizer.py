@@ -1,6 +1,7 @@
 """One phase's optimizer, with its schedule and gradient clipping."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,6 +43,11 @@ class Optimizer:
         # The engine reuses a gradient's memory, and a user's optimizer may keep the tensor for its next step.
         self._reader = GradientReader(parameters.values(), self._rule.takes_sparse, copies=self._is_custom)
         self._left_to_others: Parameters = {}
+        self._whole_norms: Callable[[list[Tensor]], Tensor] | None = None
+
+    def update_rows(self, whole_norms: Callable[[list[Tensor]], Tensor]) -> None:
+        """Says that the parameters are this rank's rows, and how the norms of their whole gradients are found."""
+        self._whole_norms = whole_norms
 
     def update_only(self, names: Collection[str]) -> None:
         """Leaves the update and the state of all other parameters to other ranks."""
@@ -55,6 +61,10 @@ class Optimizer:
         gradients = self._reader.read()
         if not gradients.values:
             return torch.zeros_like(divisor)
+        if self._whole_norms:
+            updated: list[Tensor] = [each for each in self.parameters.values() if each.grad is not None]
+            gradients.whole_norms = partial(self._whole_norms, updated)
+            gradients.regular = False  # A fused kernel rounds the end of a tensor otherwise, and a resize moves that.
         summed_norm = gradients.norm()
         divisor = divisor.to(summed_norm.dtype)
         norm = summed_norm / divisor

@@ -13,10 +13,15 @@ from typing import Any
 
 from raytrain.errors import InputError
 from raytrain.redaction import redact
+from raytrain.runs.pieces import Part, PieceReader, TensorIndex, file_chunks, part_name
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError, DamagedFileError, Record, SealedRecord
 
 MANIFEST = "manifest.json"
+MODEL_FILE = "model.safetensors"
+AVERAGE_FILE = "average.safetensors"
+OPTIMIZER_FILE = "optimizer.safetensors"
+TASK_FILE = "task.safetensors"
 _NAME = re.compile(r"step-(\d+)-attempt-(\d+)")
 
 Contents = Mapping[str, bytes | bytearray]
@@ -32,6 +37,25 @@ class StoredFile(Record):
     def of(cls, content: bytes | bytearray) -> "StoredFile":
         return cls(size=len(content), sha256=hashlib.sha256(content).hexdigest())
 
+    @classmethod
+    def at(cls, file: Location) -> "StoredFile | None":
+        """Reads a file a chunk at a time. Returns None if there is no such file."""
+        if (size := (file.info() or {}).get("size")) is None:
+            return None
+        digest = hashlib.sha256()
+        for chunk in file_chunks(file, size):
+            digest.update(chunk)
+        return cls(size=size, sha256=digest.hexdigest())
+
+    def content_of(self, file: Location, streams: bool = False) -> bytes:
+        """Returns the file's content, once it is checked. With `streams`, a file of tensors gives its index instead."""
+        is_indexed = streams and file.name.endswith(".safetensors")
+        content = None if is_indexed else file.read()
+        found = StoredFile.at(file) if content is None else StoredFile.of(content)
+        if found != self:
+            raise DamagedFileError(file, "does not match its checksum." if found else "is missing.")
+        return TensorIndex.of_file(file).pack() if content is None else content
+
     def frozen_in(self, run: Location, name: str) -> Location:
         """Returns its place among the files that a run stores once."""
         return run / "frozen" / f"{self.sha256[:32]}-{name}"
@@ -40,12 +64,15 @@ class StoredFile(Record):
 class Manifest(SealedRecord):
     """Lists a checkpoint's files and its place in the run. It is written last, which commits the checkpoint."""
 
+    newest_format = 2
     format: int = 1
+    """1 for a whole model, and 2 for a sharded one."""
     step: int
     epoch: int
     batch: int
     """Batches done in that epoch."""
-    weights_sha256: str
+    weights_sha256: str | None
+    """A sharded run takes it only when it ends or stops, since all the weights must pass through one rank for it."""
     best: str | None
     """The folder of the best checkpoint so far."""
     scheduled_best: str | None
@@ -54,6 +81,8 @@ class Manifest(SealedRecord):
     """The folders that were best under other settings of the evaluation. They are never pruned."""
     kept: bool = False
     """If set, it is never pruned, whatever later settings say."""
+    parts: int = 0
+    """In format 2, how many ranks have written pieces. Each lists its own in a part, which is among the files."""
     files: dict[str, StoredFile] = {}
     shared: dict[str, StoredFile] = {}
     """The files that it shares with the run's other checkpoints, which lie once in `frozen`."""
@@ -86,7 +115,7 @@ class CheckpointName:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint whose files have been read into memory and verified."""
+    """A checkpoint whose files have been read into memory and verified. A file of tensors may be a packed index."""
 
     name: CheckpointName
     manifest: Manifest
@@ -126,32 +155,50 @@ class Checkpoints:
         files = [self.run / "latest.json", *(self.location(name) / MANIFEST for name in self.folders())]
         return any(file.read() is not None for file in files)
 
-    def load(self, name: CheckpointName, wanted: Callable[[str], bool] = lambda _: True) -> Checkpoint:
-        """Reads the `wanted` files of a checkpoint, and checks each against the manifest."""
+    def load(
+        self, name: CheckpointName, wanted: Callable[[str], bool] = lambda _: True, streams: bool = False
+    ) -> Checkpoint:
+        """Reads the `wanted` files of a checkpoint, and checks each against the manifest.
+
+        Files of tensors come as indices if they are in pieces, or with `streams`. A piece is checked when it is read.
+        """
         folder = self.location(name)
         manifest = self.manifest(name)
         if manifest is None:
             raise DamagedFileError(folder, "has no manifest, so its save did not finish.")
-        files = {}
         expected = manifest.files | manifest.shared
+        parts = {file: expected.pop(file) for file in map(part_name, range(manifest.parts))}
+        files = _indices(folder, parts, wanted) if parts else {}
         for file in filter(wanted, expected):
             location = expected[file].frozen_in(self.run, file) if file in manifest.shared else folder / file
-            content = location.read()
-            if content is None:
-                raise DamagedFileError(location, "is missing.")
-            if StoredFile.of(content) != expected[file]:
-                raise DamagedFileError(location, "does not match its checksum.")
-            files[file] = content
+            files[file] = expected[file].content_of(location, streams)
         return Checkpoint(name, manifest, files)
 
+    def check(self, name: CheckpointName) -> Checkpoint:
+        """Reads every byte of a checkpoint, a chunk at a time, and raises if any is not as it was written."""
+        checkpoint = self.load(name, streams=True)
+        for content in checkpoint.files.values():
+            if checkpoint.manifest.parts and (index := TensorIndex.unpack(content)):
+                PieceReader(index).check()
+        return checkpoint
+
     def load_latest(
-        self, warn: Callable[[str], None], wanted: Callable[[str], bool] = lambda _: True
+        self,
+        warn: Callable[[str], None],
+        wanted: Callable[[str], bool] = lambda _: True,
+        streams: bool = False,
+        damage: Mapping[CheckpointName, DamagedFileError] = {},
     ) -> Checkpoint | None:
-        """Loads the newest undamaged checkpoint. Returns None only if the run has never had one."""
+        """Loads the newest undamaged checkpoint. Returns None only if the run has never had one.
+
+        `damage` is what the caller has met while it read pieces.
+        """
         problems = []
         for name in self.folders():
             try:
-                checkpoint = self.load(name, wanted)
+                if name in damage:
+                    raise damage[name]
+                checkpoint = self.load(name, wanted, streams)
             except DamagedFileError as error:
                 problems.append(redact(f"{error.location} {error.problem}"))
                 continue
@@ -166,15 +213,20 @@ class Checkpoints:
         return None
 
     def choose(
-        self, which: str | int, warn: Callable[[str], None], wanted: Callable[[str], bool], option: str = "--checkpoint"
+        self,
+        which: str | int,
+        warn: Callable[[str], None],
+        wanted: Callable[[str], bool],
+        option: str = "--checkpoint",
+        streams: bool = False,
     ) -> Checkpoint:
         """Loads `best`, `latest` or a step, which the user gave in `option`. A run without a best gives its latest."""
         if name := self._find(which):
             try:
-                return self.load(name, wanted)
+                return self.load(name, wanted, streams)
             except DamagedError as error:
                 raise DamagedError(f"{error} Choose another with {option}, such as latest.") from None
-        if checkpoint := self.load_latest(warn, wanted):
+        if checkpoint := self.load_latest(warn, wanted, streams):
             return checkpoint
         raise InputError(f"{self.run} has no checkpoint yet. Let it train until its first save.")
 
@@ -197,25 +249,18 @@ class Checkpoints:
         raise InputError(f"{self.run} has no checkpoint {which}. Choose best, latest, or a step: {steps}.")
 
 
-_INITIAL_FOLDER = "initial"
-
-
-def write_initial(run: Location, files: dict[str, bytes]) -> dict[str, StoredFile]:
-    """Keeps the state that `init` chose in the run folder until the first checkpoint, so workers need no source."""
-    for name, content in files.items():
-        (run / _INITIAL_FOLDER / name).write(content)
-    return {name: StoredFile.of(content) for name, content in files.items()}
-
-
-def read_initial(run: Location, expected: dict[str, StoredFile]) -> dict[str, bytes]:
-    files = {}
-    for name, stored in expected.items():
-        file = run / _INITIAL_FOLDER / name
-        files[name] = file.read() or b""
-        if StoredFile.of(files[name]) != stored:
-            raise DamagedError(f"{file} is missing or damaged. Run the same command, which writes it again.")
-    return files
-
-
-def remove_initial(run: Location) -> None:
-    (run / _INITIAL_FOLDER).remove()
+def _indices(folder: Location, expected: dict[str, StoredFile], wanted: Callable[[str], bool]) -> dict[str, bytes]:
+    """Joins the ranks' parts into an index for each file. Rank 0's part names all the files."""
+    parts = (Part.model_validate_json(stored.content_of(folder / name)) for name, stored in expected.items())
+    first = next(parts)
+    if not (files := list(filter(wanted, first.files))):
+        return {}
+    every = [first, *parts]
+    present = set(folder.names())
+    indices = {}
+    for file in files:
+        index = TensorIndex.joined((part.files[file] for part in every if file in part.files), folder)
+        if missing := [piece.name for piece in index.pieces if piece.name not in present]:
+            raise DamagedFileError(folder / missing[0], "is missing.")
+        indices[file] = index.pack()
+    return indices

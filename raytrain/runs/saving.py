@@ -1,6 +1,7 @@
 """Writes checkpoints to the run folder in the background, and prunes the old ones."""
 
 import contextlib
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,39 +17,28 @@ from raytrain.runs.checkpoints import (
     Manifest,
     Pointer,
     StoredFile,
-    remove_initial,
 )
+from raytrain.runs.initial import remove_initial
+from raytrain.runs.pieces import PART_NAME, PIECE_NAME, part_name
 from raytrain.storage.disk import DRAFT_NAME
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError
 
+_OWN_NAMES = (DRAFT_NAME, PART_NAME, PIECE_NAME)
+
 
 @dataclass
-class CheckpointWriter:
-    """Commits one attempt's checkpoints from a thread of its own, one at a time.
-
-    Before it commits or deletes anything it calls `require_owner`, which raises if a newer attempt has the run.
-    """
+class PartWriter:
+    """Writes one rank's files of each checkpoint from a thread of its own, which uses no collective."""
 
     checkpoints: Checkpoints
     settings: CheckpointSettings
     attempt: int
-    require_owner: Callable[[], None]
-    flush_journal: Callable[[], None]
 
     def __post_init__(self) -> None:
-        self._passed_over: set[CheckpointName] = set()
-        """Checkpoints that the resume could not use. They must not count among those kept."""
-        self._permanent: dict[CheckpointName, Manifest] = {}
-        """Checkpoints that are never pruned. They pile up, so their manifests are read only once."""
-        self._has_saved = False
         self._executor = ThreadPoolExecutor(1, "raytrain-save")
         self._pending: Future[None] | None = None
-
-    def resume_from(self, checkpoint: Checkpoint) -> None:
-        """Points latest.json and best.json at what the run resumes from, and gives up every newer checkpoint."""
-        self._passed_over = {name for name in self.checkpoints.folders() if name > checkpoint.name}
-        self._update_pointers(checkpoint.name, checkpoint.manifest)
+        self._closing = threading.Event()
 
     def save(self, serialize: Callable[[], tuple[Manifest, Contents]]) -> None:
         """Waits for the save in flight, and starts another. `serialize` runs in the background too."""
@@ -66,7 +56,35 @@ class CheckpointWriter:
             pending.result()
 
     def close(self) -> None:
+        self._closing.set()
         self._executor.shutdown()
+
+    def commit(self, manifest: Manifest, files: Contents) -> None:
+        _write_files(self.checkpoints.location(CheckpointName(self.attempt, manifest.step)), files)
+
+
+@dataclass
+class CheckpointWriter(PartWriter):
+    """Is rank 0's writer, which also commits the attempt's checkpoints, one at a time.
+
+    Before it commits or deletes anything it calls `require_owner`, which raises if a newer attempt has the run.
+    """
+
+    require_owner: Callable[[], None]
+    flush_journal: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._passed_over: set[CheckpointName] = set()
+        """Checkpoints that the resume could not use. They must not count among those kept."""
+        self._permanent: dict[CheckpointName, Manifest] = {}
+        """Checkpoints that are never pruned. They pile up, so their manifests are read only once."""
+        self._has_saved = False
+
+    def resume_from(self, checkpoint: Checkpoint) -> None:
+        """Points latest.json and best.json at what the run resumes from, and gives up every newer checkpoint."""
+        self._passed_over = {name for name in self.checkpoints.folders() if name > checkpoint.name}
+        self._update_pointers(checkpoint.name, checkpoint.manifest)
 
     def commit(self, manifest: Manifest, files: Contents) -> None:
         """Writes the files, the journal, the manifest and the pointers, in that order, and then prunes.
@@ -82,16 +100,25 @@ class CheckpointWriter:
         files = {file: content for file, content in files.items() if file not in manifest.shared}
         _write_files(folder, files)
         every = self.settings.keep_every_steps
+        files = {file: content for file, content in files.items() if not PIECE_NAME.fullmatch(file)}
+        files |= {file: self._await_part(folder / file) for file in map(part_name, range(1, manifest.parts))}
         manifest.files = {file: StoredFile.of(content) for file, content in files.items()}
         manifest.kept = every is not None and manifest.step % every == 0
         self.flush_journal()
         self.require_owner()
         (folder / MANIFEST).write(manifest.to_bytes())
         self._update_pointers(name, manifest)
-        self._prune(set(files))
+        self._prune(name, set(files))
         if not self._has_saved:
             remove_initial(self.checkpoints.run)
             self._has_saved = True
+
+    def _await_part(self, file: Location) -> bytes:
+        """Waits for another rank's part. If that rank fails instead, the attempt ends and closes this writer."""
+        while (content := file.read()) is None:
+            if self._closing.wait(0.01 if file.is_local else 0.1):
+                raise StorageError(f"{file} was not written, so that save is unfinished. Run the command again.")
+        return content
 
     def _update_pointers(self, name: CheckpointName, manifest: Manifest) -> None:
         self.require_owner()
@@ -107,7 +134,7 @@ class CheckpointWriter:
         pointer = Pointer(folder=f"checkpoints/{name}", step=manifest.step, epoch=manifest.epoch, batch=manifest.batch)
         (self.checkpoints.run / file).write(pointer.to_bytes())
 
-    def _prune(self, usual_files: set[str]) -> None:
+    def _prune(self, newest: CheckpointName, usual_files: set[str]) -> None:
         """Deletes all but the newest, the best and the permanent. One without a manifest loses its `usual_files`."""
         folders = self.checkpoints.folders()
         committed = dict(self.checkpoints.committed(self._permanent))
@@ -118,7 +145,7 @@ class CheckpointWriter:
         for name, manifest in usable[: self.settings.keep]:
             keep |= {str(name), manifest.best, manifest.scheduled_best, *manifest.earlier_bests}
         for name in folders:
-            if str(name) not in keep and name.attempt <= self.attempt:
+            if str(name) not in keep and name < newest:  # Other ranks may have begun the next save.
                 self.require_owner()
                 own_files = usual_files.union(committed[name].files) if name in committed else usual_files
                 _delete(self.checkpoints.location(name), own_files)
@@ -130,7 +157,7 @@ def _delete(folder: Location, own_files: set[str]) -> None:
         return
     (folder / MANIFEST).remove()
     present = folder.names()
-    own = [name for name in present if name in own_files or DRAFT_NAME.fullmatch(name)]
+    own = [name for name in present if name in own_files or any(kind.fullmatch(name) for kind in _OWN_NAMES)]
     if own == present:
         folder.remove()
     else:

@@ -1,19 +1,17 @@
 """Checks every checkpoint of a run against its manifest, for `raytrain verify`."""
 
 import functools
-import hashlib
 from collections.abc import Callable
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from raytrain.runs.checkpoints import MANIFEST, CheckpointName, Checkpoints
+from raytrain.runs.checkpoints import MANIFEST, MODEL_FILE, CheckpointName, Checkpoints, StoredFile
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.frozen import FROZEN_FILE, FrozenRecord
+from raytrain.runs.pieces import PieceReader, TensorIndex
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedFileError
-
-_PIECE_BYTES = 1 << 26
 
 
 class Finding(BaseModel):
@@ -24,6 +22,7 @@ class Finding(BaseModel):
     state: Literal["sound", "damaged", "missing", "unfinished"]
     """An unfinished save is under way or was cut short. It does no harm, and the next save removes it."""
     problem: str | None = None
+    weights_sha256: str | None = None
 
 
 def verify_run(run: RunFolder) -> dict[str, Any]:
@@ -50,12 +49,10 @@ def _frozen_problem(run: Location, content: bytes) -> str | None:
     """Reads the frozen weights that a checkpoint names, piece by piece, and says what is wrong with them."""
     record = FrozenRecord.model_validate_json(content)
     file = record.location(run)
-    if (size := (file.info() or {}).get("size")) is None:
-        return f"frozen/{file.name} is missing."
-    digest = hashlib.sha256()
-    for start in range(0, size, _PIECE_BYTES):
-        digest.update(file.read_range(start, min(size, start + _PIECE_BYTES)))
-    return None if digest.hexdigest() == record.stored.sha256 else f"frozen/{file.name} does not match its checksum."
+    found = StoredFile.at(file)
+    if found == record.stored:
+        return None
+    return f"frozen/{file.name} {'does not match its checksum' if found else 'is missing'}."
 
 
 def _verify_checkpoint(
@@ -64,15 +61,16 @@ def _verify_checkpoint(
     """Reads all its files. Returns None for a checkpoint that a live run has pruned in the meantime."""
     folder = checkpoints.location(name)
     try:
-        manifest = checkpoints.load(name, lambda _: False).manifest
-        for file in manifest.files | manifest.shared:
-            content = checkpoints.load(name, file.__eq__).files[file]  # One at a time, to bound memory.
-            if file == FROZEN_FILE and (problem := check_frozen(content)):
-                return Finding(folder=str(name), step=name.step, state="damaged", problem=problem)
+        checkpoint = checkpoints.check(name)
+        if FROZEN_FILE in checkpoint.files and (problem := check_frozen(checkpoint.files[FROZEN_FILE])):
+            return Finding(folder=str(name), step=name.step, state="damaged", problem=problem)
+        weights_sha256 = checkpoint.manifest.weights_sha256
+        if not weights_sha256 and (index := TensorIndex.unpack(checkpoint.files[MODEL_FILE])):
+            weights_sha256 = PieceReader(index).weights_sha256()
     except DamagedFileError as error:
         # A live run may have committed it since its manifest was looked for, or pruned it since that was read.
         if error.location != folder and (folder / MANIFEST).read() is not None:
             problem = f"{error.location.name} {error.problem}"
             return Finding(folder=str(name), step=name.step, state="damaged", problem=problem)
         return Finding(folder=str(name), step=name.step, state="unfinished") if folder.names() else None
-    return Finding(folder=str(name), step=name.step, state="sound")
+    return Finding(folder=str(name), step=name.step, state="sound", weights_sha256=weights_sha256)

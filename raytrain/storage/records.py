@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -32,6 +32,8 @@ class Record(BaseModel):
 
     # Unknown keys are ignored, so that a later release can add some without a new format version.
     model_config = ConfigDict(ser_json_inf_nan="strings", defer_build=True)
+    newest_format: ClassVar[int] = 1
+    """The highest `format` that this release reads, for a record that has that field."""
 
     def to_bytes(self) -> bytes:
         return self.model_dump_json(indent=1).encode() + b"\n"
@@ -50,10 +52,9 @@ class Record(BaseModel):
     @classmethod
     def _precheck(cls, values: dict[str, Any], location: Location) -> dict[str, Any]:
         """Checks the raw values before their fields are validated, and refuses a newer format."""
-        field = cls.model_fields.get("format")
-        if field and values["format"] > field.default:
+        if "format" in cls.model_fields and values["format"] > cls.newest_format:
             raise InputError(
-                f"{location} has format {values['format']}, and this raytrain reads up to {field.default}. "
+                f"{location} has format {values['format']}, and this raytrain reads up to {cls.newest_format}. "
                 "Upgrade raytrain."
             )
         return values

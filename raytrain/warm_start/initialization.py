@@ -1,8 +1,8 @@
 """Builds the files that a new run starts from, as the `init` section asks."""
 
+from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -11,18 +11,23 @@ from raytrain.config.settings import Config
 from raytrain.data.notes import Note
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.building import architecture_files, locate_setting_errors
-from raytrain.engine.checkpoint.frozen import FrozenWeights, checksum, frozen_parameters, write_frozen
+from raytrain.engine.checkpoint.frozen import FrozenWeights, frozen_parameters, write_frozen
 from raytrain.engine.checkpoint.state import CARRY_FILE
-from raytrain.engine.checkpoint.task_state import TASK_FILE, TaskState
-from raytrain.engine.checkpoint.weights import MODEL_FILE, aliases, load_state
-from raytrain.engine.distributed.group import host_copy
+from raytrain.engine.checkpoint.task_state import TaskState
+from raytrain.engine.checkpoint.weights import aliases, load_state, read_state, safetensors_bytes, write_safetensors
+from raytrain.engine.checksum import checksum
 from raytrain.engine.progress import CONFIG_FILE, STATE_FILE, Progress
 from raytrain.engine.step.snapshot import MutableState
+from raytrain.models.huggingface import UNTRAINED
 from raytrain.models.lora import is_adapter, is_base
-from raytrain.nested import from_tensors, to_tensors
+from raytrain.nested import Tensors, from_tensors, to_tensors
 from raytrain.rng import CPU, reseed
+from raytrain.runs.checkpoints import MODEL_FILE, TASK_FILE
 from raytrain.runs.frozen import FROZEN_FILE
+from raytrain.runs.pieces import TensorIndex
+from raytrain.storage.filesystems import storage_errors
 from raytrain.storage.location import Location
+from raytrain.stored_tensors import open_tensors
 from raytrain.tasks.chat import ChatTask
 from raytrain.tasks.modules import TaskModules
 from raytrain.tasks.task import Task
@@ -39,7 +44,8 @@ def initial_files(
 ) -> tuple[Files, Location]:
     """Returns the files that workers start from, and the folder with the frozen weights that those name.
 
-    They hold the weights that the sources supply, or for a fork a whole checkpoint.
+    They hold the weights that the sources supply, or for a fork a whole checkpoint. Tensors lie in `scratch`, and
+    their indices stand in for them.
     """
     model = task.model
     if config.model.package and (report := getattr(model, "load_report", None)):
@@ -48,7 +54,7 @@ def initial_files(
         note("This model cannot keep packed rows apart, so they are padded.")
     with locate_setting_errors(config, "init."):
         if config.init.fork:
-            return _fork(config, task, dataset, note)
+            return _fork(config, task, dataset, scratch, note)
         chosen = _chosen_weights(config, task, dataset, note)
     return _starting_files(config, task, chosen, scratch), scratch
 
@@ -94,16 +100,21 @@ def _starting_files(config: Config, task: Task, chosen: dict[str, Any], scratch:
         stored = set(map(id, frozen_parameters(modules).values()))
         chosen = {name: item for name, item in task.model.state_dict(keep_vars=True).items() if id(item) not in stored}
         held = task_state.state_dict().get("tensors", {})
-        files[TASK_FILE] = _saved({name: tensor for name, tensor in held.items() if id(tensor) not in stored})
+        held = {name: tensor for name, tensor in held.items() if id(tensor) not in stored}
+        files[TASK_FILE] = _saved(held, scratch / TASK_FILE)
         files |= architecture_files(config, task.model)
-    return files | ({MODEL_FILE: _saved(chosen)} if chosen else {})
+    elif config.train.shard_model and config.model.kind == "huggingface":
+        files |= architecture_files(config, task.model, {UNTRAINED: True})
+    return files | ({MODEL_FILE: _saved(to_tensors(chosen), scratch / MODEL_FILE)} if chosen else {})
 
 
-def _saved(state: dict[str, Any]) -> bytes:
-    return safetensors.torch.save(host_copy(to_tensors(state)))
+def _saved(tensors: Tensors, file: Location) -> bytes:
+    with storage_errors("write", file.url):
+        write_safetensors(tensors, Path(file.url))
+    return TensorIndex.of_file(file).pack()
 
 
-def _fork(config: Config, task: Task, dataset: Dataset, note: Note) -> tuple[Files, Location]:
+def _fork(config: Config, task: Task, dataset: Dataset, scratch: Location, note: Note) -> tuple[Files, Location]:
     """Copies another run's checkpoint, less what holds only for that run, its data or its batch size."""
     (source,) = config.init.sources()
     run, checkpoint = open_checkpoint(source, "latest", lambda _: True, note)
@@ -115,7 +126,7 @@ def _fork(config: Config, task: Task, dataset: Dataset, note: Note) -> tuple[Fil
     weights = Weights.of_checkpoint(run, checkpoint, False, config.model.lora)
     model = task.model
     if TASK_FILE in checkpoint.files:  # It gives buffers that have grown their shapes.
-        tensors = safetensors.torch.load(checkpoint.files[TASK_FILE])
+        tensors = read_state(TASK_FILE, checkpoint.files[TASK_FILE])
         TaskState(MutableState(TaskModules(task), CPU), FrozenWeights()).load_state_dict({"tensors": tensors})
     if different := from_tensors(weights.tensors).keys() ^ model.state_dict().keys():
         raise SettingError(
@@ -124,7 +135,10 @@ def _fork(config: Config, task: Task, dataset: Dataset, note: Note) -> tuple[Fil
         )
     match_tensors(source, weights, model, dataset.schema, lambda _: None)  # Only for its checks.
 
-    files = dict(checkpoint.files)
+    files = {
+        name: _saved(open_tensors(content), scratch / name) if TensorIndex.unpack(content) else content
+        for name, content in checkpoint.files.items()
+    }
     progress = Progress.model_validate_json(files[STATE_FILE])
     progress.retire_best()
     progress.earlier_bests = []  # They are the other run's.
@@ -139,6 +153,6 @@ def _fork(config: Config, task: Task, dataset: Dataset, note: Note) -> tuple[Fil
         progress.averages = {phase: {**state, "scores": []} for phase, state in progress.averages.items()}
         message += " The data is new, so epochs count from 0."
     if not is_same_data or stored["train"]["batch_size"] != config.train.batch_size:
-        files[CARRY_FILE] = safetensors.torch.save({})
+        files[CARRY_FILE] = safetensors_bytes({})
     note(message)
     return {**files, STATE_FILE: progress.to_bytes()}, run.location

@@ -1,11 +1,13 @@
 """Reads the tensors of a run or of a file. A .pt file is opened in torch's weights-only mode, which runs no code."""
 
+import contextlib
 import io
 import pickle
 import warnings
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,14 +23,15 @@ from raytrain.data.files.npz_arrays import read_array
 from raytrain.data.notes import Note
 from raytrain.data.prepared.schema import SCHEMA_FILE, Schema, parse_schema
 from raytrain.engine.checkpoint.frozen import plain_weights
-from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE
 from raytrain.engine.progress import CONFIG_FILE
 from raytrain.errors import InputError
 from raytrain.nested import Tensors
-from raytrain.runs.checkpoints import Checkpoint, CheckpointName
+from raytrain.runs.checkpoints import AVERAGE_FILE, MODEL_FILE, Checkpoint, CheckpointName
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.frozen import FROZEN_FILE
+from raytrain.runs.pieces import TensorIndex
 from raytrain.storage.location import Location
+from raytrain.stored_tensors import indexed_tensors, pretrained_tensors
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "net", "weights")
@@ -61,13 +64,16 @@ class Weights:
 
 
 def read_weights(source: SourceSettings, lora: LoraSettings | None, warn: Note) -> Weights:
-    """Reads a file of tensors, a folder with a model.safetensors, a run, or one of a run's checkpoints."""
+    """Reads a file of tensors, a Hugging Face folder, a run, or one of a run's checkpoints."""
     location = Location.of(resolve_env(source.source, "init", "source"))
     name = location.name.partition("?")[0].lower()
     if name.endswith((".safetensors", ".npz", *_TORCH_SUFFIXES)):
         return _read_file(location, name)
     if (location / MODEL_FILE).info() and not CheckpointName.parse(location.name):
         return _read_file(location / MODEL_FILE, MODEL_FILE)
+    with _explained(location):
+        if tensors := pretrained_tensors(partial(_other_file_in, location)):
+            return Weights(str(location), _strip_wrappers(tensors))
     wanted = (MODEL_FILE, AVERAGE_FILE, SCHEMA_FILE, CONFIG_FILE, FROZEN_FILE)
     run, checkpoint = open_checkpoint(source, "best", wanted.__contains__, warn)
     averaged = source.weights == "averaged"
@@ -91,19 +97,32 @@ def open_checkpoint(
         )
     try:
         if name:
-            return run, run.checkpoints.load(name, wanted)
+            return run, run.checkpoints.load(name, wanted, streams=True)
         which = default if source.checkpoint is None else source.checkpoint
-        return run, run.checkpoints.choose(which, warn, wanted, "init.checkpoint")
+        return run, run.checkpoints.choose(which, warn, wanted, "init.checkpoint", streams=True)
     except InputError as error:
         raise SettingError("source", f"cannot be used. {error}") from None
 
 
 def _read_file(location: Location, name: str) -> Weights:
-    content = location.read()
-    if content is None:
-        raise SettingError("source", f"is {location}, which does not exist. Correct the path.")
-    try:
+    with _explained(location):
+        # A web server need not serve ranges.
+        if name.endswith(".safetensors") and not location.url.startswith("http") and location.info():
+            return Weights(str(location), _strip_wrappers(indexed_tensors(TensorIndex.of_file(location))))
+        if (content := location.read()) is None:
+            raise SettingError("source", f"is {location}, which does not exist. Correct the path.")
         return Weights(str(location), _parse(content, name, location))
+
+
+def _other_file_in(folder: Location, name: str) -> Location | None:
+    return folder / name if name != MODEL_FILE and (folder / name).info() else None
+
+
+@contextlib.contextmanager
+def _explained(location: Location) -> Iterator[None]:
+    try:
+        yield
+        return
     except SettingError:
         raise
     except pickle.UnpicklingError:

@@ -12,7 +12,7 @@ from torch import nn
 
 import raytrain
 from raytrain.config.models import LoraSettings
-from raytrain.engine.checkpoint.frozen import checksum
+from raytrain.engine.checksum import checksum
 from raytrain.models.lora import adapted_layers, add_adapters
 from raytrain.runs.folder import RunFolder
 from tests.support.finetuning import CHAT, TEXTS, chat_loss, write_files, write_model

@@ -10,7 +10,7 @@ from torch import nn, optim
 
 from raytrain.config.section import SettingError
 from raytrain.engine.distributed.optimizer_sharding import OptimizerShards
-from raytrain.engine.monitoring.inspection import graph, histograms
+from raytrain.engine.monitoring.inspection import graph, histograms, inspected
 from tests.optim.pairs import (
     ROWS,
     built,
@@ -224,7 +224,7 @@ def test_histograms_describe_every_kind_of_weight_and_gradient():
     model["huge"] = nn.Parameter(torch.tensor([1e30, 2e30]))
     model["mask"] = nn.Parameter(torch.tensor([0, -math.inf]))
     model["columns"].grad = some_rows("columns", model["columns"], 0)
-    described = histograms(model)
+    described = histograms(inspected(model, lambda _, tensor: tensor))
     counts = {name: sum(histogram.counts) for name, histogram in described.items()}
     expected = {f"weights/{kind}": make().numel() for kind, make in KINDS.items() if kind != "empty"}
     assert counts == {**expected, "weights/complex": 144, "weights/huge": 2, "gradients/columns": 36}

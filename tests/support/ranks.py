@@ -67,6 +67,7 @@ class KillAfter:
 
         def step(loop):
             if loop.progress.step == self.step:
+                loop._saver.wait()
                 if loop.recorder:
                     loop.recorder.flush()
                 loop.group.barrier()

@@ -31,6 +31,7 @@ SMALL = {
     "color_jitter": 0.1,
     "hidden": 16,
     "embedding": 12,
+    "kv_heads": 2,
     "width": 4,
     "widen": 1,
     "latent": 4,

@@ -8,11 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 
 import raytrain
+from raytrain.deferred import computed
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.journal import JournalReader
+from raytrain.stored_tensors import open_tensors
 from tests.support.servers import require
 
 ROOT = Path(__file__).parents[2]
@@ -80,7 +81,8 @@ def warnings(run="run"):
 
 
 def stored(file="model.safetensors", run="run"):
-    return safetensors.torch.load(RunFolder.open(run).checkpoints.load_latest(print).files[file])
+    tensors = open_tensors(RunFolder.open(run).checkpoints.load_latest(print).files[file])
+    return {name: computed(tensor) for name, tensor in tensors.items()}
 
 
 def saved_steps(run="run"):

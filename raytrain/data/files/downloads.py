@@ -83,19 +83,25 @@ def name_and_revision(model: str) -> tuple[str, str | None]:
 
 
 def model_file(model: str, file: str) -> bytes | None:
-    """Reads one file of a model, from its folder or from the hub.
+    location = locate_model_file(model, file)
+    return location.read() if location else None
+
+
+def locate_model_file(model: str, file: str) -> Location | None:
+    """Finds one file of a model in its folder, or downloads it from the hub.
 
     Returns None only if the model is known to have no such file. A hub that cannot say is an error.
     """
     name, revision = name_and_revision(model)
     if os.path.isdir(name) or "://" in name:
-        return (Location.of(name) / file).read()
+        location = Location.of(name) / file
+        return location if location.info() else None
     from huggingface_hub import errors, hf_hub_download, snapshot_download, utils
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     utils.logging.set_verbosity_error()
     try:
-        return Path(hf_hub_download(name, file, revision=revision)).read_bytes()
+        return Location.of(hf_hub_download(name, file, revision=revision))
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:  # The hub's errors, its HTTP client's and the disk's share no base class.

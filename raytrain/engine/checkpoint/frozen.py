@@ -5,35 +5,38 @@ the user's code has changed it since, as it may a target network.
 """
 
 import contextlib
-import functools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from raytrain.config.models import LoraSettings
 from raytrain.data.files.downloads import ChecksumError, cached_download, file_sha256
+from raytrain.deferred import DeferredTensor, computed
 from raytrain.engine.checkpoint.weights import stored_weights, write_safetensors
+from raytrain.engine.checksum import checksum
 from raytrain.engine.progress import CONFIG_FILE
+from raytrain.engine.sharding.shards import ModelShards
 from raytrain.errors import InputError
 from raytrain.models.lora import adapted_layers, is_base, merge_adapters
 from raytrain.nested import Tensors, is_plain
+from raytrain.optim.gradients import whole_shape
 from raytrain.runs.checkpoints import StoredFile
 from raytrain.runs.frozen import FrozenRecord
+from raytrain.runs.pieces import TensorIndex
 from raytrain.storage.filesystems import storage_errors
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError
+from raytrain.stored_tensors import indexed_tensors
 from raytrain.tasks.modules import TaskModules
 
 _OF_MODEL = "model/"
 _OF_TASK = "task/"
-_CHECKSUM_WORDS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -59,17 +62,12 @@ class FrozenFile:
             f"{file}, which holds the run's frozen weights, is missing or damaged. Restore it from a copy."
         )
 
-    def names(self, prefix: str) -> Iterator[tuple[str, str]]:
-        """Yields each name below the prefix, without it, and the key that its tensor is stored under."""
-        with safetensors.safe_open(self.path, "pt") as file:
-            keys = {key: key for key in file.keys()} | self.record.aliases  # noqa: SIM118
-        return ((name.removeprefix(prefix), key) for name, key in keys.items() if name.startswith(prefix))
-
-    def read(self, key: str) -> Tensor:
-        """Maps one tensor. Its pages are given back as soon as it is dropped."""
-        with safetensors.safe_open(self.path, "pt") as file:
-            tensor: Tensor = file.get_tensor(key)
-        return tensor
+    def tensors(self, prefix: str) -> Tensors:
+        """Returns the tensors below the prefix, by their names without it. They are deferred."""
+        index = TensorIndex.of_file(Location.of(self.path))
+        index.aliases = self.record.aliases
+        tensors = indexed_tensors(index)
+        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def plain_weights(
@@ -81,8 +79,7 @@ def plain_weights(
     if not stored or not (frozen := FrozenFile.open(home, files)):
         return weights
     lora = LoraSettings.model_validate(stored)
-    tensors = safetensors.torch.load_file(frozen.path)
-    weights = {name: tensors[key] for name, key in frozen.names(_OF_MODEL)} | weights
+    weights = frozen.tensors(_OF_MODEL) | weights
     if keeps and all(getattr(lora, key) == getattr(keeps, key) for key in ("rank", "scale", "include", "trainable")):
         return weights
     return merge_adapters(weights, lora.scale, frozen.record.transposed)
@@ -132,7 +129,14 @@ class FrozenWeights:
         """A base in half precision is turned into `base_dtype`, if there is one."""
         self.file = file
         self._base_dtype = base_dtype
-        self._checksums: dict[Tensor, Tensor] = {}
+        self._checksums: dict[Tensor, Tensor | None] = {}
+        """A deferred parameter has none, since that would read it."""
+        self._shards: ModelShards | None = None
+
+    def follow(self, shards: ModelShards) -> None:
+        """Takes note that the parameters have been cut into rows. From now on, all ranks must make the same calls."""
+        self._shards = shards
+        self._checksums = {parameter: checksum(parameter) for parameter in self._checksums}
 
     def load_base(self, model: nn.Module) -> None:
         """Fills the model as it was built, so that the task's constructor sees its weights."""
@@ -159,44 +163,34 @@ class FrozenWeights:
     def _load(self, module: nn.Module, prefix: str, dtype: torch.dtype | None) -> None:
         assert self.file
         parameters = _parameters_of(module)
-        done = self._unchanged([parameter for parameter in parameters.values() if parameter in self])
-        for name, key in self.file.names(prefix):
+        done = self._unchanged([each for each in parameters.values() if self._checksums.get(each) is not None])
+        for name, stored in self.file.tensors(prefix).items():
             parameter = parameters.get(name)
             if parameter is None or id(parameter) in done:
                 continue
-            stored = self.file.read(key)
             if isinstance(parameter, nn.UninitializedParameter):
                 parameter.materialize(stored.shape)
-            if stored.shape != parameter.shape:
+            if stored.shape != (shape := whole_shape(parameter)):
                 raise InputError(
-                    f"The run's frozen {name} is {tuple(stored.shape)}, and is now built as {tuple(parameter.shape)}. "
+                    f"The run's frozen {name} is {tuple(stored.shape)}, and is now built as {tuple(shape)}. "
                     "Use the code that it was trained with, or a new run.dir."
                 )
             is_half = stored.dtype in (torch.float16, torch.bfloat16)
             wanted = dtype if dtype and is_half else stored.dtype
             if wanted != parameter.dtype:
                 parameter.data = torch.empty_like(parameter, dtype=wanted)
+            if self._shards and parameter in self._shards:
+                stored = computed(stored, self._shards.rows(parameter))
             parameter.data.copy_(stored)
-            self._checksums[parameter] = checksum(parameter)
+            self._checksums[parameter] = None if isinstance(parameter, DeferredTensor) else checksum(parameter)
             done.add(id(parameter))
 
     def _unchanged(self, parameters: list[Tensor]) -> set[int]:
-        return {id(each) for each in set(parameters) if checksum(each).equal(self._checksums[each])}
-
-
-def checksum(tensor: Tensor) -> Tensor:
-    """Hashes a dense tensor's bits where it lies, about as fast as they can be read. It notices change, not malice."""
-    content = tensor.detach().reshape(-1).contiguous().view(torch.uint8)
-    is_aligned = not (len(content) % 8 or content.storage_offset() % 8)
-    words = content.view(torch.int64) if is_aligned else content
-    factors = _odd_factors(tensor.device)
-    return torch.stack([(part * factors[: len(part)]).sum() for part in words.split(_CHECKSUM_WORDS)]).cpu()
-
-
-@functools.cache
-def _odd_factors(device: torch.device) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return (torch.randint(1 << 62, (_CHECKSUM_WORDS,), generator=generator) | 1).to(device)
+        unique = list(dict.fromkeys(parameters))
+        changed = [(old := self._checksums[each]) is not None and not checksum(each).equal(old) for each in unique]
+        if self._shards and changed:
+            changed = self._shards.group.any(*changed)
+        return {id(each) for each, has_changed in zip(unique, changed, strict=True) if not has_changed}
 
 
 def _parameters_of(module: nn.Module) -> Tensors:

@@ -4,16 +4,16 @@ import time
 
 from raytrain.engine.checkpoint.state import TrainingState
 from raytrain.engine.step.nonfinite import SkipCounter
-from raytrain.runs.saving import CheckpointWriter
+from raytrain.runs.saving import PartWriter
 from raytrain.storage.retries import RETRY_POLICY
 
 _QUICK_SAVE_SECONDS = 0.5
 
 
 class Saver:
-    """Follows the `checkpoint` settings. Every rank has one, and only rank 0's has a writer."""
+    """Follows the `checkpoint` settings. Every rank has one. For a whole model, only rank 0's has a writer."""
 
-    def __init__(self, state: TrainingState, writer: CheckpointWriter | None, skips: SkipCounter) -> None:
+    def __init__(self, state: TrainingState, writer: PartWriter | None, skips: SkipCounter) -> None:
         self.unsaved = False
         """Whether the state has changed since the last save."""
         self._state = state
@@ -36,7 +36,7 @@ class Saver:
     def is_overdue(self) -> bool:
         """Returns whether `checkpoint.every_seconds` have passed since the last save."""
         seconds = self._settings.every_seconds
-        if self._writer is None or seconds is None:
+        if self._writer is None or seconds is None or self._state.group.rank > 0:
             return False
         age = time.monotonic() - self._saved_at
         # The step would otherwise wait for the last save, on a store that is slow or has fallen silent.
@@ -47,28 +47,36 @@ class Saver:
         return self._writer is not None and self._writer.is_saving and RETRY_POLICY.is_waiting
 
     def is_due(self, overdue: bool, blocked: bool) -> bool:
-        """Gives the same answer on all ranks, from rank 0's answers to the two questions above."""
+        """Gives the same answer on all ranks, from their joined answers to the two questions above."""
         if blocked:
             return self._scheduled and self._is_permanent()
         return self._scheduled or overdue
 
-    def save(self) -> None:
-        """Saves the state, unless it is saved already. All ranks must call it."""
+    def save(self, is_last: bool = False) -> None:
+        """Saves the state, unless it is saved already. All ranks must call it. `is_last` is for an end or a stop."""
         if not self.unsaved:
             return
         self._skips.flush()
         self._state.group.tracker.begin("saving")
-        self._store()
+        self._store(is_last)
         self.unsaved = False
         self._scheduled = False
         self._saved_at = time.monotonic()
 
-    def _store(self) -> None:
-        """Takes a snapshot, and leaves the rest to the writer's thread."""
+    def wait(self) -> None:
+        """Waits for the last save. Rank 0 waits for the others' parts, so they must call it too."""
         if self._writer:
             with self._state.group.tracker.doing("storing"):
-                self._writer.wait()  # The last save must be out of the memory that this one fills.
-        serialize = self._state.snapshot()
+                self._writer.wait()
+
+    def raise_failure(self) -> None:
+        if self._writer and not self._writer.is_saving:
+            self._writer.wait()
+
+    def _store(self, is_last: bool) -> None:
+        """Takes a snapshot, and leaves the rest to the writer's thread."""
+        self.wait()  # The last save must be out of the memory that this one fills.
+        serialize = self._state.snapshot(is_last)
         if self._writer:
             self._writer.save(serialize)
 

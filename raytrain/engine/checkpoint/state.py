@@ -6,20 +6,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import safetensors.torch
-
 from raytrain.config.settings import Config
 from raytrain.data.prepared.schema import SCHEMA_FILE, Schema
 from raytrain.engine.building import architecture_files
 from raytrain.engine.checkpoint.frozen import FrozenWeights
+from raytrain.engine.checkpoint.part import SHARDED_FILES, PartReader, PartSnapshot
 from raytrain.engine.checkpoint.task_state import ModelState, TaskState
-from raytrain.engine.checkpoint.weights import MODEL_FILE, TensorFile, weights_sha256
+from raytrain.engine.checkpoint.weights import ReadFile, TensorFile, safetensors_bytes, weights_sha256
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.progress import CONFIG_FILE, PART_FIELDS, STATE_FILE, Progress
+from raytrain.engine.sharding.passes import Passes
 from raytrain.engine.step.snapshot import MutableState
 from raytrain.engine.step.update import Updater
 from raytrain.nested import Tensors
-from raytrain.runs.checkpoints import Contents, Manifest, StoredFile
+from raytrain.optim.gradients import whole_shape
+from raytrain.runs.checkpoints import MODEL_FILE, Contents, Manifest, StoredFile
 from raytrain.runs.code import CODE_FILE, CodeRecord
 from raytrain.runs.frozen import FROZEN_FILE
 from raytrain.user_code.code import Code
@@ -32,6 +33,7 @@ class Stateful(Protocol):
 
     Its state dict has "tensors", a dict of tensors by name, or "values", which is anything that JSON can hold, or both.
     All ranks call both methods, so they may use collectives. What rank 0 returns is saved, and every rank loads that.
+    Of a sharded model, each rank saves and loads its own rows of what is shaped like a parameter.
     """
 
     def state_dict(self) -> dict[str, Any]: ...
@@ -55,6 +57,8 @@ class TrainingState:
     updaters: list[Updater]
     progress: Progress
     group: Group
+    passes: Passes | None = None
+    """They run the model, if it is sharded."""
 
     def __post_init__(self) -> None:
         self.model = self.mutable.root.model
@@ -74,7 +78,9 @@ class TrainingState:
                 "metrics": updater.metrics,
             }
             self.parts |= {f"{kind}/{updater.phase.name}": part for kind, part in of_phase.items() if part}
+        self.read = PartReader(self.passes.shards if self.passes else None, self.group)
         self._files: dict[str, TensorFile] = {}
+        self._part = PartSnapshot(self.passes.shards) if self.passes else None
 
     def evaluated_averages(self) -> Tensors:
         """Returns the averages that an evaluation uses in place of the model's weights, if `eval.weights` asks so."""
@@ -88,24 +94,36 @@ class TrainingState:
         """Counts the model's parameters, and those of the task's own that are not frozen for good."""
         of_model = set(self.model.parameters())
         parameters = self.mutable.parameters.values()
-        return sum(each.numel() for each in parameters if each in of_model or each not in self.frozen)
+        return sum(whole_shape(each).numel() for each in parameters if each in of_model or each not in self.frozen)
 
-    def snapshot(self) -> Callable[[], tuple[Manifest, Contents]]:
-        """Copies the state into rank 0's host memory, over the last snapshot. All ranks must call it.
+    def snapshot(self, is_last: bool = False) -> Callable[[], tuple[Manifest, Contents]]:
+        """Copies the state into host memory, over the last snapshot. All ranks must call it.
 
+        Rank 0 gets all of a whole model, and each rank its own part of a sharded one, which is hashed if `is_last`.
         The function that it returns does the slow rest of the work, and may run in another thread as training goes on.
         """
-        states = {name: part.state_dict() for name, part in self.parts.items()}
-        fields = states.pop("progress")["values"]
-        files: dict[str, Tensors] = defaultdict(dict)
-        for name, state in states.items():
-            _Location(name).write(state, files, fields)
+        files, progress = self._collect()
+        if self._part:
+            self._part.fill(files)
+            digest = self._part.weights_sha256(files[MODEL_FILE]) if is_last else None
+            return lambda: self._serialize_part(progress, digest)
         if self.group.rank == 0:
             self._files = {file: self._files.get(file) or TensorFile() for file in files}
             for file, tensors in files.items():
                 self._files[file].fill(tensors)
-        progress = Progress.model_validate(fields).model_copy(deep=True)
-        return lambda: self._serialize(progress)
+        return lambda: self._serialize_whole(progress)
+
+    def in_memory(self, wanted: Callable[[str], bool] = lambda _: True) -> dict[str, bytes]:
+        """Returns files that `restore` takes on these same ranks, which must all call it. Nothing is stored."""
+        tensors, progress = self._collect()
+        files = {name: bytes(content) for name, content in self._describe(progress, None)[1].items() if wanted(name)}
+        own = {}
+        for name in filter(wanted, tensors):
+            if self.passes and name in SHARDED_FILES:
+                own[name] = safetensors_bytes(tensors[name])
+            elif self.group.rank == 0:
+                files[name] = safetensors_bytes(tensors[name])
+        return self.group.broadcast_files(files) | own
 
     def restore(self, files: dict[str, bytes], warn: Callable[[str], None]) -> None:
         """Loads each part from a checkpoint's files. A part that the checkpoint lacks stays as it was built."""
@@ -113,7 +131,7 @@ class TrainingState:
         saved_config = Config.model_validate_json(files[CONFIG_FILE])
         optimizers = {f"optimizer/{updater.phase.name}": updater for updater in self.updaters}
         for name, part in self.parts.items():
-            state = {"values": fields} if name == "progress" else _Location(name).read(files, fields)
+            state = {"values": fields} if name == "progress" else _Location(name).read(files, fields, self.read)
             if name in optimizers:
                 state = self._usable_optimizer_state(optimizers[name], state, saved_config, warn)
             if state:
@@ -135,18 +153,37 @@ class TrainingState:
         self.progress.updates[phase] = 0
         return {}
 
-    def _serialize(self, progress: Progress) -> tuple[Manifest, Contents]:
+    def _collect(self) -> tuple[dict[str, Tensors], Progress]:
+        states = {name: part.state_dict() for name, part in self.parts.items()}
+        fields = states.pop("progress")["values"]
+        files: dict[str, Tensors] = defaultdict(dict)
+        for name, state in states.items():
+            _Location(name).write(state, files, fields)
+        return files, Progress.model_validate(fields).model_copy(deep=True)
+
+    def _serialize_whole(self, progress: Progress) -> tuple[Manifest, Contents]:
+        manifest, files = self._describe(progress, weights_sha256(self._files[MODEL_FILE].tensors))
+        return manifest, {name: file.content for name, file in self._files.items()} | files
+
+    def _serialize_part(self, progress: Progress, digest: str | None) -> tuple[Manifest, Contents]:
+        assert self._part
+        manifest, files = self._describe(progress, digest)
+        manifest.format = 2
+        manifest.parts = self.group.world_size
+        return manifest, (files if self.group.rank == 0 else {}) | self._part.files()
+
+    def _describe(self, progress: Progress, digest: str | None) -> tuple[Manifest, dict[str, bytes | bytearray]]:
+        """Returns the manifest, and the files that hold no tensors."""
         manifest = Manifest(
             step=progress.step,
             epoch=progress.epoch,
             batch=progress.batch,
-            weights_sha256=weights_sha256(self._files[MODEL_FILE].tensors),
+            weights_sha256=digest,
             best=progress.overall_best.folder if progress.overall_best else None,
             scheduled_best=progress.best.folder if progress.best else None,
             earlier_bests=progress.earlier_bests,
         )
-        files: dict[str, bytes | bytearray] = {name: file.content for name, file in self._files.items()}
-        files[STATE_FILE] = progress.to_bytes()
+        files: dict[str, bytes | bytearray] = {STATE_FILE: progress.to_bytes()}
         files[CONFIG_FILE] = json.dumps(self.config.stored_values(), indent=1).encode()
         files[SCHEMA_FILE] = self.schema.to_bytes()
         if self.config.model.lora:  # A tokenizer may well be larger than the adapter.
@@ -179,10 +216,10 @@ class _Location:
         else:
             fields[self.field] = values
 
-    def read(self, files: dict[str, bytes], fields: dict[str, Any]) -> dict[str, Any]:
+    def read(self, files: dict[str, bytes], fields: dict[str, Any], read: ReadFile) -> dict[str, Any]:
         state: dict[str, Any] = {}
         if self.file in files:
-            tensors = safetensors.torch.load(files[self.file])
+            tensors = read(self.file, files[self.file])
             keys = [key for key in tensors if key.startswith(self.prefix)]
             state["tensors"] = {key.removeprefix(self.prefix): tensors[key] for key in keys}
         values = fields.get(self.field, {}).get(self.phase) if self.has_phase else fields.get(self.field)

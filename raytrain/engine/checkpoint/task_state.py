@@ -4,19 +4,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from raytrain.engine.checkpoint.frozen import FrozenWeights
-from raytrain.engine.checkpoint.weights import load_state, load_weights, stored_weights, weights_sha256
+from raytrain.engine.checkpoint.weights import (
+    ReadFile,
+    load_state,
+    load_weights,
+    read_state,
+    stored_weights,
+    weights_sha256,
+)
 from raytrain.engine.distributed.group import host_copy
 from raytrain.engine.step.replacements import BufferRecord
 from raytrain.engine.step.snapshot import REPLACED, SWITCHES, MutableState
 from raytrain.nested import from_tensors, placed, to_tensors
+from raytrain.runs.checkpoints import TASK_FILE
 from raytrain.tasks.modules import HELD
-
-TASK_FILE = "task.safetensors"
 
 _NON_PERSISTENT = "Non-persistent buffers"
 _REWRITTEN = "Rewritten parameters"
@@ -84,11 +89,15 @@ class TaskState:
         held = {name.removeprefix(f"{HELD}."): item for name, item in saved.items() if name.startswith(f"{HELD}.")}
         load_state(mutable.root.held, held, strict=False)
 
-    def load_with_weights(self, files: Mapping[str, bytes], averaged: bool = False, strict: bool = True) -> None:
+    def load_with_weights(
+        self, files: Mapping[str, bytes], averaged: bool = False, strict: bool = True, read: ReadFile = read_state
+    ) -> None:
         """Gives the task and its model their state from a checkpoint's files."""
+        tensors = read(TASK_FILE, files[TASK_FILE]) if TASK_FILE in files else {}
+        weights = stored_weights(files, averaged, read)
         self._frozen.load(self._state.root)
-        self.load_state_dict({"tensors": safetensors.torch.load(files[TASK_FILE]) if TASK_FILE in files else {}})
-        load_weights(self._state.root.model, stored_weights(files, averaged), self._state.device, strict, self._frozen)
+        self.load_state_dict({"tensors": tensors})
+        load_weights(self._state.root.model, weights, self._state.device, strict, self._frozen)
 
     def _non_persistent(self) -> dict[str, Tensor]:
         return {

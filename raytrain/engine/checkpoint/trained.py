@@ -14,14 +14,14 @@ from raytrain.config.settings import Config, flatten, show
 from raytrain.data.prepared.schema import SCHEMA_FILE, Schema, parse_schema
 from raytrain.engine.building import build_task
 from raytrain.engine.checkpoint.frozen import FrozenFile, FrozenWeights
-from raytrain.engine.checkpoint.task_state import TASK_FILE, TaskState
-from raytrain.engine.checkpoint.weights import AVERAGE_FILE, MODEL_FILE
+from raytrain.engine.checkpoint.task_state import TaskState
 from raytrain.engine.progress import ARCHITECTURE_FILE, CONFIG_FILE, STATE_FILE, Progress, architecture_in
 from raytrain.engine.runtime import Runtime, local_device
 from raytrain.engine.step.snapshot import MutableState
 from raytrain.errors import InputError
 from raytrain.redaction import is_same_setting
 from raytrain.rng import generators_restored
+from raytrain.runs.checkpoints import AVERAGE_FILE, MODEL_FILE, TASK_FILE
 from raytrain.runs.code import CODE_FILE, CodeRecord
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.frozen import FROZEN_FILE
@@ -85,16 +85,19 @@ def open_trained_files(
     trust: bool,
     with_data: bool = False,
     as_stored: bool = False,
+    defers: bool = False,
 ) -> Iterator[Trained]:
     """Builds the task from a checkpoint's files. The user's code that `home` keeps can be imported during the block.
 
     `with_data` says that the caller will also read the run's data, which may run more of that code. With
-    `as_stored` a LoRA base keeps its type, and does not take the one that this machine would compute in.
+    `as_stored` a LoRA base keeps its type, and does not take the one that this machine would compute in. With `defers`
+    the weights stay in the store until they are used, unless the user's code has only ever had them whole.
     """
     values = json.loads(files[CONFIG_FILE])
     stored = check_stored(values, home)
     # The run may have trained on other hardware than is here.
-    config = load_config(reset_eval_attack(values), [{"run.dir": "run", "cluster.gpus_per_worker": None}, *overrides])
+    here = {"run.dir": "run", "cluster.gpus_per_worker": None, "train.shard_model": False}
+    config = load_config(reset_eval_attack(values), [here, *overrides])
     config = config.model_copy(update={"run": config.run.model_copy(update={"dir": home.url})})
     _require_same_model(stored, config)
     references = [*config.model.references(), *config.task.references()]
@@ -111,9 +114,10 @@ def open_trained_files(
     code, folders = _stored_code(home, files) if references else (Code(), [])
     runtime = Runtime.of(config, local_device(config), training=False)
     frozen = FrozenWeights(FrozenFile.open(home, files), None if as_stored else runtime.base_dtype)
+    defers &= stored.train.shard_model or not references
     with importable(code, folders):
         with generators_restored():
-            task = build_task(config, schema, runtime.device, architecture_in(files), frozen.load_base)
+            task = build_task(config, schema, runtime.device, architecture_in(files), frozen.load_base, defers)
         mutable = MutableState(TaskModules(task), runtime.device)
         TaskState(mutable, frozen).load_with_weights(files, config.eval.weights == "averaged")
         mutable.root.eval()

@@ -2,22 +2,26 @@
 
 import contextlib
 import functools
-import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from raytrain.deferred import computed
 from raytrain.errors import InputError
 from raytrain.nested import Tensors, from_tensors, placed, to_tensors
+from raytrain.runs.checkpoints import AVERAGE_FILE, MODEL_FILE, TASK_FILE
+from raytrain.runs.pieces import Buffer, TensorEntry, weights_digest
+from raytrain.stored_tensors import open_tensors
+from raytrain.tasks.modules import HELD
 
-MODEL_FILE = "model.safetensors"
-AVERAGE_FILE = "average.safetensors"
+ReadFile = Callable[[str, bytes], Tensors]
+"""Takes the name and the content of a checkpoint's file, and gives its tensors."""
 
 _ALIGNMENT = 8
 
@@ -33,6 +37,7 @@ class TensorFile:
         self.content = bytearray()
         self.tensors: Tensors = {}
         """Views of the content."""
+        self.offsets: dict[str, int] = {}
         self._header = b""
 
     def fill(self, tensors: Tensors) -> None:
@@ -41,6 +46,7 @@ class TensorFile:
             self._header = header
             self.content = bytearray(len(header) + sum(tensor.nbytes for tensor in tensors.values()))
             self.content[: len(header)] = header
+            self.offsets = {name: len(header) + place.start for name, place in places.items()}
             body = torch.frombuffer(self.content, dtype=torch.uint8)[len(header) :]
             self.tensors = {
                 name: body[place].view(tensors[name].dtype).view(tensors[name].shape) for name, place in places.items()
@@ -51,12 +57,19 @@ class TensorFile:
 
 def write_safetensors(tensors: Tensors, path: Path) -> None:
     """Writes a safetensors file a tensor at a time. Unlike the library, it takes tensors that share memory."""
-    header, places = _layout(tensors, {"format": "pt"})
     with path.open("wb") as file:
-        file.write(header)
-        for name in places:
-            tensor = tensors[name].detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-            file.write(tensor.flatten().view(torch.uint8).numpy().data)
+        file.writelines(_chunks(tensors))
+
+
+def safetensors_bytes(tensors: Tensors) -> bytes:
+    return b"".join(_chunks(tensors))
+
+
+def _chunks(tensors: Tensors) -> Iterator[Buffer]:
+    header, places = _layout(tensors, {"format": "pt"})
+    yield header
+    for name in places:
+        yield _bytes_of(computed(tensors[name]).cpu())
 
 
 def _layout(tensors: Tensors, metadata: dict[str, str] | None = None) -> tuple[bytes, dict[str, slice]]:
@@ -77,18 +90,32 @@ def _layout(tensors: Tensors, metadata: dict[str, str] | None = None) -> tuple[b
 
 def weights_sha256(weights: Tensors) -> str:
     """Hashes the sorted names, types, shapes and bytes of tensors in host memory."""
-    digest = hashlib.sha256()
-    for name, tensor in sorted(weights.items()):
-        digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
-        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    return weights_digest(hashed(name, weights[name]) for name in sorted(weights))
 
 
-def stored_weights(files: Mapping[str, bytes], averaged: bool) -> Tensors:
+def hashed(name: str, tensor: Tensor) -> tuple[str, TensorEntry, list[Buffer]]:
+    return name, entry_of(tensor.dtype, tensor.shape), [_bytes_of(tensor)]
+
+
+def entry_of(dtype: torch.dtype, shape: Sequence[int]) -> TensorEntry:
+    return TensorEntry(dtype=str(dtype).removeprefix("torch."), shape=list(shape))
+
+
+def read_state(file: str, content: bytes) -> Tensors:
+    """Leaves the weights in an index deferred, since they are only copied. Other state may be kept as it comes."""
+
+    def is_weight(name: str) -> bool:
+        is_packed = "@" in name or name.endswith("_extra_state")
+        return not is_packed and (file != TASK_FILE or name.startswith(f"{HELD}."))
+
+    return {name: tensor if is_weight(name) else computed(tensor) for name, tensor in open_tensors(content).items()}
+
+
+def stored_weights(files: Mapping[str, bytes], averaged: bool, read: ReadFile = read_state) -> Tensors:
     """Reads the weights from a checkpoint's files. With `averaged`, a tensor that has an average is replaced by it."""
-    weights = safetensors.torch.load(files[MODEL_FILE])
+    weights = read(MODEL_FILE, files[MODEL_FILE])
     if averaged and AVERAGE_FILE in files:
-        for name, average in safetensors.torch.load(files[AVERAGE_FILE]).items():
+        for name, average in read(AVERAGE_FILE, files[AVERAGE_FILE]).items():
             weights[name] = average.to(weights.get(name, average).dtype)
     return weights
 
@@ -148,6 +175,13 @@ def aliases(model: nn.Module) -> dict[str, list[str]]:
     for name, identity in identities.items():
         names[identity].append(name)
     return {name: names[identity] for name, identity in identities.items()}
+
+
+def _bytes_of(tensor: Tensor) -> Buffer:
+    values = tensor.detach().resolve_conj().reshape(-1)
+    if values.stride() != (1,):
+        values = values.clone(memory_format=torch.contiguous_format)
+    return values.view(torch.uint8).numpy().data
 
 
 @functools.cache

@@ -37,6 +37,14 @@ class ActivityTracker:
             self.beats += 1
 
     @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Marks a wait for the other workers in the midst of some work."""
+        before = self.activity
+        with self.doing("waiting"):
+            yield
+        self.activity = before
+
+    @contextlib.contextmanager
     def timed_work(self) -> Iterator[None]:
         """Marks a block as work, and times it on the host's clock."""
         start = time.perf_counter()

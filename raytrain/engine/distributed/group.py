@@ -36,9 +36,9 @@ class Group:
         if self.world_size > 1:  # A group of its own also keeps them from queueing behind the gradients.
             self._gloo = dist.new_group(backend="gloo", timeout=timeout)
 
-    def share(self, count: int) -> range:
-        """Returns the indices of the slices or lanes, out of `count`, that run on this rank."""
-        return share_of(self.rank, self.world_size, count)
+    def share(self, count: int, in_turn: bool = False) -> range:
+        """Returns the indices of this rank's slices or lanes, out of `count`: neighbours, unless taken `in_turn`."""
+        return range(self.rank, count, self.world_size) if in_turn else share_of(self.rank, self.world_size, count)
 
     def any(self, *flags: bool) -> list[bool]:
         """Returns for each flag whether any rank has set it.

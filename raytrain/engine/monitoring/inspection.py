@@ -3,7 +3,7 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,17 +18,21 @@ from raytrain.tasks.task import Slice, Task
 _BUCKETS = 30
 
 
-def histograms(model: nn.Module) -> dict[str, Histogram]:
-    """Describes each finite weight and gradient. The gradients are the last update's, after clipping.
-
-    Of a sparse tensor it counts the stored values, and of a complex one both parts.
-    """
+def inspected(model: nn.Module, whole: Callable[[Tensor, Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Yields the weights, and the last update's gradients after clipping. `whole` gathers one, given its parameter."""
     parameters = model.named_parameters()
     weights = {name: weight for name, weight in parameters if not nn.parameter.is_lazy(weight) and not is_base(weight)}
-    tensors: dict[str, Tensor] = {f"weights/{name}": weight for name, weight in weights.items()}
-    tensors |= {f"gradients/{name}": weight.grad for name, weight in weights.items() if weight.grad is not None}
+    for name, weight in weights.items():
+        yield f"weights/{name}", whole(weight, weight)
+    for name, weight in weights.items():
+        if weight.grad is not None:
+            yield f"gradients/{name}", whole(weight, weight.grad)
+
+
+def histograms(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Histogram]:
+    """Describes each finite tensor. Of a sparse one it counts the stored values, and of a complex one both parts."""
     result = {}
-    for name, tensor in tensors.items():
+    for name, tensor in tensors:
         values = real_values(tensor.detach()).cpu().double().flatten()
         if values.numel() and values.isfinite().all():
             result[name] = _histogram(values)

@@ -1,5 +1,6 @@
 """Turns what training measures into journal entries."""
 
+import collections
 import contextlib
 import io
 import re
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from raytrain.engine.checkpoint.state import TrainingState
-from raytrain.engine.monitoring.inspection import graph, histograms
+from raytrain.engine.monitoring.inspection import graph, histograms, inspected
 from raytrain.engine.step.feed import Prefetcher
 from raytrain.engine.step.sums import means_of
 from raytrain.engine.step.update import Updater
@@ -54,9 +55,9 @@ class Reporter:
     def __post_init__(self) -> None:
         state = self.state
         self._progress = state.progress
-        self._wants_graph = state.config.tracking.tensorboard
+        self._wants_graph = state.config.tracking.tensorboard and not state.passes
         self._peak_speed = None
-        if (peak := peak_flops(state.group.device)) and (flops := self.task.flops()):
+        if (peak := peak_flops(state.group.device)) and (flops := self._flops()):
             self._peak_speed = peak * state.group.world_size * (state.config.cluster.gpus_per_worker or 1) / flops
         # The readings when the speed was last logged.
         self._clock = time.perf_counter()
@@ -75,8 +76,10 @@ class Reporter:
         updaters = self.state.updaters
         by_phase = {updater.phase.name: self._phase_metrics(updater, lr_factors) for updater in updaters}
         metrics = _merge_phases(by_phase)
-        with torch.no_grad():
-            metrics |= {name: float(value) for name, value in self.task.scalars().items()}
+        if getattr(self.task.scalars, "__func__", None) is not Task.scalars:
+            passes = self.state.passes
+            with torch.no_grad(), passes.elementwise("scalars") if passes else contextlib.nullcontext():
+                metrics |= {name: float(value) for name, value in self.task.scalars().items()}
         if loss_scale := updaters[0].loss_scale:
             metrics["loss_scale"] = float(loss_scale.value)
         if self._progress.skipped:
@@ -108,8 +111,13 @@ class Reporter:
         return self.recorder.log_sample(self._progress.step, name, content, text) if self.recorder else None
 
     def log_histograms(self) -> None:
+        """All ranks must call it, since rank 0 gathers a sharded model a tensor at a time."""
+        passes = self.state.passes
+        tensors = inspected(self.state.model, passes.shards.gather if passes else lambda _, tensor: tensor)
         if self.recorder:
-            self.log(kind="histograms", histograms=histograms(self.state.model))
+            self.log(kind="histograms", histograms=histograms(tensors))
+        elif passes:
+            collections.deque(tensors, 0)
 
     def log_graph(self, example: Slice | None) -> None:
         """Logs the model's graph, once in each attempt, if TensorBoard is on."""
@@ -143,6 +151,11 @@ class Reporter:
         start = time.perf_counter()
         yield
         self._clock += time.perf_counter() - start
+
+    def _flops(self) -> float | None:
+        passes = self.state.passes
+        with passes.shards.distributed() if passes else contextlib.nullcontext():  # It counts by the whole shapes.
+            return self.task.flops()
 
     def _phase_metrics(self, updater: Updater, lr_factors: Mapping[str, float]) -> dict[str, float]:
         lr = updater.optimizer.settings.lr * lr_factors[updater.phase.name]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.checkpoint import checkpoint
 
+from raytrain.engine.blocks import blocks_of
 from raytrain.engine.step.containers import is_container, rebuilt
 
 
@@ -20,21 +21,10 @@ def recompute_blocks(model: nn.Module) -> int:
 
     Their `forward` is replaced in place, so the names in the state dict stay as they are.
     """
-    blocks = list(_blocks(model))
+    blocks = list(blocks_of(model))
     for block in blocks:
         block.forward = partial(_checkpointed_forward, block, block.forward)
     return len(blocks)
-
-
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """Yields the members of the outermost lists of modules. A single layer of a Sequential would save nothing."""
-    for child in module.children():
-        is_member = isinstance(module, nn.ModuleList | nn.Sequential) and not isinstance(child, nn.ModuleList)
-        is_compound = isinstance(module, nn.ModuleList) or len(list(child.children())) > 0
-        if is_member and is_compound and list(child.parameters()):
-            yield child
-        else:
-            yield from _blocks(child)
 
 
 def _checkpointed_forward(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -15,10 +15,10 @@ class Carry:
     It belongs to rows of the global batch, not to a rank, so it is saved by row and survives a resize.
     """
 
-    def __init__(self, group: Group, slice_size: int, slices: int) -> None:
+    def __init__(self, group: Group, slice_size: int, own: range) -> None:
         self._group = group
         self._slice_size = slice_size
-        self._own = group.share(slices)
+        self._own = own
         self._layout: str | None = None
         """How the task nests the tensors. None stands for one flat dict."""
         self._slices: dict[int, dict[str, Tensor]] = {}

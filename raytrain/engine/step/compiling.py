@@ -40,15 +40,17 @@ def compile_loss(
     exact: bool,
     module: nn.Module,
     warn: Callable[[str], None] = warnings.warn,
+    blocks: list[nn.Module] | None = None,
 ) -> LossFunction:
     """Compiles the loss in the mode that `train.compile` names, or else in torch's default one.
 
     Call it before a checkpoint is loaded, since it tells the attributes that have moved by their values at this call.
+    Of a sharded model the `blocks` are compiled one by one, since their weights are gathered between them.
     """
     mode = setting if isinstance(setting, str) else None
     # A kernel for shapes that vary would be tuned for the first shape that the process has seen.
     compiler = partial(torch.compile, mode=mode, dynamic=False if exact else None)
-    compiled: LossFunction = _CompiledLoss(loss, module, compiler, exact)
+    compiled: LossFunction = _CompiledLoss(loss, module, compiler, exact, blocks)
     if exact:
         compiled = _WithoutLimit(compiled, warn)
     return _with_own_outputs(compiled) if uses_cuda_graphs(setting) else compiled
@@ -69,14 +71,27 @@ class _CompiledLoss:
     that it calls are compiled, as in a script with `torch.compile(model)`.
     """
 
-    def __init__(self, loss: LossFunction, module: nn.Module, compiler: Callable[..., Any], exact: bool) -> None:
+    def __init__(
+        self,
+        loss: LossFunction,
+        module: nn.Module,
+        compiler: Callable[..., Any],
+        exact: bool,
+        blocks: list[nn.Module] | None,
+    ) -> None:
         self._loss = loss
+        self._is_sharded = blocks is not None
+        self._blocks = set(blocks or ())
         self._exact = exact
         self._compiled_loss = compiler(_with_own_code(_call_loss))
         self._compiled_calls: dict[type, Any] = defaultdict(lambda: compiler(_with_own_code(_call_module)))
+        self._compiled_forwards: dict[type, Any] = defaultdict(lambda: compiler(_with_own_code(_call_forward)))
         task = getattr(loss, "__self__", module)
         roots = nn.ModuleList(value for value in (module, task, *vars(task).values()) if isinstance(value, nn.Module))
         self._modules = list(roots.modules())[1:]
+        self._around_blocks = {
+            each for each in self._modules if self._blocks.intersection(each.modules())
+        } - self._blocks
         self._owners = self._modules if isinstance(task, nn.Module) else [task, *self._modules]
         self._first_values = {(id(owner), name): value for owner, name, value in _plain_attributes(self._owners)}
         self._device = next((parameter.device for parameter in roots.parameters()), CPU)
@@ -86,7 +101,7 @@ class _CompiledLoss:
         attributes = _plain_attributes(self._owners)
         moved = list(filter(self._has_moved, attributes))
         case = self._case(rows, moved)
-        if self._is_one_graph.get(case, True):
+        if self._is_one_graph.get(case, not self._is_sharded):
             clock = _hidden(rows.epoch, self._device), _hidden(rows.step, self._device)
             numbers = [(owner, name, _hidden(value, CPU)) for owner, name, value in moved if type(value) in _NUMBERS]
             try:
@@ -119,9 +134,14 @@ class _CompiledLoss:
         if torch.compiler.is_compiling() or not self._can_compile(module, (args, kwargs)):
             return module._call_impl(*args, **kwargs)
         with _calls_sent_to(None, list(module.modules())):
-            return self._compiled_calls[type(module)](module, *args, **kwargs)
+            if module not in self._blocks:
+                return self._compiled_calls[type(module)](module, *args, **kwargs)
+            with _forward_through(self._compiled_forwards[type(module)], module):
+                return module._call_impl(*args, **kwargs)
 
     def _can_compile(self, module: nn.Module, arguments: Any) -> bool:
+        if module in self._around_blocks:
+            return False
         # A checkpoint repeats its pass after the loss has returned, and must save the same tensors then.
         if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
             return False
@@ -143,6 +163,19 @@ def _calls_sent_to(call: Callable[..., Any] | None, modules: list[nn.Module]) ->
             del vars(module)["_compiled_call_impl"]
             if previous:
                 module._compiled_call_impl = previous
+
+
+@contextlib.contextmanager
+def _forward_through(call: Callable[..., Any], module: nn.Module) -> Iterator[None]:
+    """Takes over a module's `forward` for the block, and leaves its hooks as they are."""
+    before = vars(module).get("forward")
+    module.forward = partial(call, module.forward)
+    try:
+        yield
+    finally:
+        del module.forward
+        if before:
+            module.forward = before
 
 
 def _plain_attributes(owners: list[Any]) -> list[_Attribute]:
@@ -181,6 +214,10 @@ def _call_loss(loss: LossFunction, rows: Slice, clock: Any, numbers: Any, reveal
 
 def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
+
+
+def _call_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
 
 
 def _with_own_code(function: Any) -> Callable[..., Any]:

@@ -47,6 +47,8 @@ class Prefetcher:
     """The indices of this rank's slices."""
     per_step: int
     group: Group
+    never_idle: bool = False
+    """Whether to read slice 0 of a batch that has no slice for this rank. A sharded model runs on all ranks."""
 
     def __post_init__(self) -> None:
         self.seconds_waited = 0.0
@@ -73,7 +75,7 @@ class Prefetcher:
     def _open(self, start: Position) -> Generator[Batch, None, None]:
         batches = self._read_ahead(start)
         has_slices = bool(self.own) and self.own.start * self.slice_size < self.batches.size(Position(0, 0))
-        return self._load_samples(batches, self.loader) if self.loader and has_slices else batches
+        return self._load_samples(batches, self.loader) if self.loader and (has_slices or self.never_idle) else batches
 
     def _read_ahead(self, start: Position) -> Generator[Batch, None, None]:
         reads = (self._reader.submit(self._read, self.batches.after(start, count)) for count in itertools.count())
@@ -90,10 +92,10 @@ class Prefetcher:
     def _read(self, position: Position) -> Batch:
         rows = self.batches.size(position)
         starts = range(0, rows, self.slice_size)
+        own = [index for index in self.own if index < len(starts)] or ([0] if self.never_idle else [])
         slices = {
-            index: self.batches.read(position, start, min(start + self.slice_size, rows))
-            for index, start in enumerate(starts)
-            if index in self.own
+            index: self.batches.read(position, starts[index], min(starts[index] + self.slice_size, rows))
+            for index in own
         }
         epoch = position.epoch + position.batch / self.batches.per_epoch
         return Batch(position, epoch, rows, len(starts), self.batches.rate_factor(position), slices)

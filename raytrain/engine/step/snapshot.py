@@ -27,6 +27,8 @@ class MutableState:
         self.parameters = dict(modules.named_parameters())
         self.base = modules.base()
         """The parameters that `model.lora` has frozen."""
+        self.sharded = {name for name, parameter in self.parameters.items() if "whole_shape" in vars(parameter)}
+        """The parameters of which this rank has only some rows."""
         self.rewritten: set[str] = set()
         """The parameters that the forward pass itself writes, as a momentum encoder's. The dry run finds them."""
         self.device = device
@@ -87,9 +89,9 @@ class MutableState:
     def broadcast(self, group: Group, loaded: Container[object]) -> None:
         """Gives a new run rank 0's start, in case the user's code has drawn it from a generator of its own.
 
-        The parameters that every rank has `loaded` from the run folder are left out.
+        The parameters that every rank has `loaded` from the run folder are left out, and so are sharded ones.
         """
-        parameters = [parameter for parameter in self.parameters.values() if parameter not in loaded]
+        parameters = [each for name, each in self.parameters.items() if each not in loaded and name not in self.sharded]
         group.broadcast_tensors([*parameters, *BufferRecord(self.modules).dense])
         own = to_tensors(self.extra_state() | self.task_state())
         self.load(from_tensors(placed(group.broadcast_named(own), own, self.device)))
@@ -125,11 +127,11 @@ class Snapshot:
     """
 
     def __init__(self, state: MutableState, whole: bool = False) -> None:
-        """`whole` adds what only a hook may change: all parameters but a LoRA base, and which of them train."""
+        """`whole` adds what only a hook may change: which parameters train, and all but a LoRA base or shards."""
         self._state = state
         self._whole = whole
         self._buffers = BufferRecord(state.modules)
-        names = sorted(state.rewritten | (state.parameters.keys() - state.base if whole else set()))
+        names = sorted(state.rewritten | (state.parameters.keys() - state.base - state.sharded if whole else set()))
         self._tensors = [*self._buffers.dense, *(state.parameters[name] for name in names)]
         self._values = flatten(self._tensors)
         declared = self._declared()

@@ -1,5 +1,6 @@
 """Sums of a loss's terms that come out the same on any number of ranks."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from raytrain.engine.distributed.group import Group
-from raytrain.engine.distributed.tree import Tree, add_by_key
+from raytrain.engine.distributed.tree import Subtree, Tree, add_by_key
 from raytrain.errors import TrainingError
 from raytrain.tasks.task import Loss
 
@@ -17,11 +18,12 @@ COUNT = "count"
 class MetricSums:
     """Keeps a running sum of each term for each slice or lane, and adds those up in the tree."""
 
-    def __init__(self, group: Group, count: int) -> None:
-        """There are `count` slices or lanes in all."""
+    def __init__(self, group: Group, count: int, in_turn: bool = False) -> None:
+        """There are `count` slices or lanes in all, which the ranks take in runs or `in_turn`."""
         self._group = group
         self._count = count
-        self._own = group.share(count)
+        self._in_turn = in_turn
+        self._own = group.share(count, in_turn)
         self.clear()
 
     def add(self, index: int, terms: Mapping[str, Tensor]) -> None:
@@ -37,10 +39,14 @@ class MetricSums:
 
     def totals(self) -> dict[str, Tensor]:
         """Returns each term's sum over all ranks, on the host. All of them must call it."""
-        tree: Tree[dict[str, Any]] = Tree(add_by_key)
-        for index, sums in self._sums.items():
-            tree.push(index, 1, {name: value.cpu().numpy() for name, value in sums.items()})
-        totals = self._group.sum_subtrees(tree.subtrees, add_by_key)
+        leaves = [
+            Subtree(index, 1, {name: value.cpu().numpy() for name, value in sums.items()})
+            for index, sums in self._sums.items()
+        ]
+        if self._in_turn:  # No rank has neighbours to add.
+            leaves = sorted(self._group.reduce_object(leaves, operator.add), key=lambda leaf: leaf.start)
+            leaves = leaves if self._group.rank == 0 else []
+        totals = self._group.sum_subtrees(Tree(add_by_key, leaves).subtrees, add_by_key)
         return {name: torch.tensor(totals[name]) for name in sorted(totals)}
 
     def state_dict(self) -> dict[str, Any]:

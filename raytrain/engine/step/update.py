@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,9 @@ from raytrain.engine.distributed.gradient_sum import Agree, GradientSum
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.distributed.optimizer_sharding import OptimizerShards
 from raytrain.engine.runtime import Runtime
+from raytrain.engine.sharding.norms import gradient_norms
+from raytrain.engine.sharding.passes import Passes
+from raytrain.engine.sharding.shard_sum import ShardSum
 from raytrain.engine.step.backward import backward
 from raytrain.engine.step.carry import Carry
 from raytrain.engine.step.compiling import compile_loss, uses_cuda_graphs
@@ -50,32 +54,44 @@ class Updater:
         group: Group,
         slice_size: int,
         span: Span,
+        passes: Passes | None = None,
     ) -> None:
         self.phase = phase
         self._state = state
         self._runtime = runtime
         self._group = group
+        self._passes = passes
         self._seed = config.run.seed
         self._slice_size = slice_size
         self._own: list[Tensor] = list(parameters.values())
         self._others: list[Tensor] = [tensor for name, tensor in state.parameters.items() if name not in parameters]
         slices = math.ceil(config.train.batch_size / slice_size)
         compiles = config.train.compile
-        self._gradient_sum = GradientSum(self._own, group, slices, runtime.exact, uses_cuda_graphs(compiles))
+        own_slices = group.share(slices, in_turn=passes is not None)
+        self._gradient_sum: GradientSum | ShardSum
+        if passes:
+            self._others = []  # FSDP2 needs the whole backward pass, and the sum drops what the phase does not train.
+            self._gradient_sum = ShardSum(self._own, passes)
+        else:
+            self._gradient_sum = GradientSum(self._own, group, slices, runtime.exact, uses_cuda_graphs(compiles))
         self.warnings: list[str] = []
         """They wait here until the loop reports them."""
         self._compiled_loss = None
         if compiles:
-            self._compiled_loss = compile_loss(phase.loss, compiles, runtime.exact, phase.module, self.warnings.append)
+            blocks = [block.module for block in passes.shards.blocks] if passes else None
+            warn = self.warnings.append
+            self._compiled_loss = compile_loss(phase.loss, compiles, runtime.exact, phase.module, warn, blocks)
         self.optimizer = build_optimizer(config, phase.name, state.root, parameters, span)
-        self.shards = OptimizerShards(self.optimizer, group) if config.train.shard_optimizer else None
+        self.shards = OptimizerShards(self.optimizer, group) if config.train.shard_optimizer and not passes else None
+        if passes:
+            self.optimizer.update_rows(partial(gradient_norms, passes.shards))
         self.average: Average[Any] | None = None
         if average := config.optimizer.for_phase(phase.name).average:
             averaged = {"model": state.root.model, "module": phase.module, "left_out": state.base}
             self.average = instantiate(average, optional=averaged)
         self.loss_scale = LossScale(runtime.device) if runtime.precision == "fp16" else None
-        self.carry = Carry(group, slice_size, slices)
-        self.metrics = MetricSums(group, slices)
+        self.carry = Carry(group, slice_size, own_slices)
+        self.metrics = MetricSums(group, slices, in_turn=passes is not None)
         """The terms of the loss since they were last logged."""
         self.units_seen = torch.zeros((), dtype=torch.float64, device=runtime.device)
         """The tokens or examples that all ranks together have trained on in this attempt."""
@@ -86,7 +102,7 @@ class Updater:
         if batch.position.batch == 0:
             self.carry.clear()
         snapshot = Snapshot(self._state)
-        terms, changes = self._run_slices(batch, step, repeat, snapshot)
+        terms, changes = (self._run_rounds if self._passes else self._run_slices)(batch, step, repeat, snapshot)
 
         tracker.begin("exchange")
         count, (has_other,) = self._gradient_sum.finish(agree, bool(changes.other))
@@ -111,10 +127,17 @@ class Updater:
             self.metrics.add(index, {name: value.where(finite, 0) for name, value in values.items()})
         return finite
 
+    def run_pass(self, run_slice: Callable[[], Terms]) -> Terms:
+        """Runs one slice of a sharded model."""
+        assert self._passes
+        with self._runtime.kernels_required(), self._passes.training():
+            return run_slice()
+
     def _run_slices(self, batch: Batch, step: int, repeat: int, snapshot: Snapshot) -> tuple[dict[int, Terms], Changes]:
         """Returns the terms of each of this rank's slices, and what the first of them has changed."""
         terms: dict[int, Terms] = {}
         changes = None
+        assert isinstance(self._gradient_sum, GradientSum)
         self._gradient_sum.begin(batch.slice_count)
         for index in batch.slices:
             if terms:
@@ -131,7 +154,23 @@ class Updater:
             changes = changes or snapshot.changes()
         return terms, changes or snapshot.changes()
 
-    def _run_slice(self, batch: Batch, step: int, repeat: int, index: int) -> Terms:
+    def _run_rounds(self, batch: Batch, step: int, repeat: int, snapshot: Snapshot) -> tuple[dict[int, Terms], Changes]:
+        """Does the same for a sharded model, which needs all ranks in every round. One without a slice repeats one."""
+        terms: dict[int, Terms] = {}
+        changes = None
+        self._gradient_sum.begin(batch.slice_count)
+        for first in range(0, batch.slice_count, self._group.world_size):
+            if first:
+                snapshot.restore()
+            index = first + self._group.rank
+            if index < batch.slice_count:
+                terms[index] = self.run_pass(partial(self._run_slice, batch, step, repeat, index))
+            else:
+                self.run_pass(partial(self._run_slice, batch, step, repeat, min(batch.slices), keeps_carry=False))
+            changes = changes or snapshot.changes()
+        return terms, changes or snapshot.changes()
+
+    def _run_slice(self, batch: Batch, step: int, repeat: int, index: int, keeps_carry: bool = True) -> Terms:
         group = self._group
         group.tracker.begin("data")
         reseed(group.device, self._seed, step, self.phase.name, repeat, index)
@@ -139,12 +178,13 @@ class Updater:
         rows = Slice(on_device(batch.slices[index], group.device), self.carry.get(index, size), batch.epoch, step)
         with single_row_batch_norm() if size == 1 < self._slice_size else contextlib.nullcontext():
             group.tracker.begin("forward")
-            loss = self._forward(rows, size)
+            forward = partial(self._forward, rows, size)
+            loss = self._passes.forward(forward) if self._passes else forward()
             terms = terms_of(loss, group.device)
             group.tracker.begin("backward")
             run_backward = partial(backward, self._scaled(loss.total), self._own, self._others)
             self._gradient_sum.add(index, run_backward, terms[COUNT], _is_void(loss, terms[COUNT]))
-        if loss.carry is not None:
+        if loss.carry is not None and keeps_carry:
             self.carry.put(index, size, loss.carry)
         return terms
 

@@ -1,0 +1,1 @@
+"""Shards a model across the ranks, for `train.shard_model`."""
