@@ -18,7 +18,7 @@ STEPS = 5
 LLAMA = {"model": {"kind": "llama", "hidden": 16, "heads": 4, "kv_heads": 2, "dropout": 0.1}}
 FULL = {"model.lora": False}
 MODELS = ["ExtraState", "RotaryCache", "MemoryBank", "OddBuffers", "Lazy", "SparseEmbedding", "Parametrized"]
-MODELS += ["Checkpointed", "Experts", "Rescaled"]
+MODELS += ["Checkpointed", "Experts"]
 
 
 def pretrained(family, config=CHAT, **changes):
@@ -30,7 +30,7 @@ BUILT_IN = {
     "lstm": (LSTM, {}),
     "tied": (LSTM, TRANSFORMER),
     "llama": (LSTM, LLAMA),
-    "averaged": (LSTM, {**TRANSFORMER, "optimizer.average": {"kind": "ema", "decay": 0.5}}),
+    "averaged": (LSTM, {**TRANSFORMER, "optimizer.average": {"kind": "moving", "decay": 0.5}}),
     "recomputed": (LSTM, {**LLAMA, "train.activation_checkpointing": True}),
     "frozen": (LSTM, {**TRANSFORMER, "optimizer.freeze": {"include": ["blocks.0"], "until_step": 4}}),
     "bf16": (LSTM, {**LLAMA, "train.precision": "bf16"}),

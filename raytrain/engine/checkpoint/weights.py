@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -181,7 +182,7 @@ def _bytes_of(tensor: Tensor) -> Buffer:
     values = tensor.detach().resolve_conj().reshape(-1)
     if values.stride() != (1,):
         values = values.clone(memory_format=torch.contiguous_format)
-    return values.view(torch.uint8).numpy().data
+    return np.from_dlpack(values.view(torch.uint8)).data  # After `numpy()` a buffer could never be resized.
 
 
 @functools.cache
