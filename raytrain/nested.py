@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raytrain.deferred import DeferredTensor, computed
+
 Tensors = dict[str, Tensor]
 
 _LAYOUT = "@layout"
@@ -79,7 +81,7 @@ def from_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     for key, tensor in tensors.items():
         name, is_part, path = key.partition(_PART)
         if is_part:
-            parts[name][path] = tensor
+            parts[name][path] = computed(tensor) if isinstance(tensor, DeferredTensor) else tensor
         elif not key.endswith(_LAYOUT):
             state[key] = tensor
     for key, tensor in tensors.items():

@@ -40,7 +40,7 @@ def evaluate(
         elif not split:
             split = "test" if "test" in config.data.given() else "valid"
         newest = folder.attempts.newest()
-        slice_size = config.train.micro_batch_size or (newest[1].slice_size if newest else config.train.batch_size)
+        slice_size = config.train.slice_size or (newest[1].slice_size if newest else config.train.batch_size)
         sizes = LaneSizes(config.train.batch_size, slice_size, config.eval.max_batches)
         runtime = trained.runtime
         with eval_data(folder, trained, split, split in overridden, terminal.note) as dataset, runtime.applied():

@@ -13,30 +13,57 @@ from raytrain.tracking.formatting import duration_text, plot_text
 def check(
     config: ConfigName,
     overrides: Overrides = None,
-    steps: Annotated[int, typer.Option(help="How many steps to try.")] = 6,
+    steps: Annotated[
+        int | None, typer.Option(help="How many steps to try. Unset: 6, or 0 if the model is too large for that.")
+    ] = None,
+    memory: Annotated[
+        float | None, typer.Option(metavar="GB", help="The memory of a worker's device. Unset: this machine's.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Try a few steps, a save and a restore, and show what to expect. The run is not touched.
+    """Show the memory that a worker needs, and try a few steps, a save and a restore. The run is not touched.
 
     Example: raytrain check ptb-small model.hidden=650
     """
     from raytrain.api import checking
 
-    report = checking.check(config, *overrides or (), steps=steps)
+    report = checking.check(config, *overrides or (), steps=steps, memory=memory)
     if as_json:
         print_json(report)
     else:
-        print_rows(_rows(report))
-        print(f"\nlearning rate\n{plot_text(report['rates'])}")
+        print_rows(_size_rows(report) | _trial_rows(report))
+        if report["rates"]:
+            print(f"\nlearning rate\n{plot_text(report['rates'])}")
     if not report["sound"]:
         raise typer.Exit(1)
 
 
-def _rows(report: dict[str, Any]) -> dict[str, str]:
+def _size_rows(report: dict[str, Any]) -> dict[str, str]:
     parameters = f"{report['parameters']:,}"
     if frozen := report["parameters"] - report["trained_parameters"]:
         parameters += f", of which {frozen:,} are frozen at first"
-    losses = report["losses"]
+    kind = "GPU" if report["memory_device"] == "cuda" else "main"
+    total = _size(report["memory_bytes"])
+    rows = {
+        "parameters": parameters,
+        "steps": f"{report['steps']:,}, with {math.ceil(report['steps_per_epoch']):,} in an epoch",
+        "memory": f"{total} of {kind} memory for each worker, in slices of {report['slice_size']}",
+    }
+    for part, count in report["memory"].items():
+        rows[f"  {part}"] = "unknown, as the task does not run on zeros" if count is None else _size(count)
+    rows["  copy to save"] = rows.pop("  checkpoint") + (", in main memory" if kind == "GPU" else "")
+    if report["device_bytes"] is None:
+        rows["fits"] = "pass --memory with a GPU's gigabytes to find out"
+    elif advice := report["memory_advice"]:
+        rows["fits"] = f"NO, not in {_size(report['device_bytes'])}. {advice}"
+    else:
+        rows["fits"] = f"yes, in {_size(report['device_bytes'])}"
+    return rows | {"checkpoint": _size(report["checkpoint_bytes"])}
+
+
+def _trial_rows(report: dict[str, Any]) -> dict[str, str]:
+    if not (losses := report["losses"]):
+        return {"trial": "none, so the model was never allocated. --steps 6 would train it in this process"}
     loss = f"{losses[0]:.4f} at first, {losses[-1]:.4f} after {len(losses)} steps"
     if not all(map(math.isfinite, losses)):
         loss += ". It is not finite: lower optimizer.lr, or check the data."
@@ -47,13 +74,8 @@ def _rows(report: dict[str, Any]) -> dict[str, str]:
         resume = f"DIFFERENT weights. {problem}"
     else:
         resume = "only rounding may differ, as train.exact is off"
-    memory = "GPU" if report["device"] == "cuda" else "main"
     return {
-        "parameters": parameters,
-        "steps": f"{report['steps']:,}, with {math.ceil(report['steps_per_epoch']):,} in an epoch",
         "loss": loss,
-        "memory": f"{_size(report['memory_bytes'])} of {memory} memory for each worker",
-        "checkpoint": _size(report["checkpoint_bytes"]),
         "time": f"{report['step_seconds']:.3g} s a step on one worker, so about "
         f"{duration_text(report['expected_seconds'])} on {report['workers']}, plus starting, exchanging and saving",
         "resume": resume,

@@ -4,7 +4,16 @@ import json
 import os
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter, ValidationError, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    TypeAdapter,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from raytrain.config.attacks import AttackSettings
 from raytrain.config.cluster import ClusterSettings
@@ -36,6 +45,13 @@ def _compile_mode(value: Any) -> Any:
         raise ValueError(f"should be true, false, {', '.join(_COMPILE_MODES)}, not {value!r}.") from None
 
 
+def _count_or_auto(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError(f"should be auto, or a whole number from 1 up, not {value!r}.") from None
+
+
 class RunSettings(Section):
     """Where the run is stored, and its random seed."""
 
@@ -65,10 +81,10 @@ class TrainSettings(Section):
     batch_size: Count = Field(
         32, description="The rows in the global batch, which is the same on any number of workers."
     )
-    micro_batch_size: Count | None = Field(
+    micro_batch_size: Annotated[Count | Literal["auto"] | None, WrapValidator(_count_or_auto)] = Field(
         None,
         description="The rows in a slice, which a worker runs in one forward pass. Unset: the batch size divided by "
-        "the number of workers at the first launch.",
+        "the number of workers at the first launch. `auto`: that, or less if it would not fit in memory.",
     )
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = Field(
         "auto",
@@ -108,6 +124,11 @@ class TrainSettings(Section):
         if "autotune" in str(self.compile) and self.exact is not False:
             raise SettingError("compile", "would choose kernels by timing them. Also set train.exact=false.")
         return self
+
+    @property
+    def slice_size(self) -> int | None:
+        """Is `micro_batch_size`, if that is a number."""
+        return None if self.micro_batch_size == "auto" else self.micro_batch_size
 
 
 class EvalSettings(Section):
@@ -228,18 +249,20 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_sharding(self) -> Self:
-        if not self.train.shard_model:
-            return self
+        if self.train.shard_model and (obstacle := self.sharding_obstacle()):
+            raise SettingError("train.shard_model", f"cannot take {obstacle}.")
+        return self
+
+    def sharding_obstacle(self) -> str | None:
+        """Names the setting that a sharded model cannot train with, if there is one, and the way out."""
         kinds = [self.optimizer.kind, *(phase.get("kind", "sgd") for phase in self.optimizer.phases.values())]
         if others := [kind for kind in kinds if kind not in _ELEMENTWISE_OPTIMIZERS]:
-            problem = f"optimizer.kind={others[0]}, whose update may need a whole weight. Use adamw, sgd or rmsprop"
-        elif self.task.kind == "adversarial" or self.eval.attack:
-            problem = "an attack, which takes gradients of its own. Remove one of them"
-        elif self.train.compile in ("reduce-overhead", "max-autotune"):
-            problem = f"train.compile={self.train.compile}, which replays CUDA graphs. Use train.compile=true"
-        else:
-            return self
-        raise SettingError("train.shard_model", f"cannot take {problem}.")
+            return f"optimizer.kind={others[0]}, whose update may need a whole weight. Use adamw, sgd or rmsprop"
+        if self.task.kind == "adversarial" or self.eval.attack:
+            return "an attack, which takes gradients of its own. Remove one of them"
+        if self.train.compile in ("reduce-overhead", "max-autotune"):
+            return f"train.compile={self.train.compile}, which replays CUDA graphs. Use train.compile=true"
+        return None
 
     @model_validator(mode="after")
     def _check_environment_references(self) -> Self:

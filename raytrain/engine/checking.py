@@ -1,13 +1,9 @@
 """The measurements of `raytrain check`: a dry run and a few timed steps, in this process and in memory."""
 
 import math
-import resource
 import statistics
-import sys
 import time
-from dataclasses import dataclass, replace
-
-import torch
+from dataclasses import dataclass, field, replace
 
 from raytrain.engine.assembly import TrainingSpec
 from raytrain.engine.distributed.group import Group
@@ -20,23 +16,17 @@ _LR_POINTS = 60
 
 @dataclass
 class CheckReport:
-    """Holds what a check has measured. Its fields are keys in the output of `raytrain check --json`."""
+    """Holds what the trial steps have measured, if any ran. Its fields are keys of `raytrain check --json`."""
 
-    parameters: int
-    trained_parameters: int
-    """Those that are not frozen at the first step."""
-    steps_per_epoch: float
-    first_step: int
-    losses: list[float]
-    step_seconds: float
-    evaluation_seconds: float | None
+    losses: list[float] = field(default_factory=list)
+    step_seconds: float | None = None
+    evaluation_seconds: float | None = None
     """The time of a whole validation, estimated from its first batch."""
-    memory_bytes: int
-    checkpoint_bytes: int
-    resumes_exactly: bool
-    resume_problem: str | None
+    checkpoint_bytes: int | None = None
+    resumes_exactly: bool | None = None
+    resume_problem: str | None = None
     """What a restart would lose, and the way out."""
-    rates: list[tuple[int, float]]
+    rates: list[tuple[int, float]] = field(default_factory=list)
     """The learning rate at evenly spaced steps of the whole run."""
 
 
@@ -47,18 +37,12 @@ def check_steps(spec: TrainingSpec, initial: dict[str, bytes], runtime: Runtime,
     verdict = dry_run.run()
     with short_loop(replace(spec, rewritten=frozenset(dry_run.rewritten)), dry_run.files, runtime, group) as loop:
         first_step = loop.progress.step
-        trained = loop.freezer.trained_count(first_step, loop.progress.epochs_done)
         timed = [_timed_step(loop) for _ in range(steps)]
         losses, seconds = zip(*timed, strict=True)
         return CheckReport(
-            parameters=loop.state.parameter_count(),
-            trained_parameters=trained,
-            steps_per_epoch=loop.state.updaters[0].optimizer.schedule.span.epoch_steps,
-            first_step=first_step,
             losses=list(losses),
             step_seconds=statistics.median(seconds[1:]),
             evaluation_seconds=_evaluation_seconds(spec, loop),
-            memory_bytes=_peak_memory(runtime.device),
             checkpoint_bytes=sum(map(len, loop.state.in_memory().values())),
             resumes_exactly=verdict.fault is None,
             resume_problem=verdict.fault or verdict.doubt,
@@ -99,10 +83,3 @@ def _learning_rates(loop: Loop, first: int, last: int) -> list[tuple[int, float]
         position = loop.prefetcher.batches.after(loop.progress.position, batches_ahead)
         rates[step + 1] = optimizer.settings.lr * optimizer.schedule.factor(step, position.epoch)
     return list(rates.items())
-
-
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -157,10 +156,8 @@ class DryRun:
 
     def _finish(self, loop: Loop) -> _Outcome:
         self._step(loop)
-        digest = hashlib.sha256(repr(loop.progress.metrics.get("train/loss")).encode())
-        for name in (MODEL_FILE, OPTIMIZER_FILE):
-            digest.update(loop.state.in_memory(name.__eq__).get(name, b""))
-        return _Outcome(digest.hexdigest(), attributes_of(loop.state.mutable))
+        own = loop.progress.metrics.get("train/loss"), loop.state.digest((MODEL_FILE, OPTIMIZER_FILE))
+        return _Outcome(repr(self._group.all_gather_object(own)), attributes_of(loop.state.mutable))
 
     def _step(self, loop: Loop) -> None:
         loop.step()

@@ -36,7 +36,7 @@ def initialize_lazy_modules(
     def remember_buffers(module: nn.Module, _: Any) -> None:  # It runs after the module's own hook has filled them.
         fresh.extend((buffer, buffer.clone()) for buffer in module.buffers(recurse=False))
 
-    columns = _first_rows(config, dataset, batches)
+    columns = sample_rows(config, dataset, batches, min(config.train.slice_size or _MAX_ROWS, _MAX_ROWS))
     with contextlib.ExitStack() as cleanup, user_code_errors(config.task.kind), single_row_batch_norm():
         for module in modules.modules():
             if any(map(is_lazy, module.buffers(recurse=False))):
@@ -59,10 +59,11 @@ def _lazy_names(modules: TaskModules) -> list[str]:
     return [name for name, tensor in (*modules.named_parameters(), *modules.named_buffers()) if is_lazy(tensor)]
 
 
-def _first_rows(config: Config, dataset: Dataset, batches: Batches) -> Any:
-    start = Position(0, 0)
-    rows = batches.read(start, 0, min(batches.size(start), config.train.micro_batch_size or _MAX_ROWS, _MAX_ROWS))
+def sample_rows(config: Config, dataset: Dataset, batches: Batches, size: int, among: int = 1) -> Any:
+    """Returns the first slice of one of the first `among` batches: that with the most data, since lengths may vary."""
+    positions = [batches.after(Position(0, 0), count) for count in range(among)]
+    slices = [batches.read(position, 0, min(batches.size(position), size)) for position in positions]
     if not isinstance(config.data, CustomDataSettings):
-        return rows
-    (samples,) = loaders_for(config, dataset, ["train"])["train"].load([Request(rows, start, 0)])
+        return max(slices, key=lambda rows: sum(column.nbytes for column in rows.values()))
+    (samples,) = loaders_for(config, dataset, ["train"])["train"].load([Request(slices[0], positions[0], 0)])
     return samples

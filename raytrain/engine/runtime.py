@@ -6,7 +6,7 @@ import os
 import platform
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -67,11 +67,19 @@ class Runtime:
             base_dtype = torch.bfloat16
         return cls(device, cluster.threads, exact, strict, precision, cluster.gpu_memory_fraction, training, base_dtype)
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+    def as_configured(self, config: Config) -> "Runtime":
+        """Returns that of a current GPU, if the config asks for one and this is a CPU's. It is only for estimates."""
+        if self.device.type == "cuda" or not config.cluster.gpus_per_worker:
+            return self
+        precision = "bf16" if config.train.precision == "auto" else self.precision
+        base_dtype = _HALF_TYPES.get(precision, torch.float32) if config.model.lora else None
+        return replace(self, device=torch.device("cuda"), precision=precision, base_dtype=base_dtype)
+
+    def autocast(self, device: torch.device | None = None) -> contextlib.AbstractContextManager[Any]:
         if self.precision not in _HALF_TYPES:
             return contextlib.nullcontext()
         # A weight that was cached by a pass without gradients would get none from a later pass.
-        return torch.autocast(self.device.type, _HALF_TYPES[self.precision], cache_enabled=False)
+        return torch.autocast((device or self.device).type, _HALF_TYPES[self.precision], cache_enabled=False)
 
     def relaxes_for(self, error: RuntimeError) -> bool:
         """Allows operations without a deterministic kernel from now on, if one has raised this error.

@@ -17,6 +17,7 @@ from raytrain.engine.distributed.group import Group
 from raytrain.engine.dry_run import DryRun, needs_dry_run, require_sound
 from raytrain.engine.job import Job, WorkerContext
 from raytrain.engine.loop import Loop
+from raytrain.engine.memory.auto_slices import fitted_slice_size
 from raytrain.engine.monitoring.system import SystemMonitor
 from raytrain.engine.runtime import SUM_ORDER, Runtime, keep_freed_memory
 from raytrain.engine.sharding.shards import process_group_for
@@ -99,6 +100,11 @@ class _Worker:
         with self.group.tracker.doing("storing"):
             frozen = FrozenFile.open(self.folder.location, files)
         spec = TrainingSpec(self.config, dataset, job.code, job.slice_size, job.schedule_steps, frozen)
+        if self.config.train.micro_batch_size == "auto":
+            size = self.group.broadcast_object(self._recorded_slice_size(checkpoint))
+            size = size or fitted_slice_size(spec, files, self.runtime, self.group, self.warnings.append)
+            spec = replace(spec, slice_size=size)
+            self.job = job.model_copy(update={"slice_size": size})
         conditions = self._conditions()
         is_untried = self.group.broadcast_object(self._is_untried(checkpoint))
         if is_untried and not checkpoint:  # There is nothing to protect yet, and a failure should be on record.
@@ -111,6 +117,13 @@ class _Worker:
         if self.recorder and checkpoint:
             self.recorder.writer.resume_from(checkpoint)
         return training
+
+    def _recorded_slice_size(self, checkpoint: Checkpoint | None) -> int | None:
+        """Returns on rank 0 the slice that `auto` must keep: an earlier `auto`'s, or one that has trained."""
+        newest = self.folder.attempts.newest() if self.group.rank == 0 else None
+        if newest and (checkpoint or newest[1].config["train"].get("micro_batch_size") == "auto"):
+            return min(newest[1].slice_size, self.config.train.batch_size)
+        return None
 
     def _is_untried(self, checkpoint: Checkpoint | None) -> bool:
         """Returns whether the run has code that has not been through a whole dry run."""

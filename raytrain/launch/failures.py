@@ -13,8 +13,8 @@ from raytrain.redaction import redact
 
 _MEMORY_ADVICE = (
     "Lower train.micro_batch_size, which leaves the batch as it is. If that is not enough, set "
-    "train.activation_checkpointing=true or train.shard_optimizer=true, or raise cluster.gpu_memory_fraction. "
-    "With many slices on a worker, train.exact=false also saves a few copies of the gradients."
+    "train.activation_checkpointing=true or train.shard_model=true, or raise cluster.gpu_memory_fraction. "
+    "`raytrain check` says what would fit."
 )
 _OWN_CODE = tuple(str(Path(__file__).parents[1] / layer) for layer in ("launch", "engine", "user_dataset"))
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")

@@ -19,7 +19,7 @@ class Slices:
     def of(cls, config: Config, workers: int, recorded: int | None = None) -> "Slices":
         """Cuts the batch. The number of workers decides only if the slice size is neither set nor `recorded`."""
         batch_size = config.train.batch_size
-        size = config.train.micro_batch_size or recorded or math.ceil(batch_size / workers)
+        size = config.train.slice_size or recorded or math.ceil(batch_size / workers)
         return cls(batch_size, min(size, batch_size))
 
     @property

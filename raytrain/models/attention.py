@@ -29,7 +29,7 @@ def attend(
         value = torch.cat([cache[1], value], 2)
         # `is_causal` would align the first query with the first key, and not with the first new one.
         mask = key.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(cache[0].shape[2])
-    is_grouped = key.shape[1] < query.shape[1]
+    is_grouped = bool(key.shape[1] < query.shape[1])  # Under tracing, sizes are tensors.
     attended = F.scaled_dot_product_attention(query, key, value, mask, dropout, not cache, enable_gqa=is_grouped)
     return attended.transpose(1, 2).flatten(2), (key.detach(), value.detach())
 

@@ -36,10 +36,10 @@ def test_every_part_comes_back_as_it_was_saved(monkeypatch):
             tensors = {key: tensor.clone() for key, tensor in content.get("tensors", {}).items()}
             copies[name] = tensors, content.get("values")
 
-    def watched_snapshot(state):
+    def watched_snapshot(state, is_last):
         if state.progress.step == 5:
             copy_parts(state, saved)
-        return snapshot(state)
+        return snapshot(state, is_last)
 
     def watched_restore(state, *arguments):
         restore(state, *arguments)

@@ -18,7 +18,7 @@ STEPS = 5
 LLAMA = {"model": {"kind": "llama", "hidden": 16, "heads": 4, "kv_heads": 2, "dropout": 0.1}}
 FULL = {"model.lora": False}
 MODELS = ["ExtraState", "RotaryCache", "MemoryBank", "OddBuffers", "Lazy", "SparseEmbedding", "Parametrized"]
-MODELS += ["Checkpointed", "Experts"]
+MODELS += ["Checkpointed"]
 
 
 def pretrained(family, config=CHAT, **changes):

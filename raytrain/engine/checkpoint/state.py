@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,7 +12,7 @@ from raytrain.engine.building import architecture_files
 from raytrain.engine.checkpoint.frozen import FrozenWeights
 from raytrain.engine.checkpoint.part import SHARDED_FILES, PartReader, PartSnapshot
 from raytrain.engine.checkpoint.task_state import ModelState, TaskState
-from raytrain.engine.checkpoint.weights import ReadFile, TensorFile, safetensors_bytes, weights_sha256
+from raytrain.engine.checkpoint.weights import ReadFile, TensorFile, hashed, safetensors_bytes, weights_sha256
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.progress import CONFIG_FILE, PART_FIELDS, STATE_FILE, Progress
 from raytrain.engine.sharding.passes import Passes
@@ -23,6 +23,7 @@ from raytrain.optim.gradients import whole_shape
 from raytrain.runs.checkpoints import MODEL_FILE, Contents, Manifest, StoredFile
 from raytrain.runs.code import CODE_FILE, CodeRecord
 from raytrain.runs.frozen import FROZEN_FILE
+from raytrain.runs.pieces import weights_digest
 from raytrain.user_code.code import Code
 
 CARRY_FILE = "carry.safetensors"
@@ -124,6 +125,11 @@ class TrainingState:
             elif self.group.rank == 0:
                 files[name] = safetensors_bytes(tensors[name])
         return self.group.broadcast_files(files) | own
+
+    def digest(self, names: Iterable[str]) -> str:
+        """Hashes what this rank holds of some files, without a copy. All ranks must call it."""
+        files, _ = self._collect()
+        return weights_digest(hashed(key, files[name][key].cpu()) for name in names for key in sorted(files[name]))
 
     def restore(self, files: dict[str, bytes], warn: Callable[[str], None]) -> None:
         """Loads each part from a checkpoint's files. A part that the checkpoint lacks stays as it was built."""

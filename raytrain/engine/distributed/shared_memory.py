@@ -12,7 +12,7 @@ from torch import Tensor
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.distributed.tree import Plan, Subtree, Tree
 
-_MAX_RANKS = 4  # Each rank reads all that every other has written, so more ranks are slower.
+MAX_RANKS = 4  # Each rank reads all that every other has written, so more ranks are slower.
 _MFD_CLOEXEC = 1
 
 
@@ -29,7 +29,7 @@ class SharedMemoryExchange:
     @classmethod
     def connect(cls, size: int, group: Group) -> "SharedMemoryExchange | None":
         """Makes room for `size` bytes from each rank. Returns None on all ranks if any of them cannot share memory."""
-        if group.device.type != "cpu" or group.world_size > _MAX_RANKS:
+        if group.device.type != "cpu" or group.world_size > MAX_RANKS:
             return None
         blocks = _shared_blocks(2 * size, group)
         return cls(blocks, group.rank) if blocks else None

@@ -35,6 +35,7 @@ class Passes:
         self._group = shards.group
         self._stage: Literal["between", "inference", "forward", "backward"] = "between"
         self._calls: list[Unit] = []
+        self._calls_of_batch: list[Unit] | None = None
         self._on_finished: Callable[[Unit], None] = lambda _: None
         self._checksums: dict[Unit, list[Tensor]] = {}
         self._is_written = False
@@ -57,6 +58,10 @@ class Passes:
         with self._pass("inference"):
             return self._within_root(run)
 
+    def begin_batch(self) -> None:
+        """All its slices must run the same blocks, even on one rank, or the run could not go on with more."""
+        self._calls_of_batch = None
+
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
         """Holds one slice's `forward` and `backward`."""
@@ -75,8 +80,9 @@ class Passes:
                 raise _reading_refusal()
             has_gradient = getattr(loss.total, "requires_grad", False)
             *wanted, some, none = self._tell(None, has_gradient, not has_gradient)
-            if any(wanted) or (some and none):
+            if any(wanted) or (some and none) or self._calls_of_batch not in (None, self._calls):
                 raise _branching_refusal()
+            self._calls_of_batch = self._calls
         return loss
 
     def backward(self, run: Callable[[], None], on_finished: Callable[[Unit], None]) -> None:

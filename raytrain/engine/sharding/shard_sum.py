@@ -63,6 +63,7 @@ class ShardSum:
         """Starts the sum of a batch that has this many slices."""
         for parameter in self._parameters:
             parameter.grad = None
+        self._passes.begin_batch()
         self._slices = range(present)
         """Those of this round and the later ones."""
         self._used: set[Tensor] = set()

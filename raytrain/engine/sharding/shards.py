@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor, Shard
 from raytrain.deferred import DeferredTensor, assign, computed
 from raytrain.engine.distributed.group import Group, wait
 from raytrain.engine.sharding.layout import gathered_blocks, rows_of, sharded_parameters
+from raytrain.errors import InputError
 from raytrain.optim.gradients import whole_shape
 from raytrain.tasks.modules import TaskModules
 
@@ -69,6 +70,11 @@ class ModelShards:
     """Shards a task's modules in place. Their parameters may be deferred, and then only this rank's rows are made."""
 
     def __init__(self, modules: TaskModules, group: Group) -> None:
+        if dist.get_world_size() != group.world_size:
+            raise InputError(
+                "train.shard_model cannot run alone in a process that has joined a process group. "
+                "Set cluster.launcher=torchrun, or call it before init_process_group."
+            )
         self.group = group
         self.parameters = sharded_parameters(modules)
         self._rows = {each: rows_of(group.rank, group.world_size, len(each)) for each in self.parameters.values()}
@@ -155,6 +161,9 @@ class ModelShards:
             root(lambda: None)
         root.reshard()
         self._share_memory()
+        for module in root.modules():
+            if hasattr(module, "generate"):  # On seeing this mark, transformers would wait for all ranks to generate.
+                vars(module).pop("_is_fsdp_managed_module", None)
         for module, hooks in load_hooks.items():  # FSDP2's would take the plain rows for new parameters of its own.
             for key in module._load_state_dict_post_hooks.keys() - hooks:
                 del module._load_state_dict_post_hooks[key]

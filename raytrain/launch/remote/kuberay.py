@@ -87,8 +87,8 @@ def _within_slices(
     maximum = min(cluster.max_workers, slices.count)
     minimum = min(cluster.min_workers, maximum)
     workers = counted(maximum, "worker")
-    if is_auto and not config.train.micro_batch_size:
-        note(f"The job gets one pod, for {workers}. For more, set train.micro_batch_size.")
+    if is_auto and not config.train.slice_size:
+        note(f"The job gets one pod, for {workers}. For more, set train.micro_batch_size to a number.")
     elif is_auto:
         note(f"The job gets up to {workers}, as {slices}. cluster.workers sets fewer.")
     elif maximum < cluster.max_workers:

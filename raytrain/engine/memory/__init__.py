@@ -1,0 +1,1 @@
+"""Works out how much memory a worker needs, without allocating the model."""
