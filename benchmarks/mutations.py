@@ -35,6 +35,7 @@ GAN = "tests/tasks/test_gan.py"
 MODELS = "tests/models/test_options.py"
 CHAT = "tests/tasks/test_chat.py"
 LORA = "tests/models/test_lora.py"
+PIECES = "tests/sharding/test_checkpoints.py"
 AWD = "tests/models/test_awd.py"
 
 
@@ -87,8 +88,8 @@ REPLACEMENTS = {
     ),
     "a checkpoint's checksum skipped": Replacement(
         "runs/checkpoints.py",
-        "StoredFile.of(content) != expected[file]",
-        "len(content) != expected[file].size",
+        "if found != self:",
+        "if not found or found.size != self.size:",
         Tests("tests/runs/test_checkpoints.py", "is_passed_over and flip_a_byte"),
     ),
     "a shard's checksum skipped": Replacement(
@@ -141,7 +142,7 @@ REPLACEMENTS = {
     ),
     "a changed teacher left out of the checkpoint": Replacement(
         "engine/checkpoint/frozen.py",
-        " if checksum(each).equal(self._checksums[each])",
+        " if not has_changed",
         "",
         Tests(LORA, "a_teacher_is_stored_once and True"),
     ),
@@ -150,6 +151,15 @@ REPLACEMENTS = {
         "self.reference.load_state_dict(self.model.state_dict())",
         "pass",
         Tests(CHAT, "dpos_reference"),
+    ),
+    "a piece's checksum skipped": Replacement(
+        "runs/pieces.py",
+        "block_checksums(content) != piece.blocks[missing[0] : missing[-1] + 1]",
+        "False",
+        Tests(PIECES, "damage_sends and flip"),
+    ),
+    "a sharded update fused": Replacement(
+        "optim/optimizer.py", "gradients.regular = False", "pass", Tests("tests/sharding/test_norms.py", "rounds_alike")
     ),
     "kernels left nondeterministic": Replacement(
         "engine/runtime.py",
@@ -166,6 +176,7 @@ HELD_SETTINGS = {
     Tests(ENGINE, "computes_in_its_type"): "train.precision",
     Tests(ENGINE, "runs_each_block_twice"): "train.activation_checkpointing",
     Tests(ENGINE, "share_of_the_optimizer_state"): "train.shard_optimizer",
+    Tests(PIECES, "switched"): "train.shard_model",
     Tests(ENGINE, "a_profile_names"): "train.profile",
     Tests(ENGINE, "test_exact"): "train.exact",
     Tests(ENGINE, "as_many_updates"): "train.max_skipped",
@@ -244,6 +255,11 @@ HELD_SETTINGS = {
     Tests(MODELS, "their_shapes and gru"): "model[lstm].hidden model[lstm].layers",
     Tests(MODELS, "their_shapes and transformer"): """
         model[transformer].hidden model[transformer].layers model[transformer].context model[transformer].bias""",
+    Tests(MODELS, "their_shapes and llama"): """
+        model[llama].hidden model[llama].layers model[llama].heads model[llama].kv_heads model[llama].mlp_hidden""",
+    Tests(MODELS, "a_llama_has"): "model[llama].context model[llama].rotary_base",
+    Tests(MODELS, "is_tied and llama"): "model[llama].tied",
+    Tests(MODELS, "dropout and llama"): "model[llama].dropout",
     Tests(MODELS, "their_shapes and awd"): "model[awd_lstm].embedding model[awd_lstm].hidden model[awd_lstm].layers",
     Tests(MODELS, "their_shapes and resnet"): """
         model[resnet].layers model[resnet].width model[preact_resnet].width model[wide_resnet].layers

@@ -95,6 +95,7 @@ data:
       compile: false
       activation_checkpointing: false
       shard_optimizer: false
+      shard_model: false
       profile: null
       exact: null
       max_skipped: 10

@@ -27,7 +27,7 @@ optimizer:
 train:
   steps: 19073
   batch_size: 512
-  micro_batch_size: auto
+  micro_batch_size: 4
   shard_model: true
 eval:
   every_steps: 500

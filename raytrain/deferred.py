@@ -170,6 +170,11 @@ def replacing(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     return deferred(layout, lambda rows: _rows(change(before.compute()), rows))
 
 
+def memory_of(tensor: Tensor) -> int:
+    """Identifies the memory that any dense tensor shares with its views."""
+    return id(tensor._storage) if isinstance(tensor, DeferredTensor) else tensor.untyped_storage()._cdata
+
+
 def is_deferring() -> bool:
     """Whether this code runs under DeferringMode."""
     return isinstance(torch.empty(SMALLEST, device=CPU), DeferredTensor)

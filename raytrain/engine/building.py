@@ -23,7 +23,7 @@ from raytrain.data.sequences.schema import SequenceSchema
 from raytrain.deferred import DeferredTensor, DeferringMode, computed
 from raytrain.engine.progress import ARCHITECTURE_FILE
 from raytrain.engine.runtime import is_out_of_memory
-from raytrain.engine.sharding.layout import require_shardable
+from raytrain.engine.sharding.layout import require_shardable, views_of_weights
 from raytrain.errors import InputError
 from raytrain.models.lora import add_adapters
 from raytrain.optim.freezing import Freezer
@@ -169,6 +169,8 @@ def _build(
 def _compute_all_but_parameters(model: nn.Module, *others: object) -> None:
     """Gives memory to the deferred buffers and attributes, such as a causal mask, which every rank needs whole."""
     owners = [*map(vars, (*model.modules(), *others)), *(module._buffers for module in model.modules())]
+    if any(isinstance(model.get_buffer(name), DeferredTensor) for name in views_of_weights(model)):
+        raise NotImplementedError("A view of a weight needs that weight's memory.")
     values: dict[int, torch.Tensor] = {}
     for owner in owners:
         for key, item in list(owner.items()):

@@ -17,7 +17,7 @@ from tests.support.images import COLOURS, IMAGES, coloured
 from tests.support.labelled import labelled
 from tests.support.own import own
 from tests.support.pretrained import write_language_model
-from tests.support.runs import ROTARY, TRANSFORMER, cli, snapshot, train
+from tests.support.runs import LLAMA, ROTARY, TRANSFORMER, cli, snapshot, train
 from tests.support.servers import BIN, answers, free_port, running, wait_for
 
 pytestmark = pytest.mark.usefixtures("corpus", "images")
@@ -67,6 +67,8 @@ def test_a_refused_export_changes_nothing(out, options, message):
         {**TRANSFORMER, "data.tokenizer": "bpe"},
         {"model.kind": "huggingface", "model.name": "tiny-gpt"},
         ROTARY,
+        LLAMA,
+        {**LLAMA, "model.tied": True, "model.kv_heads": None, "model.rotary_base": 50},
         {**ROTARY, "model.tied": False, "model.bias": True, "data.keep_blank_lines": True},
     ],
     ids=["word", "char", "byte", "bpe", "pretrained", "rotary", "rotary-untied"],

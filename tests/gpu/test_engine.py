@@ -10,7 +10,7 @@ from tests.support.gpus import NEEDS_CUDA
 from tests.support.images import IMAGES
 from tests.support.oddities import Fit, Plain, config_of
 from tests.support.ranks import KillAfter, finish_on, train_on
-from tests.support.runs import LSTM, TRANSFORMER, curve, entries, train, warnings
+from tests.support.runs import LLAMA, LSTM, TRANSFORMER, curve, entries, train, warnings
 
 pytestmark = [
     *NEEDS_CUDA,
@@ -25,9 +25,17 @@ CASES = [
     (LSTM, {**TRANSFORMER, "train.activation_checkpointing": True, "train.shard_optimizer": True}),
     (IMAGES, {**RESNET, "optimizer.lr": 0.05, "task.flip": True, "train.precision": "tf32"}),
 ]
+SHARDED = [
+    (config, {**settings, "train.shard_model": True})
+    for config, settings in [
+        *CASES[1:],
+        (LSTM, {**LLAMA, "optimizer.average": {"kind": "moving"}}),
+        (LSTM, {**LLAMA, "train.compile": True}),
+    ]
+]
 
 
-@pytest.mark.parametrize(("config", "settings"), CASES)
+@pytest.mark.parametrize(("config", "settings"), CASES + SHARDED)
 def test_a_killed_run_ends_with_the_same_bits_on_two_ranks(config, settings):
     """On a machine with one GPU they share it, over gloo."""
     unbroken = train(ON_GPU, settings, "run.dir=unbroken", config=config)
@@ -77,6 +85,24 @@ def test_cuda_graphs_train_as_eager_does():
 def test_the_memory_cap_holds_and_names_what_to_lower():
     with pytest.raises(raytrain.TrainingError, match="ran out of memory.*train.micro_batch_size"):
         train(ON_GPU, "model.hidden=2048", "cluster.gpu_memory_fraction=0.001")
+
+
+def test_a_sharded_model_trains_as_a_whole_one_does():
+    settings = [ON_GPU, LLAMA, "train.precision=fp32", "train.steps=8"]
+    train(*settings, "run.dir=whole")
+    finish_on(2, *settings, "train.shard_model=true")
+    assert curve("train/loss") == pytest.approx(curve("train/loss", "whole"), rel=1e-4)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_check_knows_the_peak_of_a_run(is_sharded):
+    settings = [ON_GPU, {"model": {"kind": "llama", "hidden": 2048, "layers": 8, "heads": 16}, "task.window": 128}]
+    settings += [{"train.steps": 3, "train.micro_batch_size": 8, "train.shard_model": is_sharded, "optimizer.lr": 1e-4}]
+    expected = raytrain.check(LSTM, *settings, steps=0)["memory_bytes"]
+    torch.cuda.empty_cache()
+    train(*settings)
+    free, total = torch.cuda.mem_get_info()
+    assert total - free == pytest.approx(expected, rel=0.2)
 
 
 def test_a_profile_times_the_gpu():

@@ -1,5 +1,8 @@
 """Each option of a model shows in the model that a run builds."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -7,7 +10,7 @@ import raytrain
 from tests.support.images import IMAGES
 from tests.support.pretrained import write_image_model, write_language_model
 from tests.support.probes import probe
-from tests.support.runs import LSTM, stored, train
+from tests.support.runs import LSTM, refusal, stored, train
 
 pytestmark = pytest.mark.usefixtures("corpus", "images")
 TEXT = {**LSTM, "model": {}}  # Its vocabulary has 13 words.
@@ -26,6 +29,11 @@ SHAPES = {
         TEXT,
         {"hidden": 8, "layers": 3, "context": 9, "bias": True},
         {"positions.weight": (9, 8), "blocks.2.mlp_in.bias": (32,), "blocks.3.mlp_in.bias": None},
+    ),
+    "llama": (
+        TEXT,
+        {"hidden": 16, "layers": 3, "heads": 8, "kv_heads": 2, "mlp_hidden": 5},
+        {"blocks.2.attention_in.weight": (24, 16), "blocks.2.mlp_in.weight": (10, 16), "blocks.3.mlp_in.weight": None},
     ),
     "awd_lstm": (
         TEXT,
@@ -61,10 +69,10 @@ def test_the_options_give_the_tensors_their_shapes(kind):
     assert {name: shapes.get(name) for name in expected} == expected
 
 
-@pytest.mark.parametrize("kind", ["lstm", "transformer", "qrnn"])
+@pytest.mark.parametrize("kind", ["lstm", "transformer", "llama", "qrnn"])
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_output_shares_the_embedding_only_if_it_is_tied(kind, tied):
-    build(TEXT, kind=kind, hidden=4, layers=1, tied=tied)
+    build(TEXT, kind=kind, hidden=8, layers=1, tied=tied)
     model = raytrain.load_model("run")
     assert (model.output.weight is model.embedding.weight) == tied
 
@@ -74,9 +82,10 @@ def test_the_output_shares_the_embedding_only_if_it_is_tied(kind, tied):
     [
         (TEXT, {"kind": "lstm", "hidden": 8}, torch.arange(6)[None]),
         (TEXT, {"kind": "transformer", "hidden": 8}, torch.arange(6)[None]),
+        (TEXT, {"kind": "llama", "hidden": 8}, torch.arange(6)[None]),
         (IMAGES, {"kind": "wide_resnet", "layers": 10, "widen": 1}, torch.linspace(0, 1, 384).view(2, 3, 8, 8)),
     ],
-    ids=["lstm", "transformer", "wide_resnet"],
+    ids=["lstm", "transformer", "llama", "wide_resnet"],
 )
 def test_dropout_is_on_in_training_and_off_in_evaluation(config, model, inputs):
     build(config, **model, dropout=0.5)
@@ -96,6 +105,18 @@ def test_rotary_positions_have_no_table_and_still_tell_the_order():
     # Without positions, one layer would give the last token the same logits whatever the order before it.
     logits = raytrain.load_model("run").double()(torch.tensor([[1, 2, 3], [2, 1, 3]]))[:, -1]
     assert (logits[0] - logits[1]).abs().max() > 1e-8
+
+
+def test_a_llama_has_the_context_and_the_rotary_base_that_it_is_given():
+    build(TEXT, kind="llama", hidden=16, context=9, rotary_base=50)
+    raytrain.export("run", "out", format="huggingface")
+    config = json.loads(Path("out/config.json").read_text())
+    assert (config["max_position_embeddings"], config["rope_theta"], config["intermediate_size"]) == (9, 50, 64)
+
+
+@pytest.mark.parametrize(("key", "value", "problem"), [("kv_heads", 3, "a multiple of 3"), ("hidden", 12, "3 wide")])
+def test_a_llamas_heads_must_group_and_rotate(key, value, problem):
+    assert problem in refusal({"model": {"kind": "llama", key: value}}, config=TEXT)
 
 
 def test_a_hugging_face_model_takes_changes_to_its_config_and_can_start_afresh():

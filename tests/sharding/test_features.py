@@ -11,13 +11,12 @@ from tests.support import oddities
 from tests.support.finetuning import CHAT, DPO, SEQ2SEQ, TEXTS, write_files, write_model
 from tests.support.images import IMAGES, write_images
 from tests.support.oddities import config_of
-from tests.support.ranks import call_on
-from tests.support.runs import LSTM, TRANSFORMER, curve, entries, stored, write_corpus
+from tests.support.ranks import call_on, require_same_bits
+from tests.support.runs import LLAMA, LSTM, TRANSFORMER, curve, entries, stored, warnings, write_corpus
 
 STEPS = 5
-LLAMA = {"model": {"kind": "llama", "hidden": 16, "heads": 4, "kv_heads": 2, "dropout": 0.1}}
 FULL = {"model.lora": False}
-MODELS = ["ExtraState", "RotaryCache", "MemoryBank", "OddBuffers", "Lazy", "SparseEmbedding", "Parametrized"]
+MODELS = ["ExtraState", "RotaryCache", "MemoryBank", "Lazy", "SparseEmbedding", "Parametrized"]
 MODELS += ["Checkpointed"]
 
 
@@ -83,6 +82,12 @@ def resized(tmp_path_factory):
         call_on(3, partial(train_all, 3))
         call_on(2, partial(train_all, STEPS))
     return folder
+
+
+def test_a_compiled_model_resizes_to_the_same_bits(corpus):
+    settings = {**LLAMA, "train.shard_model": True, "train.compile": True, "train.activation_checkpointing": True}
+    require_same_bits(settings, "train.steps=8", "model.layers=1", kill_after=5)
+    assert warnings() == ""
 
 
 def samples(run):

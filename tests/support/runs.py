@@ -33,6 +33,7 @@ LSTM = {
 }
 TRANSFORMER = {"model.kind": "transformer", "model.heads": 2, "model.tied": True}
 ROTARY = {**TRANSFORMER, "model.positions": "rotary"}
+LLAMA = {"model.kind": "llama", "model.hidden": 16, "model.kv_heads": 2, "model.mlp_hidden": 24}
 
 
 def write_corpus(folder):

@@ -10,7 +10,7 @@ import raytrain
 from raytrain.data.text.tokenizers.base import Document
 from raytrain.tasks.generation import sample_token
 from tests.support.pretrained import write_language_model, write_tokenizer
-from tests.support.runs import ROTARY, TRANSFORMER, cli, train
+from tests.support.runs import LLAMA, ROTARY, TRANSFORMER, cli, train
 
 pytestmark = pytest.mark.usefixtures("corpus")
 MODELS = {
@@ -18,6 +18,7 @@ MODELS = {
     "qrnn": {"model.kind": "qrnn", "model.embedding": 8},
     "transformer": TRANSFORMER,
     "rotary": ROTARY,
+    "grouped": LLAMA,
     "huggingface": {"model.kind": "huggingface", "model.name": "tiny-gpt"},
     "own": {"model.kind": "tests.support.toys:Bigram"},
 }

@@ -49,7 +49,7 @@ def test_it_learns_and_ends_with_the_same_bits_when_killed_and_resumed_on_two_wo
 
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if name not in ON_USERS_FILES])
 def test_every_shipped_config_builds(name):
-    config = load_config(name, [{"model.layers": 2}] if name.startswith(("gpt2", "awd")) else [])
+    config = load_config(name, [{"model.layers": 2}] if name.startswith(("gpt2", "awd", "llama")) else [])
     images = ImageSchema(Shape(32, 32, 3), list("abcdefghij"), [1] * 10, [0.5] * 3, [0.25] * 3)
     task = build_task(
         config, images if config.data.kind == "images" else CharacterTokenizer("\nab"), torch.device("cpu")

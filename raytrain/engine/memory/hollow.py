@@ -135,5 +135,6 @@ def _zeros(tensor: Tensor) -> Tensor:
 
 
 def _storages(values: Any) -> list[torch.UntypedStorage]:
-    dense = (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.layout == torch.strided)
-    return [(leaf._layout if isinstance(leaf, HollowTensor) else leaf).untyped_storage() for leaf in dense]
+    made = [leaf for leaf in tree_leaves(values) if type(leaf) in (Tensor, nn.Parameter, HollowTensor)]
+    dense = [tensor for tensor in made if tensor.layout == torch.strided and not tensor.is_meta]
+    return [(tensor._layout if isinstance(tensor, HollowTensor) else tensor).untyped_storage() for tensor in dense]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.config.settings import Config
+from raytrain.deferred import memory_of
 from raytrain.engine.blocks import blocks_of
 from raytrain.tasks.modules import TaskModules
 
@@ -29,8 +30,20 @@ def require_shardable(config: Config, modules: TaskModules) -> None:
                 f"cannot train {name}, which is {kind.removeprefix('torch.')}. Keep what trains in dense fp32, and "
                 "compute in half precision with train.precision.",
             )
+    for name in views_of_weights(modules):
+        problem = f"the buffer {name}, which is a view of a weight"
     if problem:
         raise config.mistake("train.shard_model", f"cannot take {problem}. Remove it.")
+
+
+def views_of_weights(model: nn.Module) -> list[str]:
+    """Names the buffers that share memory with a parameter."""
+
+    def is_dense(tensor: Tensor) -> bool:
+        return not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
+
+    weights = set(map(memory_of, filter(is_dense, model.parameters())))
+    return [name for name, buffer in model.named_buffers() if is_dense(buffer) and memory_of(buffer) in weights]
 
 
 def sharded_parameters(modules: TaskModules) -> dict[str, Tensor]:
