@@ -1,6 +1,6 @@
 """Trains through `ray job submit` on three nodes and S3, under seeded faults, and compares with an undisturbed run.
 
-    python benchmarks/chaos.py lm
+    python benchmarks/chaos.py lm sharded
     python benchmarks/chaos.py classifier gan --images mnist/t10k-images-idx3-ubyte.gz
 
 It starts its own Ray nodes, MinIO and MLflow on this machine, and needs what `make setup` installs on the PATH.
@@ -37,9 +37,16 @@ from tests.support.servers import BIN, Minio, Mlflow, wait_for
 # Each has dropout, carried state or BatchNorm, and three slices or more, so that a change of size would show.
 TASKS = {
     "lm": {"extends": "demo", "model": {"hidden": 64, "layers": 2, "dropout": 0.2}, "task": {"sample_tokens": 20}},
+    "sharded": {
+        "extends": "demo",
+        "model": {"kind": "llama", "hidden": 32, "kv_heads": 2, "dropout": 0.2},
+        "task": {"sample_tokens": 20},
+        "train.shard_model": True,
+    },
     "classifier": {"extends": "mnist", "model": {"kind": "resnet", "layers": 8}, "task": {"crop_padding": 2}},
     "gan": {"extends": "mnist-dcgan", "model": {"width": 8}},
 }
+ON_TEXT = {"lm", "sharded"}
 SHARED = {
     "optimizer": {"schedule": {"kind": "cosine", "steps": 10_000, "final_factor": 0.1}},
     "train": {"batch_size": 32, "micro_batch_size": 9},
@@ -86,8 +93,11 @@ class Chaos:
         return self._restarts()
 
     def kill_in_save(self) -> float:
-        """Kills the worker that uploads a checkpoint, at one of its files or at the pointer after them."""
-        file = self.random.choice(["optimizer.safetensors", "state.json", "manifest.json", "latest.json"])
+        """Kills a worker that uploads a checkpoint, at one of its files or at the pointer after them."""
+        tensors = ["optimizer.safetensors"]
+        if self.task == "sharded":
+            tensors = ["optimizer-00000-00000.safetensors", "model-00001-00000.safetensors", "part-1.json"]
+        file = self.random.choice([*tensors, "state.json", "manifest.json", "latest.json"])
         workers = self._workers()
         killed = threading.Event()
 
@@ -152,7 +162,8 @@ class Chaos:
         time.sleep(1)  # An upload that was under way lands first.
         checkpoints = RunFolder.open(self.run).checkpoints
         name, _ = next(checkpoints.committed())
-        file = checkpoints.location(name) / self.random.choice(["model.safetensors", "optimizer.safetensors"])
+        folder = checkpoints.location(name)
+        file = folder / self.random.choice([each for each in folder.names() if each.startswith(("model", "optimizer"))])
         content = bytearray(file.read())
         content[self.random.randrange(len(content))] ^= 1
         file.write(bytes(content))
@@ -259,7 +270,7 @@ class Chaos:
 def write_config(chaos: Chaos, images: str | None) -> None:
     tracking = {"uri": chaos.mlflow.url, "experiment": chaos.task}
     config = {**TASKS[chaos.task], **SHARED, "run": {"dir": chaos.run}, "tracking": tracking}
-    if chaos.task != "lm":
+    if chaos.task not in ON_TEXT:
         config["data"] = {"train": images}
     Path("job.yaml").write_text(json.dumps(config))
 
@@ -305,7 +316,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--short", action="store_true", help="six faults")
     options = parser.parse_args()
-    if set(options.tasks) - {"lm"} and not options.images:
+    if set(options.tasks) - ON_TEXT and not options.images:
         parser.error("The classifier and the GAN need --images.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.ExitStack() as stack:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from raytrain.rng import CPU
@@ -125,7 +126,10 @@ class DeferredTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if torch.Tag.inplace_view in func.tags:
-            raise NotImplementedError(f"{func} cannot reshape a deferred tensor in place.")
+            if func.overloadpacket in (_aten.resize_, _aten.resize_as_, _aten.set_):
+                raise NotImplementedError(f"{func} cannot give a deferred tensor other memory.")
+            args[0]._view = func(args[0]._view.detach(), *args[1:], **kwargs)
+            return return_and_correct_aliasing(func, args, kwargs, args[0])
         if func.is_view and isinstance(args[0], cls):
             views = func(args[0]._view, *args[1:], **kwargs)
             return tree_map_only(Tensor, lambda view: cls(args[0]._storage, view), views)

@@ -169,7 +169,7 @@ def _build(
 def _compute_all_but_parameters(model: nn.Module, *others: object) -> None:
     """Gives memory to the deferred buffers and attributes, such as a causal mask, which every rank needs whole."""
     owners = [*map(vars, (*model.modules(), *others)), *(module._buffers for module in model.modules())]
-    if any(isinstance(model.get_buffer(name), DeferredTensor) for name in views_of_weights(model)):
+    if any(isinstance(view, DeferredTensor) for view in views_of_weights(model).values()):
         raise NotImplementedError("A view of a weight needs that weight's memory.")
     values: dict[int, torch.Tensor] = {}
     for owner in owners:

@@ -86,6 +86,8 @@ def _is_lost_peer(error: Exception, frames: list[traceback.FrameSummary]) -> boo
     home = Path(torch.__file__).parent
     files = [Path(frame.filename) for frame in frames]
     collectives = (home / "distributed" / "distributed_c10d.py", home / "nn" / "parallel" / "distributed.py")
+    if any(file.is_relative_to(home / "distributed" / "fsdp") for file in files):  # It gathers within the task's code.
+        return files[-1].is_relative_to(home / "distributed") and "gloo" in str(error)
     return files[-1] in collectives and all(file.is_relative_to(home) for file in files)
 
 

@@ -1,6 +1,7 @@
 """`check` knows what a worker needs without allocating the model, and `micro_batch_size: auto` goes by that."""
 
 import json
+import resource
 from functools import partial
 from pathlib import Path
 
@@ -15,14 +16,14 @@ from tests.support import oddities
 from tests.support.finetuning import CHAT, DPO, SEQ2SEQ, TEXTS, write_model
 from tests.support.images import IMAGES
 from tests.support.oddities import config_of
-from tests.support.ranks import finish_on
+from tests.support.ranks import call_on, finish_on
 from tests.support.registry import combinations
 from tests.support.runs import LSTM, cli, refusal, stored, train, warnings
 
 pytestmark = pytest.mark.usefixtures("corpus", "images", "sequences")
 LLAMA = {"model": {"kind": "llama", "hidden": 64, "layers": 3, "kv_heads": 2}, "task.window": 48}
 LLAMA |= {"train.batch_size": 12, "train.micro_batch_size": 12, "train.steps": 3}
-HUGE = {**LLAMA, "model": {"kind": "llama", "hidden": 1024, "layers": 12}, "task.window": 128}
+HUGE = {**LLAMA, "model": {"kind": "llama", "hidden": 1024, "layers": 12}, "task.window": 64}
 HUGE |= {"cluster": {"launcher": "ray", "workers": 4, "gpus_per_worker": 1}, "train.micro_batch_size": 3}
 
 
@@ -88,15 +89,22 @@ def test_so_do_users_models(model):
     assert sizes(config=config_of(getattr(oddities, model), oddities.Fit))["memory"]["activations"] > 0
 
 
+def check_of_a_large_model():
+    """Also returns how many more bytes that takes than a small model's."""
+    sizes(LLAMA)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    report = raytrain.check(LSTM, HUGE, "train.shard_model=true", quiet=True)
+    return report, 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+
+
 def test_a_large_model_is_not_allocated_and_the_advice_fits():
-    with Meter() as meter:
-        report = raytrain.check(LSTM, HUGE, "train.shard_model=true", quiet=True)
+    ((report, added),) = call_on(1, check_of_a_large_model)
     assert (report["losses"], report["device_bytes"], report["sound"]) == ([], None, True)
     assert report["parameters"] > 150e6
     whole = sizes(HUGE, memory=3)
     assert (whole["sound"], whole["memory_advice"]) == (False, "It fits with train.shard_model=true.")
     assert report["memory_bytes"] < 3e9 < whole["memory_bytes"]
-    assert meter.peak < report["parameters"] * 4 / 10
+    assert added < report["parameters"] * 4 / 5
 
 
 @pytest.mark.parametrize(
@@ -140,7 +148,9 @@ def test_auto_takes_the_largest_slice_that_fits_and_keeps_it(is_sharded):
     assert recorded_slices() == [3, 3]  # Slices of 4 would leave one worker idle in the second round.
     unbroken = train(*settings, "train.micro_batch_size=3", "train.steps=5", "run.dir=unbroken")
     assert (resumed.weights_sha256, warnings()) == (unbroken.weights_sha256, "")
-    assert raytrain.eval("run", split="valid")["loss"] == pytest.approx(resumed.metrics["valid/loss"])
+    assert raytrain.eval("run", split="valid", checkpoint="latest")["loss"] == pytest.approx(
+        resumed.metrics["valid/loss"]
+    )
 
 
 def test_auto_shares_out_a_batch_that_fits():

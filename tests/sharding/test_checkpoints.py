@@ -110,7 +110,7 @@ def test_a_run_whose_pieces_are_all_damaged_is_left_as_it_is():
 
 
 def bytes_moved(steps):
-    """Trains with small pieces and blocks, and returns how much of the tensors' files this rank has written and read."""
+    """Trains with small pieces and blocks, and counts the bytes of pieces that this rank writes and reads."""
     part.PIECE_BYTES = 100_000
     pieces._BLOCK_BYTES = 1024
     counts = {"write": 0, "read_range": 0}
@@ -182,6 +182,8 @@ def test_format_2_still_opens_and_resumes():
     assert raytrain.verify("old/run")["checkpoints"][0]["weights_sha256"] == before.weights_sha256
     assert raytrain.eval("old/run", "data.dir=old/prepared")["loss"] == pytest.approx(before.metrics["test/loss"])
     config = RunFolder.open("old/run").record().config
-    resumed = train("run.dir=old/run", "data.dir=old/prepared", "train.steps=4", config=config)
+    resumed = train(
+        "run.dir=old/run", "data.dir=old/prepared", "train.steps=4", "cluster.launcher=local", config=config
+    )
     assert (before.step, resumed.step, resumed.attempts) == (2, 4, 2)
     assert any("Resuming at step 2" in (entry.text or "") for entry in entries("old/run"))

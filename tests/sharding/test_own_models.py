@@ -46,7 +46,7 @@ class TiedAcrossBlocks(Stack):
         self.blocks[2][0].weight = self.blocks[0][0].weight
         self.blocks[1][2].bias = self.body.bias
         self.scale = nn.Parameter(torch.ones(()))
-        self.blocks[1].unused = nn.Linear(2, 2)
+        self.blocks[1][0].unused = nn.Linear(2, 2)
 
     def bend(self, hidden):
         return self.scale * super().bend(hidden)
@@ -151,7 +151,7 @@ def test_what_it_cannot_take_is_refused_before_step_1(model, task, cause):
         (LSTM, {**TRANSFORMER, "optimizer.kind": "muon"}, "optimizer.kind=muon"),
         (LSTM, {"optimizer": {"kind": "torch.optim:Adagrad"}}, "optimizer.kind=torch.optim:Adagrad"),
         (LSTM, {"train.compile": "reduce-overhead"}, "train.compile=reduce-overhead"),
-        (IMAGES, {"task.kind": "adversarial"}, "an attack"),
+        (IMAGES, {"task.kind": "adversarial", "task.attack.epsilon": 0.1}, "an attack"),
         (IMAGES, {"task.kind": "gan"}, "a task with 2 phases"),
     ],
 )

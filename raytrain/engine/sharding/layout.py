@@ -36,14 +36,14 @@ def require_shardable(config: Config, modules: TaskModules) -> None:
         raise config.mistake("train.shard_model", f"cannot take {problem}. Remove it.")
 
 
-def views_of_weights(model: nn.Module) -> list[str]:
-    """Names the buffers that share memory with a parameter."""
+def views_of_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Finds the buffers that share memory with a parameter."""
 
     def is_dense(tensor: Tensor) -> bool:
         return not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
 
     weights = set(map(memory_of, filter(is_dense, model.parameters())))
-    return [name for name, buffer in model.named_buffers() if is_dense(buffer) and memory_of(buffer) in weights]
+    return {name: buffer for name, buffer in model.named_buffers() if is_dense(buffer) and memory_of(buffer) in weights}
 
 
 def sharded_parameters(modules: TaskModules) -> dict[str, Tensor]:
