@@ -5,7 +5,8 @@ driver   the peaks of the driver, `check`, `export`, `verify` and `init`, as the
 check    the figure of `raytrain check`, beside the busiest worker's peak
 speed    a step beside that of a plain FSDP2 script, in alternating runs
 
-Workers run under Ray. A peak is a process's most resident memory, so it needs Linux, and 16 GB.
+Workers run under Ray. A peak is a process's most resident memory, so it needs Linux, and 16 GB. `check` needs
+SmolLM2 in the Hugging Face cache.
 """
 
 import argparse
@@ -49,6 +50,7 @@ BASE = {
 WHOLE = ["train.shard_model=false", "cluster.workers=1", "train.batch_size=1"]
 SMALLER = ["model.hidden=512", "model.layers=8"]
 LONG = [*SMALLER, "model.dropout=0", "task.window=512", "train.micro_batch_size=8", "train.batch_size=16"]
+SMOL = ["model={kind: huggingface, name: HuggingFaceTB/SmolLM2-135M-Instruct}", "task.window=256"]
 CHECKED = {
     "300M, sharded on 4": [],
     "300M, whole on 1": WHOLE,
@@ -57,6 +59,11 @@ CHECKED = {
     "30M, whole on 1, 4,096 tokens a slice": [*WHOLE, *LONG],
     "30M, sharded on 2, 4,096 tokens a slice": [*LONG, "cluster.workers=2"],
     "the same, with activation checkpointing": [*LONG, "cluster.workers=2", "train.activation_checkpointing=true"],
+    # The estimate's constants were fitted to the cases above, and not to these.
+    "an LSTM, whole on 1": [*WHOLE, *LONG, "model={kind: lstm, hidden: 1500}", "task.window=70"],
+    "GPT-2's layout with dropout, whole on 1": [*WHOLE, *LONG, "model={kind: transformer, hidden: 256, dropout: 0.1}"],
+    "SmolLM2-135M, sharded on 2": [*SMOL, "cluster.workers=2"],
+    "SmolLM2-135M with LoRA, whole on 1": [*SMOL, *WHOLE, "model.lora=true"],
 }
 
 

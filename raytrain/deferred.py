@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from raytrain.heap import return_freed_memory
 from raytrain.rng import CPU
 
 ALL = slice(None)
@@ -24,6 +25,7 @@ SMALLEST = 1 << 14
 Recipe = Callable[[slice], Tensor]
 """Computes some rows of a tensor, in new memory."""
 
+_LARGE_BYTES = 1 << 20
 _aten = torch.ops.aten
 _OVERWRITES = (_aten.normal_, _aten.uniform_, _aten.fill_, _aten.zero_, _aten.copy_)
 _COPIES = (_aten.clone, _aten._to_copy)
@@ -49,6 +51,7 @@ class _Value:
         return _layout(self.view) == _layout(self.base)
 
     def compute(self, rows: slice = ALL) -> Tensor:
+        _make_room(self.base)
         if self.is_base:
             return self.recipe(rows)
         return _rows(self.within(self.compute_base()), rows)
@@ -224,6 +227,7 @@ def _after_write(before: _Value, func: Any, args: Any, kwargs: Any) -> Recipe:
     state = None
     if torch.Tag.nondeterministic_seeded in func.tags:
         state = (kwargs.get("generator") or torch.default_generator).get_state()
+        _make_room(layout)
         func(before.within(_like(layout)), *args, **kwargs)
         kwargs = kwargs | {"generator": None}
     inputs = tree_map_only(Tensor, _kept, (args, kwargs))
@@ -268,6 +272,12 @@ def _derive(func: Any, args: Any, kwargs: Any) -> Tensor | None:
         return _rows(func(*values, **options), ALL if is_copy else rows)
 
     return deferred(layout, recipe)
+
+
+def _make_room(layout: Tensor) -> None:
+    """Small objects settle in the gaps that earlier tensors have left, so the heap would grow with every large one."""
+    if layout.nbytes >= _LARGE_BYTES:
+        return_freed_memory()
 
 
 def _kept(tensor: Tensor) -> _Value:

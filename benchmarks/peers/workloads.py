@@ -23,7 +23,7 @@ class Workload(nn.Module):
         self.Linear = nn.Linear
         self.fused = {"fused": True} if self.tuned else {}
         if self.tuned:
-            from raytrain.engine.runtime import keep_freed_memory
+            from raytrain.heap import keep_freed_memory
             from raytrain.models.linear import Linear
 
             self.Linear = Linear

@@ -1,7 +1,6 @@
 """How this process computes: its device, threads, precision and determinism."""
 
 import contextlib
-import ctypes
 import os
 import platform
 import warnings
@@ -24,10 +23,6 @@ _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _CUDA_ERROR_MEMORY_ALLOCATION = 2
 # On the host, torch raises a plain RuntimeError, whose text begins in one of these ways.
 _HOST_ERROR_PREFIXES = ("[enforce fail at alloc_cpu.cpp", "Storage size calculation overflowed")
-# glibc's numbers for the options of mallopt.
-_TRIM_THRESHOLD = -1
-_TOP_PAD = -2
-_MMAP_THRESHOLD = -3
 
 
 @dataclass(frozen=True)
@@ -201,15 +196,3 @@ def _cpu_name() -> str:
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from returning freed memory to the system, only to fault every page in again at the next step.
-
-    It lasts as long as the process. A user's own settings for malloc are left alone.
-    """
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        option = ctypes.CDLL(None).mallopt
-        option(_MMAP_THRESHOLD, 32 << 20)  # The most that it accepts.
-        option(_TRIM_THRESHOLD, 1 << 30)
-        option(_TOP_PAD, 64 << 20)  # A thread's heaps have this size, and an empty one is kept only with such a pad.

@@ -19,9 +19,10 @@ from raytrain.engine.job import Job, WorkerContext
 from raytrain.engine.loop import Loop
 from raytrain.engine.memory.auto_slices import fitted_slice_size
 from raytrain.engine.monitoring.system import SystemMonitor
-from raytrain.engine.runtime import SUM_ORDER, Runtime, keep_freed_memory
+from raytrain.engine.runtime import SUM_ORDER, Runtime
 from raytrain.engine.sharding.shards import process_group_for
 from raytrain.errors import InputError
+from raytrain.heap import keep_freed_memory, return_freed_memory
 from raytrain.runs.attempts import AttemptRecord, Ending
 from raytrain.runs.checkpoints import Checkpoint, CheckpointName
 from raytrain.runs.code import CODE_FILE, CodeRecord
@@ -112,6 +113,7 @@ class _Worker:
         if is_untried:
             spec, files = self._dry_run(spec, files)
         training = assemble(spec, files, self.runtime, self.group, self.warnings.append)
+        return_freed_memory()
         self._claim_attempt(conditions, cleanup)
         cleanup.callback(training.prefetcher.close)
         if self.recorder and checkpoint:

@@ -11,6 +11,7 @@ from raytrain.deferred import ALL
 from raytrain.engine.checkpoint.weights import TensorFile, entry_of, hashed
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.sharding.shards import ModelShards
+from raytrain.heap import return_freed_memory
 from raytrain.nested import Tensors
 from raytrain.optim.gradients import whole_shape
 from raytrain.runs.checkpoints import AVERAGE_FILE, MODEL_FILE, OPTIMIZER_FILE, TASK_FILE
@@ -51,6 +52,8 @@ class PartSnapshot:
     def fill(self, files: Mapping[str, Tensors]) -> None:
         rank = self._shards.group.rank
         earlier = self._contents
+        if not earlier:  # Pieces are too large to fill the gaps that the first steps have left.
+            return_freed_memory()
         self._contents = {}
         self._part = Part(files={file: TensorIndex() for file in files})
         for file, index in self._part.files.items():

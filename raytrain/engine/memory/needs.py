@@ -16,8 +16,11 @@ from raytrain.engine.memory.survey import Pass, Survey
 
 _USABLE_SHARE = 0.9  # The estimate may be low, and an allocator leaves gaps.
 _GPU_OVERHEAD = 1_200_000_000  # CUDA's context, the libraries' workspaces, and a chunk of logits.
-_CPU_OVERHEAD = 520_000_000  # Python, torch, Ray, and what malloc keeps.
+# On a CPU: Python with torch and Ray, transformers, and FSDP2. benchmarks/sharding.py compares the sum with real peaks.
+_CPU_OVERHEAD = 520_000_000
 _PACKAGE_OVERHEAD = 120_000_000
+_SHARDING_OVERHEAD = 200_000_000
+_HEAP_GAPS = 0.35  # What malloc holds on to, as a share of what a step allocates and frees.
 _MOST_WORKERS = 1024
 
 
@@ -62,7 +65,10 @@ def needs_of(survey: Survey, arrangement: Arrangement) -> Needs:
     measured = survey.slice_pass(arrangement.slice_size, arrangement.recomputes)
     activations, with_gradients = measured or Pass(0, survey.trained.on(1))
     slices = math.ceil(config.train.batch_size / arrangement.slice_size)
-    other = _GPU_OVERHEAD if is_gpu else _CPU_OVERHEAD + _PACKAGE_OVERHEAD * bool(config.model.package)
+    other = _GPU_OVERHEAD
+    if not is_gpu:
+        other = _CPU_OVERHEAD + _PACKAGE_OVERHEAD * bool(config.model.package)
+        other += _SHARDING_OVERHEAD * arrangement.is_sharded + int(_HEAP_GAPS * (activations + trained))
     if arrangement.is_sharded:
         gradients = trained * max(min(done, slices).bit_count() for done in range(workers, slices + workers, workers))
         block = survey.largest_block
