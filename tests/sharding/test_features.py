@@ -1,5 +1,6 @@
 """Each feature works on a sharded model: to the same bits on any workers, and as on a whole model but for rounding."""
 
+import contextlib
 from functools import partial
 
 import pytest
@@ -85,9 +86,19 @@ def resized(tmp_path_factory):
 
 
 def test_a_compiled_model_resizes_to_the_same_bits(corpus):
-    settings = {**LLAMA, "train.shard_model": True, "train.compile": True, "train.activation_checkpointing": True}
+    settings = {**LLAMA, "train.shard_model": True, "train.compile": True, "train.precision": "bf16"}
     require_same_bits(settings, "train.steps=8", "model.layers=1", kill_after=5)
     assert warnings() == ""
+
+
+def test_half_precision_keeps_no_copy_of_the_whole_model_and_changes_no_bit_by_that(corpus, monkeypatch):
+    settings = [{**LLAMA, "model.hidden": 128, "model.layers": 8}, "train.shard_model=true", "train.precision=bf16"]
+    settings += ["train.steps=2", "train.micro_batch_size=1", "train.batch_size=2"]
+    memory = raytrain.check(LSTM, *settings, steps=0)["memory"]
+    assert memory["activations"] < memory["weights"] / 3
+    ours = raytrain.train(LSTM, *settings)
+    monkeypatch.setattr("raytrain.engine.step.update.casts_repeated", contextlib.nullcontext)
+    assert raytrain.train(LSTM, *settings, "run.dir=plain").weights_sha256 == ours.weights_sha256
 
 
 def samples(run):

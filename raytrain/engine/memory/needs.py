@@ -62,7 +62,7 @@ def needs_of(survey: Survey, arrangement: Arrangement) -> Needs:
     ranks = workers if arrangement.is_sharded else 1
     is_gpu = survey.runtime.device.type == "cuda"
     trained = survey.trained.on(ranks)
-    measured = survey.slice_pass(arrangement.slice_size, arrangement.recomputes)
+    measured = survey.slice_pass(arrangement.slice_size, arrangement.recomputes, arrangement.is_sharded)
     activations, with_gradients = measured or Pass(0, survey.trained.on(1))
     slices = math.ceil(config.train.batch_size / arrangement.slice_size)
     other = _GPU_OVERHEAD

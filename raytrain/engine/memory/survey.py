@@ -18,6 +18,7 @@ from raytrain.engine.lazy import initialize_lazy_modules, sample_rows
 from raytrain.engine.memory.hollow import FusedAttention, Meter, hollowed
 from raytrain.engine.progress import architecture_in
 from raytrain.engine.runtime import Runtime
+from raytrain.engine.sharding.casts import casts_repeated
 from raytrain.engine.sharding.layout import gathered_blocks, require_shardable, sharded_parameters
 from raytrain.engine.step.activation_checkpointing import recompute_blocks
 from raytrain.engine.step.single_row import single_row_batch_norm
@@ -102,12 +103,17 @@ class Survey:
             return self.config.sharding_obstacle() is None
         return False
 
-    def _slice_pass(self, rows: int, recomputes: bool) -> Pass | None:
+    def _slice_pass(self, rows: int, recomputes: bool, is_sharded: bool) -> Pass | None:
         """Tries the largest slice among the first batches. Returns None if the task cannot run without values."""
         columns = sample_rows(self.config, self._spec.dataset, self._batches, rows, _SAMPLED_BATCHES)
         snapshot = Snapshot(MutableState(self._modules, CPU))
         try:
-            with self._recomputing(recomputes), generators_restored(), warnings.catch_warnings(action="ignore"):
+            with (
+                self._recomputing(recomputes),
+                casts_repeated(self.runtime.precision) if is_sharded else contextlib.nullcontext(),
+                generators_restored(),
+                warnings.catch_warnings(action="ignore"),
+            ):
                 meters = [self._run(phase, on_device(columns, CPU)) for phase in self._modules.task.phases()]
         except Exception:  # The user's code may raise anything when all its numbers are zero.
             return None

@@ -16,6 +16,7 @@ from raytrain.engine.distributed.gradient_sum import Agree, GradientSum
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.distributed.optimizer_sharding import OptimizerShards
 from raytrain.engine.runtime import Runtime
+from raytrain.engine.sharding.casts import casts_repeated
 from raytrain.engine.sharding.norms import gradient_norms
 from raytrain.engine.sharding.passes import Passes
 from raytrain.engine.sharding.shard_sum import ShardSum
@@ -130,7 +131,7 @@ class Updater:
     def run_pass(self, run_slice: Callable[[], Terms]) -> Terms:
         """Runs one slice of a sharded model."""
         assert self._passes
-        with self._runtime.kernels_required(), self._passes.training():
+        with self._runtime.kernels_required(), self._passes.training(), casts_repeated(self._runtime.precision):
             return run_slice()
 
     def _run_slices(self, batch: Batch, step: int, repeat: int, snapshot: Snapshot) -> tuple[dict[int, Terms], Changes]:
