@@ -70,7 +70,7 @@ def test_the_state_is_what_a_checkpoint_holds(optimizer, copies):
     assert (sharded["memory"]["weights"], sharded["memory"]["optimizer"]) == (weights / 4, copies * weights / 4)
 
 
-@pytest.mark.parametrize(("config", "settings"), combinations())
+@pytest.mark.parametrize(("config", "settings"), list(combinations()))
 def test_every_built_in_task_runs_on_hollow_tensors(config, settings):
     assert sizes(settings, config=config)["memory"]["activations"] > 0
 

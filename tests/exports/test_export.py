@@ -71,7 +71,7 @@ def test_a_refused_export_changes_nothing(out, options, message):
         {**LLAMA, "model.tied": True, "model.kv_heads": None, "model.rotary_base": 50},
         {**ROTARY, "model.tied": False, "model.bias": True, "data.keep_blank_lines": True},
     ],
-    ids=["word", "char", "byte", "bpe", "pretrained", "rotary", "rotary-untied"],
+    ids=["word", "char", "byte", "bpe", "pretrained", "rotary", "llama", "llama-tied", "rotary-untied"],
 )
 def test_transformers_gives_the_same_tokens_and_logits(settings):
     import transformers
