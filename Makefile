@@ -7,7 +7,7 @@ WITH_TOOLS = PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin" $(ISOLATE)
 # tests/conftest.py makes the groups. Tests often wait, so three processes keep two cores busy. ARGS="-n 0" runs one.
 PARALLEL := --dist loadgroup --no-loadscope-reorder --numprocesses
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
-ENGINE_TESTS := $(addprefix tests/,engine warm_start models optim user_dataset tasks launch/test_failures.py launch/test_private_ray.py)
+ENGINE_TESTS := $(addprefix tests/,engine sharding test_deferred.py warm_start models optim user_dataset tasks launch/test_failures.py launch/test_private_ray.py)
 
 .PHONY: demo test test-vision test-clusters test-installs test-gpu test-torch lint docs setup
 

@@ -31,6 +31,7 @@ SHARDED = [
         *CASES[1:],
         (LSTM, {**LLAMA, "optimizer.average": {"kind": "moving"}}),
         (LSTM, {**LLAMA, "train.compile": True}),
+        (IMAGES, {**RESNET, "optimizer.lr": 0.05, "task.class_weights": "balanced"}),
     ]
 ]
 

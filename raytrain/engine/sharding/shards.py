@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
+from torch.utils._pytree import tree_leaves
 
 from raytrain.deferred import DeferredTensor, assign, computed
 from raytrain.engine.distributed.group import Group, wait
@@ -82,6 +83,8 @@ class ModelShards:
         for parameter in modules.parameters():
             self._place(parameter)
         modules.to(group.device)
+        if group.device.type != "cpu":
+            _move_attributes(modules.task, group.device)
         names = {module: name for name, module in modules.named_modules()}
         self.blocks = [self._unit(names[block], block, set()) for block in gathered_blocks(modules)]
         within = {module for block in self.blocks for module in block.module.modules()}
@@ -181,6 +184,16 @@ class ModelShards:
                 self._copies.append((slot.own, rows.detach()))
             seen.add(slot.own)
             slot.put(slot.own)
+
+
+def _move_attributes(task: object, device: torch.device) -> None:
+    """Moves what a task's constructor has put beside the model, which was on the CPU then."""
+    for name, value in vars(task).items():
+        if isinstance(value, torch.device):
+            setattr(task, name, device)
+        for leaf in tree_leaves(value):
+            if isinstance(leaf, Tensor) and leaf.device != device:
+                leaf.data = leaf.to(device)
 
 
 @contextlib.contextmanager
