@@ -41,7 +41,6 @@ TASKS = {
         "extends": "demo",
         "model": {"kind": "llama", "hidden": 32, "kv_heads": 2, "dropout": 0.2},
         "task": {"sample_tokens": 20},
-        "train.shard_model": True,
     },
     "classifier": {"extends": "mnist", "model": {"kind": "resnet", "layers": 8}, "task": {"crop_padding": 2}},
     "gan": {"extends": "mnist-dcgan", "model": {"width": 8}},
@@ -270,6 +269,7 @@ class Chaos:
 def write_config(chaos: Chaos, images: str | None) -> None:
     tracking = {"uri": chaos.mlflow.url, "experiment": chaos.task}
     config = {**TASKS[chaos.task], **SHARED, "run": {"dir": chaos.run}, "tracking": tracking}
+    config["train"] = {**config["train"], "shard_model": chaos.task == "sharded"}
     if chaos.task not in ON_TEXT:
         config["data"] = {"train": images}
     Path("job.yaml").write_text(json.dumps(config))
