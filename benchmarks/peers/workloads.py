@@ -29,6 +29,9 @@ class Workload(nn.Module):
             self.Linear = Linear
             keep_freed_memory()
 
+    def compile_in(self, mode):
+        self.compile(mode=mode)
+
 
 class Lstm(Workload):
     """The two-layer LSTM of `ptb-small`, which carries its state from step to step."""
@@ -56,8 +59,9 @@ class Lstm(Workload):
 class Block(nn.Module):
     """A transformer block that normalises before its attention and before its MLP."""
 
-    def __init__(self, width, heads, bias, linear):
+    def __init__(self, width, heads, bias, dropout, linear):
         super().__init__()
+        self.dropout = dropout
         self.heads = heads
         self.attention_norm = nn.LayerNorm(width, bias=bias)
         self.mlp_norm = nn.LayerNorm(width, bias=bias)
@@ -69,9 +73,9 @@ class Block(nn.Module):
     def forward(self, hidden):
         parts = self.attention_in(self.attention_norm(hidden)).chunk(3, 2)
         query, key, value = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
-        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        hidden = hidden + self.attention_out(attended.transpose(1, 2).flatten(2))
-        return hidden + self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(hidden))))
+        attended = F.scaled_dot_product_attention(query, key, value, dropout_p=self.dropout, is_causal=True)
+        hidden = hidden + F.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)), self.dropout)
+        return hidden + F.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(hidden)))), self.dropout)
 
 
 class Gpt(Workload):
@@ -87,13 +91,16 @@ class Gpt(Workload):
             vocabulary = weights.get_slice("embedding.weight").get_shape()[0]
         self.embedding = nn.Embedding(vocabulary, width)
         self.positions = nn.Embedding(shape["context"], width)
-        self.blocks = nn.Sequential(*(Block(width, shape["heads"], bias, self.Linear) for _ in range(shape["layers"])))
+        self.dropout = shape["dropout"]
+        blocks = (Block(width, shape["heads"], bias, self.dropout, self.Linear) for _ in range(shape["layers"]))
+        self.blocks = nn.Sequential(*blocks)
         self.norm = nn.LayerNorm(width, bias=bias)
         self.output = self.Linear(width, vocabulary, False)
         self.output.weight = self.embedding.weight
 
     def forward(self, inputs, targets):
-        logits = self.output(self.norm(self.blocks(self.embedding(inputs) + self.positions.weight)))
+        hidden = F.dropout(self.embedding(inputs) + self.positions.weight, self.dropout)
+        logits = self.output(self.norm(self.blocks(hidden)))
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
     def optimizer(self):
@@ -145,8 +152,9 @@ class ResNet(Workload):
 
     def augmented(self, pixels):
         padded = F.pad(pixels, (0, 0, 4, 4, 4, 4))
-        draws = torch.randint(9, (len(pixels), 2)).tolist()
-        crops = torch.stack([image[y : y + 32, x : x + 32] for image, (y, x) in zip(padded, draws, strict=True)])
+        device = pixels.device
+        rows, columns = torch.randint(9, (2, len(pixels), 1), device=device) + torch.arange(32, device=device)
+        crops = padded[torch.arange(len(pixels), device=device)[:, None, None], rows[:, :, None], columns[:, None, :]]
         crops = crops.where(torch.rand(len(crops), 1, 1, 1, device=crops.device) < 0.5, crops.flip(2))
         images = crops.permute(0, 3, 1, 2)  # This is channels-last.
         if not self.tuned:
@@ -176,7 +184,45 @@ class Pgd(ResNet):
         return F.cross_entropy(self.logits(attacked), labels)
 
 
-WORKLOADS = {"lstm": Lstm, "gpt": Gpt, "gpt2": Gpt, "resnet": ResNet, "pgd": Pgd}
+class MnistPgd(Workload):
+    """The convolutional net of `mnist-pgd`, trained on digits that forty steps of PGD have attacked."""
+
+    def build(self):
+        self.first = nn.Conv2d(1, 32, 4, 2, 1)
+        self.second = nn.Conv2d(32, 64, 4, 2, 1)
+        self.hidden = nn.Linear(64 * 7 * 7, 1024)
+        self.output = nn.Linear(1024, 10)
+
+    def loss(self, images, labels):
+        features = self.second(self.first(images).relu()).relu()
+        return F.cross_entropy(self.output(self.hidden(features.flatten(1)).relu()), labels)
+
+    def ascend(self, attacked, images, labels):
+        gradient = torch.func.grad(self.loss)(attacked, labels)
+        return (images + (attacked + 0.01 * gradient.sign() - images).clamp(-0.3, 0.3)).clamp(0, 1)
+
+    def compile_in(self, mode):
+        """Compiles one step of the attack. Forty in one graph would take minutes to compile."""
+        self.ascend = torch.compile(self.ascend, mode=mode)
+
+    def forward(self, pixels, labels):
+        images = pixels.permute(0, 3, 1, 2) / 255
+        attacked = (images + torch.empty_like(images).uniform_(-0.3, 0.3)).clamp(0, 1)
+        for _ in range(40):
+            if self.job["compile"]:
+                with torch.no_grad():
+                    attacked = self.ascend(attacked, images, labels).clone()
+            else:
+                (gradient,) = torch.autograd.grad(self.loss(attacked.requires_grad_(), labels), attacked)
+                change = attacked.detach() + 0.01 * gradient.sign() - images
+                attacked = (images + change.clamp(-0.3, 0.3)).clamp(0, 1)
+        return self.loss(attacked, labels)
+
+    def optimizer(self):
+        return torch.optim.Adam(self.parameters(), 1e-4, **self.fused)
+
+
+WORKLOADS = {"lstm": Lstm, "gpt": Gpt, "gpt2": Gpt, "resnet": ResNet, "pgd": Pgd, "mnist-pgd": MnistPgd}
 
 
 def job_of_command():
