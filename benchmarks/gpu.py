@@ -4,8 +4,8 @@
 
 DIR is as for throughput.py, with mnist/ too. Both sides get the same first weights, batches and precision, and the same
 switches: TF32, fused optimizers and attention, channels-last images and a padded vocabulary. The plain script takes its
-batch in one piece where that fits, and lets cuDNN choose by timing. All contenders warm up and compile side by side, and
-then take turns on the GPU. `--device cpu` tries the script itself, with few steps and a tiny GPT-2.
+batch in one piece where that fits, and lets cuDNN choose by timing. All contenders warm up and compile side by side,
+and then take turns on the GPU. `--device cpu` tries the script itself, with few steps and a tiny GPT-2.
 """
 
 import argparse

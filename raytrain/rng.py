@@ -14,7 +14,10 @@ CPU = torch.device("cpu")
 
 def reseed(device: torch.device, *key: int | str) -> None:
     """Seeds Python's, NumPy's and torch's global generators from a hash of the key."""
-    seed = derive_seed(*key)
+    seed_generators(device, derive_seed(*key))
+
+
+def seed_generators(device: torch.device, seed: int) -> None:
     random.seed(seed)
     # NumPy uses the same algorithm as Python, so with the same seed it would repeat Python's draws.
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])

@@ -40,7 +40,9 @@ class Turns:
     def _list_kernels(self):
         self.profile.stop()
         steps = self.job["turn"]
-        kernels = [(each.device_time_total / steps, each.count / steps, each.key) for each in self.profile.key_averages()]
+        kernels = [
+            (each.device_time_total / steps, each.count / steps, each.key) for each in self.profile.key_averages()
+        ]
         kernels = sorted((kernel for kernel in kernels if kernel[0]), reverse=True)
         total = sum(kernel[0] for kernel in kernels), sum(kernel[1] for kernel in kernels), self.job["name"]
         with open(self.path, "a") as file:

@@ -45,6 +45,13 @@ def _compile_mode(value: Any) -> Any:
         raise ValueError(f"should be true, false, {', '.join(_COMPILE_MODES)}, not {value!r}.") from None
 
 
+def _flag_or_auto(value: Any) -> Any:
+    try:
+        return value if value == "auto" else TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError(f"should be auto, true or false, not {value!r}.") from None
+
+
 def _count_or_auto(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     try:
         return validate(value)
@@ -93,6 +100,11 @@ class TrainSettings(Section):
     )
     compile: Annotated[bool | CompileMode, BeforeValidator(_compile_mode)] = Field(
         False, description="Run full-size slices through `torch.compile`. Give `true`, or the name of one of its modes."
+    )
+    cuda_graphs: Annotated[bool | Literal["auto"], BeforeValidator(_flag_or_auto)] = Field(
+        "auto",
+        description="On a GPU, capture the step once and then replay it, which gives the same bits without Python's "
+        "delays. Where that cannot be done, `auto` says why and trains without, and `true` is an error.",
     )
     activation_checkpointing: bool = Field(
         False,

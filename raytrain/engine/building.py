@@ -162,6 +162,9 @@ def _build(
         raise config.mistake("task.kind", "makes a task without a model. Call super().__init__(model) in its __init__.")
     if config.model.lora and model not in set(task.model.modules()):
         raise config.mistake("model.lora", "adapts a model that the task does not keep in self.model. Keep it there.")
+    is_built_in = not config.model.package and not config.model.references()
+    if not config.task.references() and getattr(model, "capturable", is_built_in) is True:
+        task.capturable = True
     _compute_all_but_parameters(TaskModules(task), task)
     return task
 

@@ -124,11 +124,11 @@ class DryRun:
 
     def _train_unbroken(self) -> tuple[Files, Attributes, _Outcome]:
         with self._loop(self.files) as loop:
-            for updater in loop.state.updaters:
+            for runner in (updater.runner for updater in loop.state.updaters):
                 if loop.state.passes:
-                    updater.run_pass = self._watching(loop)(updater.run_pass)  # type: ignore[method-assign]
+                    runner.run_pass = self._watching(loop)(runner.run_pass)  # type: ignore[method-assign]
                 else:
-                    updater.phase = replace(updater.phase, loss=self._watching(loop)(updater.phase.loss))
+                    runner.phase = replace(runner.phase, loss=self._watching(loop)(runner.phase.loss))
             self._keep_start(loop)
             if loop.progress.step + 1 < loop.last_step:
                 self._step(loop)
@@ -165,7 +165,8 @@ class DryRun:
 
     def _loop(self, files: Files) -> contextlib.AbstractContextManager[Loop]:
         config = self._spec.config
-        eager = config.model_copy(update={"train": config.train.model_copy(update={"compile": False})})
+        train = config.train.model_copy(update={"compile": False, "cuda_graphs": False})
+        eager = config.model_copy(update={"train": train})
         spec = replace(self._spec, config=eager, rewritten=frozenset(self.rewritten))
         return short_loop(spec, files, self._runtime, self._group)
 

@@ -15,6 +15,7 @@ from raytrain.engine.distributed.group import Group
 from raytrain.engine.runtime import Runtime
 from raytrain.engine.sharding.passes import Passes
 from raytrain.engine.step.carry import pack_carry
+from raytrain.engine.step.clock import Clock
 from raytrain.engine.step.single_row import single_row_batch_norm
 from raytrain.engine.step.snapshot import MutableState, Snapshot
 from raytrain.engine.step.sums import COUNT, MetricSums, means_of, terms_of
@@ -98,6 +99,7 @@ class Evaluator:
         """Scores this rank's slices into `results`, and yields True after each."""
         device = self.runtime.device
         packed_carry = None
+        clock = Clock(self.task, device).at(epoch, step)
         snapshot = Snapshot(self.mutable)
         requests, ahead = itertools.tee(self._requests(split))
         with contextlib.closing(split.loader.load(ahead)) as loaded:
@@ -109,10 +111,10 @@ class Evaluator:
                     layout, tensors = packed_carry
                     carry = unpack(layout, {name: tensor[-size:] for name, tensor in tensors.items()})
                 if results.example is None:
-                    results.example = Slice(on_device(columns, device), None, epoch, step)
+                    results.example = Slice(on_device(columns, device), None, *clock)
                 reseed(device, self.seed, "evaluation", lane, index)
                 with self.runtime.autocast(), single_row_batch_norm() if size == 1 else contextlib.nullcontext():
-                    loss = self.task.evaluate(Slice(on_device(columns, device), carry, epoch, step))
+                    loss = self.task.evaluate(Slice(on_device(columns, device), carry, *clock))
                 results.sums.add(int(lane), terms_of(loss, device))
                 results.rows |= {f"{lane:012}{index:012}/{name}": rows for name, rows in loss.gather.items()}
                 snapshot.restore()  # Or a slice's result, and training, would depend on the slices that this rank ran.

@@ -11,6 +11,7 @@ from raytrain.config.data import CustomDataSettings
 from raytrain.config.settings import Config
 from raytrain.data.batches.base import Batches, Position
 from raytrain.data.prepared.dataset import Dataset
+from raytrain.engine.step.clock import Clock
 from raytrain.engine.step.single_row import single_row_batch_norm
 from raytrain.engine.step.snapshot import MutableState, Snapshot
 from raytrain.engine.step.transfer import on_device
@@ -43,7 +44,7 @@ def initialize_lazy_modules(
                 cleanup.enter_context(module.register_forward_pre_hook(remember_buffers))
         reseed(device, config.run.seed, "lazy weights")
         for phase in task.phases():
-            phase.loss(Slice(on_device(columns, device)))
+            phase.loss(Slice(on_device(columns, device), None, *Clock(task, device).at()))
     snapshot.restore()
     for buffer, values in reversed(fresh):
         buffer.detach().copy_(values)

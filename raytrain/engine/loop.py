@@ -13,6 +13,7 @@ from raytrain.engine.monitoring.profiling import Profiler
 from raytrain.engine.monitoring.reporting import Reporter
 from raytrain.engine.monitoring.system import SystemMonitor
 from raytrain.engine.step.nonfinite import SkipCounter
+from raytrain.engine.step.update import Updater
 from raytrain.engine.validation import Validator
 from raytrain.rng import reseed
 from raytrain.runs.attempts import Ending
@@ -56,6 +57,7 @@ class Loop:
         self.freezer = training.freezer
         self._ballot = Ballot(self.group, self._own_votes)
         self._has_warned_of_kernels = False
+        self._reasons_given: set[str] = set()
 
     @property
     def last_step(self) -> int:
@@ -94,8 +96,7 @@ class Loop:
                 for repeat, batch in enumerate(batches[: phase.repeats]):
                     finite = updater.update(batch, progress.step, repeat, lr_factors[phase.name], self._ballot.any)
                     self._skips.add(phase.name, finite)
-            while updater.warnings:
-                self.reporter.warn(updater.warnings.pop(0))
+            self._pass_on_messages(updater)
         tracker.begin("other")
         self._advance(len(batches))
         self._log(lr_factors)
@@ -122,6 +123,13 @@ class Loop:
         saver = self._saver
         is_nondeterministic = bool(self._runtime.nondeterministic)
         return self._should_stop(), saver.is_overdue(), saver.is_blocked(), self._monitor.is_due(), is_nondeterministic
+
+    def _pass_on_messages(self, updater: Updater) -> None:
+        while updater.runner.warnings:
+            self.reporter.warn(updater.runner.warnings.pop(0))
+        if (reason := updater.replayer.reason) and reason not in self._reasons_given:
+            self._reasons_given.add(reason)
+            self.reporter.note(f"Steps are not replayed as CUDA graphs, since {reason}.")
 
     def _warn_of_kernels(self) -> None:
         self._has_warned_of_kernels = True

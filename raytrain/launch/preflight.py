@@ -49,6 +49,7 @@ def run_preflight(
     with collector_paused():
         from raytrain.engine.building import best_metric, build_batches, build_freezer, build_optimizer, build_task
         from raytrain.engine.lazy import initialize_lazy_modules
+        from raytrain.engine.step.capturable import require_capturable
         from raytrain.optim.schedules import Span
         from raytrain.rng import CPU, generators_restored
         from raytrain.warm_start.initialization import initial_files
@@ -61,6 +62,7 @@ def run_preflight(
         per_epoch = batches.per_epoch
         per_step = max(phase.repeats for phase in task.phases())
         initial, home = ({}, scratch) if saved else initial_files(config, task, dataset, scratch, terminal.note)
+    require_capturable(config, task)
     _require_metric(config, dataset, best_metric(config, task) is not None)
     if STATE_FILE in initial:
         progress = Progress.model_validate_json(initial[STATE_FILE])

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from raytrain.config.models import AwdSettings
 from raytrain.models.linear import Linear
+from raytrain.models.scan import linear_recurrence
 
 State = dict[str, Tensor]
 """One layer's recurrent state, each tensor (batch, width)."""
@@ -122,8 +123,5 @@ class Qrnn(nn.Module):
         candidate, forget, output = F.linear(inputs, weight, self.gates.bias).to(weight.dtype).chunk(3, 2)
         forget = forget.sigmoid()
         cell = state["cell"] if state else torch.zeros_like(forget[:, 0])
-        cells = []
-        for update, keep in zip((forget * candidate.tanh()).unbind(1), (1 - forget).unbind(1), strict=True):
-            cell = torch.addcmul(update, keep, cell)
-            cells.append(cell)
-        return output.sigmoid() * torch.stack(cells, 1), {**next_state, "cell": cell}
+        cells = linear_recurrence(1 - forget, forget * candidate.tanh(), cell)
+        return output.sigmoid() * cells, {**next_state, "cell": cells[:, -1]}

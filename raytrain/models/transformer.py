@@ -78,7 +78,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor, cache: KVCache | None, rotary: Rotary | None) -> tuple[Tensor, KVCache]:
         dropout = self.dropout if self.training else 0.0
         qkv = self.attention_in(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
-        query, key, value = qkv.permute(2, 0, 3, 1, 4)  # each (batch, heads, time, head_dim)
+        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))  # each (batch, heads, time, head_dim)
         attended, cache = attend(query, key, value, cache, rotary, dropout)
         x = x + F.dropout(self.attention_out(attended), dropout)
         x = x + F.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))), dropout)

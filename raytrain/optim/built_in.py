@@ -13,14 +13,12 @@ from raytrain.config.section import SettingError
 from raytrain.optim.gradients import Gradients, real_values
 from raytrain.optim.rule import UpdateRule, param_groups, refuse_keys
 
-_SCALING = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
-"""Their fused kernels also divide the gradients, and skip an update."""
-
 
 class BuiltInRule(UpdateRule):
     """Fuses an update if all of its gradients allow that, and otherwise leaves it to torch's default code.
 
-    All ranks see the same gradients, so they choose alike, and so does a resumed run.
+    A fused update also divides the gradients, and can be skipped by the device. All ranks see the same gradients,
+    so they choose alike, and so does a resumed run.
     """
 
     def __init__(
@@ -40,8 +38,8 @@ class BuiltInRule(UpdateRule):
         self.inner = self._build(parameters)
         self._base_lrs = [group["lr"] for group in self.inner.param_groups]
         self._is_sgd = isinstance(self.inner, torch.optim.SGD)
-        self._is_fused = bool(self.inner.defaults.get("fused"))
-        self._fused_dtypes = self._dtypes_of_kernel() if self._is_fused else set()
+        self._is_fused = True
+        self._fused_dtypes = self._dtypes_of_kernel()
         self._sparse_ids = {
             id(parameter)
             for group in self.inner.param_groups
@@ -58,17 +56,21 @@ class BuiltInRule(UpdateRule):
         if fused != self._is_fused:
             self._is_fused = fused
             for group in self.inner.param_groups:
-                group["fused"] = fused or None
+                group.update(fused=fused or None, capturable=False)
             for parameter, state in self.inner.state.items():
                 if "step" in state:  # A kernel reads the count on the device, and the default code on the host.
                     state["step"] = state["step"].to(parameter.device if fused else "cpu", torch.float32)
-        return fused and type(self.inner) in _SCALING
+        return fused
 
     def step(self, lr_factor: float) -> None:
-        self._step(lr_factor, grad_scale=None, found_inf=None)
+        self._step([lr * lr_factor for lr in self._base_lrs], grad_scale=None, found_inf=None)
 
-    def step_unless(self, skip: Tensor, lr_factor: float, divisor: Tensor) -> None:
-        self._step(lr_factor, grad_scale=divisor, found_inf=skip.float())
+    def step_unless(self, skip: Tensor, lr_factor: Tensor, divisor: Tensor) -> None:
+        dtype = torch.float32 if lr_factor.is_cuda else lr_factor.dtype  # A GPU's kernels take no other.
+        rates = {lr: (lr * lr_factor).to(dtype) for lr in set(self._base_lrs)}
+        for group in self.inner.param_groups:  # torch asks for this in a capture, and warns of it outside one.
+            group["capturable"] = lr_factor.is_cuda and torch.cuda.is_current_stream_capturing()
+        self._step([rates[lr] for lr in self._base_lrs], grad_scale=divisor, found_inf=skip.float())
 
     def state_dict(self) -> dict[str, Any]:
         """Stores complex state as its two parts, since safetensors lacks most complex types."""
@@ -96,9 +98,9 @@ class BuiltInRule(UpdateRule):
         """Returns whether these keys are the state that this optimizer would have for their parameters."""
         return keys == self._expected_keys(keys or [f"{name}/" for name in self.parameters])
 
-    def _step(self, lr_factor: float, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
-        for group, lr in zip(self.inner.param_groups, self._base_lrs, strict=True):
-            group["lr"] = lr * lr_factor
+    def _step(self, rates: list[Any], grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
+        for group, lr in zip(self.inner.param_groups, rates, strict=True):
+            group["lr"] = lr
         if self._is_sgd and self._is_fused and self.inner.defaults["momentum"]:
             self._create_momentum()
         vars(self.inner).update(grad_scale=grad_scale, found_inf=found_inf)  # This is how GradScaler drives it.

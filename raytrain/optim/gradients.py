@@ -97,6 +97,21 @@ def divide(tensors: list[Tensor], divisor: Tensor) -> None:
         torch._foreach_div_(wide, divisor)
 
 
+def unscale(gradients: list[Tensor], optimizer: torch.optim.Optimizer) -> Tensor | float:
+    """Does to the gradients what a fused kernel would, by the tensors that GradScaler's protocol puts on an optimizer.
+
+    Returns 1, or 0 if the update is to be skipped. The gradients are then zeros.
+    """
+    found_inf: Tensor | None = getattr(optimizer, "found_inf", None)
+    if found_inf is None:
+        return 1.0
+    divide(gradients, vars(optimizer)["grad_scale"])
+    skips = found_inf != 0
+    for gradient in gradients:
+        gradient.masked_fill_(skips, 0)
+    return 1 - found_inf
+
+
 def _norm(values: Tensor) -> Tensor:
     norm: Tensor = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
     return norm

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from raytrain.config.optimizers import AdamSettings, RmspropSettings, SgdSettings
+from raytrain.optim.rmsprop import Rmsprop
 
 ParamGroups = list[dict[str, Any]]
 
@@ -22,4 +23,4 @@ def adam(groups: ParamGroups, settings: AdamSettings) -> torch.optim.Optimizer:
 
 
 def rmsprop(groups: ParamGroups, settings: RmspropSettings) -> torch.optim.Optimizer:
-    return torch.optim.RMSprop(groups, settings.lr, settings.alpha, settings.eps, momentum=settings.momentum)
+    return Rmsprop(groups, settings.lr, settings.alpha, settings.eps, momentum=settings.momentum)

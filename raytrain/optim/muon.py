@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.config.optimizers import MuonSettings
+from raytrain.optim.gradients import unscale
 from raytrain.optim.kinds import ParamGroups
 
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
@@ -45,23 +46,28 @@ class Muon(torch.optim.AdamW):
         finally:
             self.param_groups = groups
         for group in groups:
-            for parameter in group["params"]:
-                if group.get("muon") and parameter.grad is not None:
-                    self._update(parameter, parameter.grad, group["lr"], group["weight_decay"])
+            parameters = [each for each in group["params"] if group.get("muon") and each.grad is not None]
+            keep = unscale([each.grad for each in parameters], self)
+            for parameter in parameters:
+                self._update(parameter, parameter.grad, group["lr"] * keep, group["weight_decay"], keep)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Bypasses AdamW's method, which looks for a step count that Muon's parameters do not have."""
         torch.optim.Optimizer.__setstate__(self, state)
 
-    def _update(self, parameter: Tensor, gradient: Tensor, lr: float, weight_decay: float) -> None:
+    def _update(self, parameter: Tensor, gradient: Tensor, lr: Any, weight_decay: float, keep: Any) -> None:
+        """`keep` is 1, or 0 for an update that is to change nothing. It and the rate may be tensors."""
         state = self.state[parameter]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(parameter)
-        average = state["momentum_buffer"].lerp_(gradient, 1 - self._momentum)
+        average = state["momentum_buffer"]
+        average += (gradient - average) * ((1 - self._momentum) * keep)
         direction = orthogonalize(gradient.lerp(average, self._momentum).flatten(1))  # (outputs, inputs)
         # This makes the update as large as one of AdamW's (Liu et al., 2025), so that one rate serves both.
         scale = 0.2 * math.sqrt(max(direction.shape))
-        parameter.mul_(1 - lr * weight_decay).add_(direction.reshape(parameter.shape), alpha=-lr * scale)
+        parameter.mul_(1 - lr * weight_decay).sub_(
+            direction.reshape(parameter.shape).to(parameter.dtype) * (lr * scale)
+        )
 
 
 def orthogonalize(matrix: Tensor) -> Tensor:

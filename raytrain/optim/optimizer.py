@@ -53,7 +53,7 @@ class Optimizer:
         """Leaves the update and the state of all other parameters to other ranks."""
         self._left_to_others = {name: parameter for name, parameter in self.parameters.items() if name not in names}
 
-    def step(self, lr_factor: float, divisor: Tensor) -> Tensor:
+    def step(self, lr_factor: Tensor | float, divisor: Tensor) -> Tensor:
         """Updates the parameters by their gradients over `divisor`, and returns the norm of that before clipping.
 
         Nothing changes if the norm is not finite. `lr_factor` multiplies the learning rate of every group.
@@ -74,14 +74,17 @@ class Optimizer:
             divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1)
         can_scale = self._rule.prepare(gradients)
         hidden = self._hide_gradients_of_others()
-        if can_scale and not clips_each_tensor:
-            self._rule.step_unless(~norm.isfinite(), lr_factor, divisor)
+        if clips_each_tensor or not can_scale:
+            divide(gradients.values, divisor)
+            divisor = torch.ones_like(divisor)
+        if limit and clips_each_tensor:
+            gradients.clip_each(self.settings.clip_kind, limit)
+        if can_scale:
+            factor = torch.as_tensor(lr_factor, dtype=torch.float64, device=divisor.device)
+            self._rule.step_unless(~norm.isfinite(), factor, divisor)
             divide([gradient for _, gradient in hidden], divisor)  # Histograms show these too.
         elif norm.isfinite():
-            divide(gradients.values, divisor)
-            if limit and clips_each_tensor:
-                gradients.clip_each(self.settings.clip_kind, limit)
-            self._rule.step(lr_factor)
+            self._rule.step(float(lr_factor))
         for parameter, gradient in hidden:
             parameter.grad = gradient
         return norm

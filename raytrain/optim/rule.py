@@ -36,7 +36,7 @@ class UpdateRule:
         """Updates the parameters that have a gradient."""
         raise NotImplementedError
 
-    def step_unless(self, skip: Tensor, lr_factor: float, divisor: Tensor) -> None:
+    def step_unless(self, skip: Tensor, lr_factor: Tensor, divisor: Tensor) -> None:
         """Divides the gradients and updates, or else skips, without waiting for the device."""
         raise NotImplementedError
 

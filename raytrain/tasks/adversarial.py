@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from raytrain.config.settings import EvalSettings
 from raytrain.config.tasks import AdversarialSettings
@@ -28,12 +28,13 @@ class AdversarialTraining(Classification):
         images, labels = self.augmented(rows)
         attack = self.attack
         if self.settings.ramp_epochs:
-            attack = attack.scaled(min(1, rows.epoch / self.settings.ramp_epochs))
+            ramp: Any = rows.epoch / self.settings.ramp_epochs
+            attack = attack.scaled(ramp.clamp(max=1) if isinstance(ramp, Tensor) else min(1, ramp))
         trades = self.settings.loss == "trades"
         if trades:
             attacked = attack.against_prediction(self.model, images)
         else:
-            attacked = attack.against_labels(self.model, images, labels)
+            attacked = attack.against_labels(self.model, images, labels, may_wait=False)
 
         terms: dict[str, Any] = {"epsilon": attack.epsilon * len(labels)}
         if trades or self.settings.clean_weight:

@@ -1,8 +1,10 @@
 """FGSM and PGD under L∞ and L2, on images from 0 to 1."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,10 +24,11 @@ class Attack:
     It leaves the model's modes, running statistics and gradients as they were.
     """
 
-    epsilon: float
+    epsilon: Any
+    """It and the step size are numbers, or tensors of one number."""
     l2: bool
     steps: int
-    step_size: float
+    step_size: Any
     random_start: bool
     restarts: int
 
@@ -41,26 +44,32 @@ class Attack:
             values["restarts"],
         )
 
-    def scaled(self, factor: float) -> "Attack":
+    def scaled(self, factor: Tensor | float) -> "Attack":
         return replace(self, epsilon=self.epsilon * factor, step_size=self.step_size * factor)
 
-    def against_labels(self, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+    def against_labels(self, model: nn.Module, images: Tensor, labels: Tensor, may_wait: bool = True) -> Tensor:
         """Perturbs images (batch, channels, height, width) to raise the cross-entropy of their labels (batch,).
 
-        Each restart tries again on the images that the model still classifies correctly.
+        Each restart tries again on the images that the model still classifies correctly. It spares the work on the
+        others only if it `may_wait` for the device to say which they are.
         """
-        attacked = images.clone()
-        robust = torch.arange(len(images), device=images.device)
+
+        def attempt(rows: Tensor | slice) -> Tensor:
+            loss = partial(F.cross_entropy, target=labels[rows], reduction="sum")
+            clean = images[rows]
+            return self._ascend(model, clean, self._initial_delta(clean), loss)
+
         with evaluation_mode(model):
-            for restart in range(self.restarts):
-                if restart > 0:
-                    with torch.no_grad():
-                        robust = robust[model(attacked[robust]).argmax(1) == labels[robust]]
-                    if not len(robust):
-                        break
-                clean = images[robust]
-                loss = partial(F.cross_entropy, target=labels[robust], reduction="sum")
-                attacked[robust] = self._ascend(model, clean, self._initial_delta(clean), loss)
+            attacked = attempt(slice(None))
+            for _ in range(1, self.restarts):
+                with torch.no_grad():
+                    robust = model(attacked).argmax(1) == labels
+                if not may_wait:
+                    attacked = attempt(slice(None)).where(robust[:, None, None, None], attacked)
+                elif robust.any():
+                    attacked[robust] = attempt(robust)
+                else:
+                    break
         return attacked
 
     def against_prediction(self, model: nn.Module, images: Tensor) -> Tensor:
@@ -74,12 +83,14 @@ class Attack:
     def _ascend(self, model: nn.Module, images: Tensor, delta: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
         # A single step starts outside the range of pixels if the draw does, as Wong et al.'s does on MNIST. Clipped
         # first, every black pixel would end at 0 or ε, and the model would learn that pattern instead of robustness.
-        attacked = images + delta if self.steps == 1 else self._project(images, delta)
-        for _ in range(self.steps):
-            with torch.enable_grad():
-                (gradient,) = torch.autograd.grad(loss(model(attacked.requires_grad_()).float()), attacked)
-            direction = _normalize(gradient) if self.l2 else gradient.sign()
-            attacked = self._project(images, attacked.detach() + self.step_size * direction - images)
+        project = self._projection(images)
+        attacked = images + delta if self.steps == 1 else project(images + delta)
+        with _casts_reused(images.device.type):
+            for _ in range(self.steps):
+                with torch.enable_grad():
+                    (gradient,) = torch.autograd.grad(loss(model(attacked.requires_grad_()).float()), attacked)
+                direction = _normalize(gradient) if self.l2 else gradient.sign()
+                attacked = project(attacked.detach() + self.step_size * direction)
         return attacked
 
     def _initial_delta(self, images: Tensor) -> Tensor:
@@ -87,17 +98,25 @@ class Attack:
         if not self.random_start:
             return torch.zeros_like(images)
         if not self.l2:
-            return torch.empty_like(images).uniform_(-self.epsilon, self.epsilon)
-        radius = self.epsilon * torch.rand(len(images), 1, 1, 1, device=images.device) ** (1 / images[0].numel())
+            return torch.empty_like(images).uniform_(-1, 1).mul_(self.epsilon)
+        radius: Tensor = self.epsilon * torch.rand(len(images), 1, 1, 1, device=images.device) ** (
+            1 / images[0].numel()
+        )
         return _normalize(torch.randn_like(images)) * radius
 
-    def _project(self, images: Tensor, delta: Tensor) -> Tensor:
-        """Projects a perturbation onto the ε-ball, adds it to the images, and clips them to valid pixels."""
-        if self.l2:
-            delta = delta * (self.epsilon / _l2_norm(delta)).clamp(max=1)
-        else:
-            delta = delta.clamp(-self.epsilon, self.epsilon)
-        return (images + delta).clamp(0, 1)
+    def _projection(self, images: Tensor) -> Callable[[Tensor], Tensor]:
+        """Returns the map that brings attacked images into the ε-ball around these, and clips them to valid pixels."""
+        if not self.l2:
+            return partial(
+                torch.clamp, min=(images - self.epsilon).clamp(0, 1), max=(images + self.epsilon).clamp(0, 1)
+            )
+
+        def project(attacked: Tensor) -> Tensor:
+            delta = attacked - images
+            factor: Tensor = self.epsilon / _l2_norm(delta)
+            return (images + delta * factor.clamp(max=1)).clamp(0, 1)
+
+        return project
 
 
 def kl_divergence(clean_logits: Tensor, attacked_logits: Tensor) -> Tensor:
@@ -105,6 +124,19 @@ def kl_divergence(clean_logits: Tensor, attacked_logits: Tensor) -> Tensor:
     clean = clean_logits.float().log_softmax(1)
     attacked = attacked_logits.float().log_softmax(1)
     return F.kl_div(attacked, clean, reduction="sum", log_target=True)
+
+
+@contextlib.contextmanager
+def _casts_reused(device: str) -> Iterator[None]:
+    """Has autocast convert each weight once for all of an attack's steps, and forget the result afterwards."""
+    if not torch.is_autocast_enabled(device):
+        yield
+        return
+    try:
+        with torch.autocast(device, cache_enabled=True):
+            yield
+    finally:
+        torch.clear_autocast_cache()
 
 
 def _l2_norm(images: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ _BLOCK_CLASSES = 128
 # A chunk has this many logits, or more if that would leave too few tokens for an efficient product.
 _CPU_CHUNK_LOGITS = 1 << 22
 _GPU_CHUNK_LOGITS = 1 << 26
+_COMPILED_GPU_CHUNK_LOGITS = 1 << 29  # Compiled code holds none of them in fp32.
 _MIN_CHUNK_TOKENS = 128
 
 
@@ -30,8 +31,10 @@ class Head(NamedTuple):
         return cls(torch.alias_copy, logits.shape[-1])
 
     def chunk_tokens(self, device: torch.device) -> int:
-        logits = _CPU_CHUNK_LOGITS if device.type == "cpu" else _GPU_CHUNK_LOGITS
-        return max(_MIN_CHUNK_TOKENS, logits // self.classes)
+        if device.type == "cpu":
+            return max(_MIN_CHUNK_TOKENS, _CPU_CHUNK_LOGITS // self.classes)
+        logits = _COMPILED_GPU_CHUNK_LOGITS if torch.compiler.is_compiling() else _GPU_CHUNK_LOGITS
+        return 1 << max(_MIN_CHUNK_TOKENS, logits // self.classes).bit_length() - 1  # A power of two fills its tiles.
 
 
 def cross_entropy(features: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
@@ -42,9 +45,6 @@ def cross_entropy(features: Tensor, targets: Tensor, head: Head) -> tuple[Tensor
         return losses.sum(), correct
     weight = layer.weight
     bias = layer.bias
-    if padding := tile_padding(weight):
-        bias = F.pad(weight.new_zeros(len(weight)) if bias is None else bias, (0, padding), value=-torch.inf)
-        weight = F.pad(weight, (0, 0, 0, padding))
     device = features.device.type
     is_autocast = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
     dtype = torch.get_autocast_dtype(device) if is_autocast else weight.dtype
@@ -88,8 +88,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
         for_bias: bool,
     ) -> tuple[Tensor, Tensor]:
         wide = _wide(dtype)
-        matrix = weight.to(dtype)
-        offsets = None if bias is None else bias.to(dtype)
+        classes = len(weight)
+        padding = tile_padding(weight)
+        matrix = _padded(weight.to(dtype), padding)
+        offsets = None if bias is None else _padded(bias.to(dtype), padding)
         totals = []
         correct = []
         to_features = []
@@ -97,22 +99,22 @@ class _LinearCrossEntropy(torch.autograd.Function):
         to_bias = None
         for rows, labels in zip(features.to(dtype).split(size), targets.split(size), strict=True):
             logits = F.linear(rows, matrix, offsets)  # (tokens, classes)
+            if padding:
+                logits[:, classes:] = -torch.inf
             correct.append((argmax(logits) == labels).sum())
             counts = (labels != IGNORE_INDEX)[:, None]
             labels = labels.clamp(min=0)[:, None]
-            log_probabilities = logits.log_softmax(1, wide)
+            losses, errors = _losses_and_errors(logits, labels, for_features or for_weight or for_bias)
             del logits
-            totals.append(-log_probabilities.gather(1, labels).where(counts, 0).sum())
-            if not (for_features or for_weight or for_bias):
-                continue
-            errors = log_probabilities.exp_()
-            errors = errors.scatter_add_(1, labels, errors.new_full(labels.shape, -1)).to(dtype)
+            totals.append(losses.where(counts, 0).sum())
             if for_features:
                 to_features.append((errors @ matrix).where(counts, 0))
             if for_weight:
                 to_weight = _plus_product(to_weight, errors.T, rows.where(counts, 0), wide)
             if for_bias:
                 to_bias = _plus_product(to_bias, counts.T.to(dtype), errors, wide)
+        to_weight = None if to_weight is None else to_weight[:classes]
+        to_bias = None if to_bias is None else to_bias[0, :classes]
         context.save_for_backward(torch.cat(to_features) if for_features else None, to_weight, to_bias)
         right = torch.stack(correct).sum()
         context.mark_non_differentiable(right)
@@ -123,7 +125,27 @@ class _LinearCrossEntropy(torch.autograd.Function):
         to_features, to_weight, to_bias = (
             None if gradient is None else gradient.to(scale.dtype) * scale for gradient in context.saved_tensors
         )
-        return to_features, to_weight, None if to_bias is None else to_bias[0], *[None] * 6
+        return to_features, to_weight, to_bias, *[None] * 6
+
+
+def _losses_and_errors(logits: Tensor, labels: Tensor, wants_errors: bool) -> tuple[Tensor, Tensor]:
+    """Returns the losses (tokens, 1), and if they are wanted their gradients by the logits (tokens, classes)."""
+    wide = _wide(logits.dtype)
+    if torch.compiler.is_compiling():  # This becomes one kernel, which writes nothing but the errors.
+        normalizers = logits.to(wide).logsumexp(1, keepdim=True)
+        is_label = torch.arange(logits.shape[1], device=logits.device) == labels
+        errors = (logits - normalizers).exp() - is_label.to(wide)
+        return normalizers - logits.gather(1, labels), errors.to(logits.dtype)
+    log_probabilities = logits.log_softmax(1, wide)
+    losses = -log_probabilities.gather(1, labels)
+    if not wants_errors:
+        return losses, logits
+    # With a tensor to add, a GPU's deterministic kernel would sort the labels first.
+    return losses, log_probabilities.exp_().scatter_(1, labels, -1, reduce="add").to(logits.dtype)
+
+
+def _padded(tensor: Tensor, rows: int) -> Tensor:
+    return F.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, rows)) if rows else tensor
 
 
 def argmax(logits: Tensor) -> Tensor:

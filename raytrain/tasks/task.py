@@ -156,6 +156,12 @@ class Task(ABC):
     """The columns that `predict` needs. By default it gets only the first."""
     needs_weights: Sequence[str] = ()
     """The modules of the model that a new run must get whole from `init.source`."""
+    capturable = False
+    """Whether the losses may be replayed as CUDA graphs, which run their kernels again but not their Python.
+
+    Set it if they depend only on tensors and their shapes, never read a value, and change no tensor in place but a
+    buffer. `Slice.epoch` and `Slice.step` are then tensors, on any device.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model

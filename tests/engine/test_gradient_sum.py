@@ -71,7 +71,7 @@ def run_update(total, group, slices, present, loss_of):
     for index in group.share(slices):
         if index < present:
             total.add(index, loss_of(index).backward, torch.tensor(index + 1))
-    count, _ = total.finish(group.any)
+    count, _ = total.finish(total.own(), group.any)
     assert count == present * (present + 1) / 2
 
 

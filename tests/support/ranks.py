@@ -34,6 +34,7 @@ def call_on(workers, function):
 
 def _on_ranks(workers, function):
     variables = {**os.environ, "WORLD_SIZE": str(workers), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    variables["LOCAL_WORLD_SIZE"] = str(workers)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "request").write_bytes(pickle.dumps(function))
         command = [sys.executable, "-m", __name__, folder]

@@ -53,9 +53,9 @@ class ActivityTracker:
         self._seconds += time.perf_counter() - start
 
     @contextlib.contextmanager
-    def timed_forward(self) -> Iterator[None]:
-        """Times a slice's forward pass. The backward pass is left out, since it includes the wait for other ranks."""
-        self._slices += 1
+    def timed_forward(self, slices: int = 1) -> Iterator[None]:
+        """Times a forward pass or a replay. An eager backward pass is left out, since it waits for other ranks."""
+        self._slices += slices
         if self._on_gpu:
             start = _record_event()
             with self.doing("working"):

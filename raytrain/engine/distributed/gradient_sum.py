@@ -2,8 +2,9 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,18 @@ Gradients = dict[int, Tensor]
 """Gradients under their parameters' numbers, or the `~` of that if they are sparse. Unused parameters are left out."""
 Agree = Callable[..., list[bool]]
 """Joins flags across the ranks, as `Group.any` does."""
+Keep = Callable[[Hashable, Gradients], Gradients]
+"""May move gradients into tensors that stay in place under a name, as `Replayer.kept` does."""
+
+
+class OwnSum(NamedTuple):
+    """Holds the sum of this rank's slices. It can be finished again after its tensors have got new values."""
+
+    plan: Plan
+    subtrees: list[Subtree[Gradients]]
+    used: frozenset[int]
+    sent: int
+    """How many buckets have left during the backward pass. Their gradients are not in the subtrees."""
 
 
 class GradientSum:
@@ -29,7 +42,15 @@ class GradientSum:
     slices' counts are added in the same way, as if they were the gradient of one more parameter.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], group: Group, slices: int, ordered: bool, copies: bool) -> None:
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        group: Group,
+        slices: int,
+        ordered: bool,
+        copies: bool,
+        keep: Keep = lambda _, gradients: gradients,
+    ) -> None:
         """A full batch has `slices` slices. `copies` is for gradients whose memory the next slice overwrites."""
         self._count = torch.zeros((), device=group.device)
         self._parameters = [*parameters, self._count]
@@ -38,6 +59,7 @@ class GradientSum:
         self._slices = slices
         self._ordered = ordered
         self._copies = copies
+        self._keep = keep
         self._buckets: list[Bucket] = []
         self._bucketed: set[int] = set()
         self._exchange: Exchange = CollectiveExchange(group, ordered)
@@ -50,10 +72,12 @@ class GradientSum:
             else:
                 self._watcher = _ReadyWatcher(self._parameters, self._send_ready)
 
-    def begin(self, present: int) -> None:
-        """Starts the sum of a batch that has this many slices."""
+    def begin(self, present: int, overlaps: bool = True) -> None:
+        """Starts the sum of a batch that has this many slices. Unless it `overlaps`, only `finish` sends."""
         self._plan = self._plan_for(present)
         self._last = min(present, self._group.share(self._slices).stop) - 1
+        self._overlaps = overlaps
+        self._waiting: list[tuple[int, Gradients]] = []
         self._earlier: Tree[Gradients] = Tree(_add_in_place)
         """The sums of this rank's slices before its last."""
         self._unsent = deque(self._buckets)
@@ -62,34 +86,51 @@ class GradientSum:
         self.discard()
 
     def add(self, index: int, backward: Callable[[], None], count: Tensor, is_void: Tensor | None = None) -> None:
-        """Runs a slice's backward pass, and adds the result. If `is_void` holds, its gradients count as zeros."""
+        """Runs a slice's backward pass, and takes the result. If `is_void` holds, its gradients count as zeros."""
         self._index = index
         self._is_void = is_void
-        if index == self._last and self._watcher:
+        if index == self._last and self._watcher and self._overlaps:
+            self.add_up()
             self._watcher.run(backward)
         else:
             backward()
         self._count.grad = count.to(self._count.dtype, copy=True)
         if index != self._last:
-            self._push(self._earlier, self._take(self._keys))
+            self._waiting.append((index, self._take(self._keys)))
+
+    def add_up(self) -> None:
+        """Adds the gradients that wait to the tree, which frees memory. Their slices must have ended on the device."""
+        while self._waiting:
+            self._push(self._earlier, *self._waiting.pop(0))
 
     def discard(self) -> None:
         """Drops the gradients that the parameters hold."""
         for parameter in self._parameters:
             parameter.grad = None
 
-    def finish(self, agree: Agree, *flags: bool) -> tuple[Tensor, list[bool]]:
+    def own(self) -> OwnSum:
+        """Ends this rank's own part of the sum."""
+        self.add_up()
+        subtrees = [
+            Subtree(start, size, self._keep(("gradients", number), gradients))
+            for number, (start, size, gradients) in enumerate(self._subtrees(self._keys))
+        ]
+        return OwnSum(self._plan, subtrees, frozenset(self._used), len(self._buckets) - len(self._unsent))
+
+    def finish(self, own: OwnSum, agree: Agree, *flags: bool) -> tuple[Tensor, list[bool]]:
         """Completes the sum. Returns the batch's count, and for each of the caller's flags whether any rank has set it.
 
         It calls `agree` once, while the buckets travel, and so also learns which parameters any slice has used.
         """
-        self._send_ready(self._keys)
-        rest = self._subtrees(self._keys)
+        self._plan = own.plan
+        rest = [Subtree(start, size, dict(gradients)) for start, size, gradients in own.subtrees]
+        for bucket in self._buckets[own.sent :]:
+            self._send(bucket, rest)
         if self._group.world_size == 1:
             joined = agree(*flags)
             totals = Tree(_add_in_place, rest).total()
         else:
-            joined = agree(*flags, *(key in self._used for key in self._keys))
+            joined = agree(*flags, *(key in own.used for key in self._keys))
             used = set(itertools.compress(self._keys, joined[len(flags) :]))
             totals = self._receive(self._buckets, used)
             if new := {key for key in used if key >= 0} - self._bucketed:
@@ -99,9 +140,10 @@ class GradientSum:
         for key in [key for key in totals if key < 0]:
             sparse = totals.pop(key).coalesce()
             totals[~key] = totals[~key].add_(sparse) if ~key in totals else sparse
+        totals = self._keep(("gradients", 0), totals)
         count = totals.pop(self._keys[-1])
-        for key, total in totals.items():
-            self._parameters[key].grad = total
+        for key, parameter in enumerate(self._parameters):
+            parameter.grad = totals.get(key)
         return count, joined[: len(flags)]
 
     def _plan_for(self, present: int) -> Plan:
@@ -126,10 +168,9 @@ class GradientSum:
         self._used.update(gradients)
         return gradients
 
-    def _push(self, tree: Tree[Gradients], gradients: Gradients) -> None:
-        assert self._index is not None
+    def _push(self, tree: Tree[Gradients], index: int, gradients: Gradients) -> None:
         if self._ordered or not tree.subtrees:
-            tree.push(self._index, 1, gradients)
+            tree.push(index, 1, gradients)
         else:
             _add_in_place(tree.subtrees[0].value, gradients)
 
@@ -140,7 +181,7 @@ class GradientSum:
         tree = Tree(_add_in_place)
         for start, size, gradients in self._earlier.subtrees:
             tree.push(start, size, _pop(gradients, keys))
-        self._push(tree, self._take(keys))
+        self._push(tree, self._index, self._take(keys))
         return tree.subtrees
 
     def _send_ready(self, ready: Container[int]) -> list[int]:

@@ -21,6 +21,7 @@ from raytrain.engine.runtime import Runtime
 from raytrain.engine.sharding.casts import casts_repeated
 from raytrain.engine.sharding.layout import gathered_blocks, require_shardable, sharded_parameters
 from raytrain.engine.step.activation_checkpointing import recompute_blocks
+from raytrain.engine.step.clock import Clock
 from raytrain.engine.step.single_row import single_row_batch_norm
 from raytrain.engine.step.snapshot import MutableState, Snapshot
 from raytrain.engine.step.transfer import on_device
@@ -123,6 +124,7 @@ class Survey:
 
     def _run(self, phase: Phase, columns: object) -> Meter:
         meter = Meter()
+        clock = Clock(self._modules.task, CPU).at()
         is_gpu = self.runtime.device.type == "cuda"
         with (
             self._freezer.applied(phase.name, self._moment, self._moment),
@@ -135,7 +137,7 @@ class Survey:
                 if parameter.requires_grad:
                     parameter.register_post_accumulate_grad_hook(meter.note_gradient)
             with self.runtime.autocast(CPU):
-                total = phase.loss(Slice(columns)).total
+                total = phase.loss(Slice(columns, None, *clock)).total
             if total.requires_grad:
                 total.backward()
         return meter

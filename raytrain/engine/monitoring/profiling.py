@@ -13,7 +13,7 @@ from raytrain.engine.distributed.group import Group
 from raytrain.engine.monitoring.reporting import Reporter
 
 _WARM_UP_STEPS = 3
-_SECTIONS = ("data", "forward", "backward", "exchange", "update", "saving", "evaluation", "other")
+_SECTIONS = ("data", "forward", "backward", "replay", "exchange", "update", "saving", "evaluation", "other")
 
 
 class Profiler:
@@ -68,6 +68,8 @@ class Profiler:
 
     def _begin(self, section: str) -> None:
         if self._group.device.type == "cuda":
+            if torch.cuda.is_current_stream_capturing():
+                return
             torch.cuda.current_stream(self._group.device).synchronize()
         now = time.perf_counter()
         self._seconds[self._section] += now - self._section_start
@@ -82,5 +84,6 @@ class Profiler:
         total = sum(self._seconds.values())
         lines = [f"A step of worker 0 takes {1000 * total / steps:.1f} ms, over {steps} steps:"]
         for section, seconds in self._seconds.items():
-            lines.append(f"  {section:<10} {1000 * seconds / steps:9.2f} ms {seconds / total:6.1%}")
+            if seconds or section != "replay":
+                lines.append(f"  {section:<10} {1000 * seconds / steps:9.2f} ms {seconds / total:6.1%}")
         return "\n".join(lines)

@@ -102,7 +102,8 @@ class _CompiledLoss:
         moved = list(filter(self._has_moved, attributes))
         case = self._case(rows, moved)
         if self._is_one_graph.get(case, not self._is_sharded):
-            clock = _hidden(rows.epoch, self._device), _hidden(rows.step, self._device)
+            is_numbers = not isinstance(rows.step, Tensor)
+            clock = [_hidden(number, self._device) for number in (rows.epoch, rows.step) if is_numbers]
             numbers = [(owner, name, _hidden(value, CPU)) for owner, name, value in moved if type(value) in _NUMBERS]
             try:
                 if case not in self._is_one_graph:
@@ -209,7 +210,7 @@ def _restore_numbers(attributes: list[_Attribute]) -> None:
 def _call_loss(loss: LossFunction, rows: Slice, clock: Any, numbers: Any, reveal: Callable[[Tensor], Any]) -> Loss:
     for owner, name, number in numbers:
         setattr(owner, name, reveal(number))
-    return loss(Slice(rows.columns, rows.carry, *map(reveal, clock)))
+    return loss(Slice(rows.columns, rows.carry, *map(reveal, clock)) if clock else rows)
 
 
 def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

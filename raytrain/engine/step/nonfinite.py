@@ -77,8 +77,8 @@ class LossScale:
         streak = (self._growth_tracker + 1).where(finite, 0)
         grows = streak == _GROWTH_INTERVAL
         grown = torch.where(grows, self.value * 2, self.value)
-        self.value = torch.where(finite, grown, self.value / 2)
-        self._growth_tracker = streak.where(~grows, 0)
+        self.value.copy_(torch.where(finite, grown, self.value / 2))
+        self._growth_tracker.copy_(streak.where(~grows, 0))
 
     def state_dict(self) -> dict[str, Any]:
         return {"values": (float(self.value), int(self._growth_tracker))}

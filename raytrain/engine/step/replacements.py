@@ -40,6 +40,12 @@ class BufferRecord:
     def dense(self) -> list[Tensor]:
         return list(self._aliases.values())
 
+    @property
+    def holders(self) -> list[Tensor]:
+        """The modules' own tensors for those in `dense`, in the same order."""
+        by_id = {id(buffer): buffer for buffers in self._buffers for buffer in buffers.values() if buffer is not None}
+        return [by_id[key] for key in self._aliases]
+
     def replacements(self) -> Replacements:
         found = {}
         for name, module, buffers, attributes in self._changed():

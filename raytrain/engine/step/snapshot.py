@@ -1,6 +1,7 @@
 """The state that a forward pass may change, and snapshots that make such changes the same on any number of ranks."""
 
-from collections.abc import Container
+import contextlib
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,9 @@ TASK_STATE = "The task's state_dict"
 REPLACED = "Replaced buffers"
 SWITCHES = "Switches"
 NOTES = "Notes on rewritten parameters"
+
+_TENSORS = frozenset({Tensor, nn.Parameter})
+_FROZEN_BY_GRAPHS = _TENSORS | {bool, int, float, str, type(None)}
 
 
 class MutableState:
@@ -52,6 +56,14 @@ class MutableState:
     def flipped_switches(self) -> list[str]:
         """Lists the parameters whose `requires_grad`, and the modules whose mode, is not as it was built."""
         return [name for name, value in self._switches().items() if value != self._built_switches[name]]
+
+    def conditions(self) -> list[Any]:
+        """Lists what a CUDA graph freezes: the plain attributes of the task and its modules, and where tensors lie."""
+        owners = [vars(self._task)]
+        for module in self.modules.values():
+            owners += vars(module), module._parameters, module._buffers
+        values = [value for owner in owners for value in owner.values() if type(value) in _FROZEN_BY_GRAPHS]
+        return [(each.data_ptr(), each.requires_grad) if type(each) in _TENSORS else each for each in values]
 
     def notes(self) -> dict[str, Any]:
         """Returns the scalar attributes that have changed in the modules around the rewritten parameters.
@@ -155,6 +167,24 @@ class Snapshot:
 
     def restore(self) -> None:
         self.apply(Changes(self._values, {}))
+
+    @contextlib.contextmanager
+    def revisited(self, on_copies: bool, is_first: bool) -> Iterator[None]:
+        """Starts a slice from the snapshot. Slices that run beside the first work on copies, which are then dropped."""
+        originals = []
+        if not is_first and not on_copies:
+            self.restore()
+        elif not is_first:
+            holders = [*self._buffers.holders, *self._tensors[len(self._buffers.dense) :]]
+            originals = [(holder, holder.data) for holder in holders]
+            for holder in holders:
+                holder.data = torch.empty_like(holder)
+            unflatten_into(holders, self._values)
+        try:
+            yield
+        finally:
+            for holder, original in originals:
+                holder.data = original
 
     def restore_unless(self, keep: Tensor, applied: Changes) -> None:
         """Takes back the changes of an update that was skipped. If only dense values changed, the device decides."""

@@ -14,6 +14,9 @@ from raytrain.tasks.task import Loss
 
 COUNT = "count"
 
+BySlice = dict[int, dict[str, Tensor]]
+"""Tensors by name, for each slice's index."""
+
 
 class MetricSums:
     """Keeps a running sum of each term for each slice or lane, and adds those up in the tree."""
@@ -26,22 +29,24 @@ class MetricSums:
         self._own = group.share(count, in_turn)
         self.clear()
 
-    def add(self, index: int, terms: Mapping[str, Tensor]) -> None:
-        for name, term in terms.items():
-            # Integers add up exactly in any order, so a rank needs only one confusion matrix.
-            is_table = term.ndim > 0 and not term.is_floating_point()
-            sums = self._sums[self._own.start if is_table else index]
-            term = term.to(torch.float64 if term.is_floating_point() else torch.int64, copy=name not in sums)
-            sums[name] = sums[name] + term if name in sums else term
+    def add(self, index: int, terms: dict[str, Tensor]) -> None:
+        self._add_to(self.sums, index, terms)
+
+    def plus(self, terms: BySlice) -> BySlice:
+        """Returns the sums with these terms added, and leaves its own as they are."""
+        sums = {index: dict(named) for index, named in self.sums.items()}
+        for index, named in terms.items():
+            self._add_to(sums, index, named)
+        return sums
 
     def clear(self) -> None:
-        self._sums: dict[int, dict[str, Tensor]] = {index: {} for index in self._own}
+        self.sums: BySlice = {index: {} for index in self._own}
 
     def totals(self) -> dict[str, Tensor]:
         """Returns each term's sum over all ranks, on the host. All of them must call it."""
         leaves = [
             Subtree(index, 1, {name: value.cpu().numpy() for name, value in sums.items()})
-            for index, sums in self._sums.items()
+            for index, sums in self.sums.items()
         ]
         if self._in_turn:  # No rank has neighbours to add.
             leaves = sorted(self._group.reduce_object(leaves, operator.add), key=lambda leaf: leaf.start)
@@ -51,7 +56,7 @@ class MetricSums:
 
     def state_dict(self) -> dict[str, Any]:
         """Gathers the sums on rank 0, as INDEX/NAME. All ranks must call it."""
-        own = {f"{index}/{name}": value for index, sums in self._sums.items() for name, value in sums.items()}
+        own = {f"{index}/{name}": value for index, sums in self.sums.items() for name, value in sums.items()}
         return {"tensors": self._group.gather_tensors(own)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -61,6 +66,14 @@ class MetricSums:
             index = min(int(number), self._count - 1)  # There may have been more slices.
             if index in self._own:
                 self.add(index, {name: value.to(self._group.device)})
+
+    def _add_to(self, by_slice: BySlice, index: int, terms: dict[str, Tensor]) -> None:
+        for name, term in terms.items():
+            # Integers add up exactly in any order, so a rank needs only one confusion matrix.
+            is_table = term.ndim > 0 and not term.is_floating_point()
+            sums = by_slice[self._own.start if is_table else index]
+            wide = torch.float64 if term.is_floating_point() else torch.int64
+            sums[name] = sums[name] + term if name in sums else term.to(wide, copy=True)
 
 
 def terms_of(loss: Loss, device: torch.device) -> dict[str, Tensor]:

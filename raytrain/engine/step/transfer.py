@@ -20,6 +20,12 @@ def on_device(rows: Any, device: torch.device) -> Any:
     return _copy(rows, device, arrays_to_tensors=True, copies={})
 
 
+def overwrite(target: Tensor, column: Tensor | np.ndarray) -> None:
+    """Copies a column into the tensor that a graph reads, once the work before it is done."""
+    source = column if isinstance(column, Tensor) else torch.from_numpy(column.copy())
+    target.copy_(source.pin_memory() if target.is_cuda and source.is_cpu else source, non_blocking=True)
+
+
 def _copy(value: Any, device: torch.device, arrays_to_tensors: bool, copies: dict[int, Any]) -> Any:
     if isinstance(value, Tensor):
         return _copy_tensor(value, device)
