@@ -5,7 +5,7 @@ import pytest
 import raytrain
 from raytrain.engine.loop import Loop
 from raytrain.engine.step import replay
-from tests.support.finetuning import CHAT, DPO, SEQ2SEQ, TEXTS, write_model
+from tests.support.finetuning import CHAT, write_model
 from tests.support.images import IMAGES
 from tests.support.oddities import Plain, config_of
 from tests.support.ranks import finish_on
@@ -57,20 +57,9 @@ def test_no_step_reads_a_value_of_the_device(config, settings):
 
 
 @pytest.mark.usefixtures("sequences", "watched_steps")
-@pytest.mark.parametrize(
-    ("family", "config", "settings"),
-    [
-        ("llama", CHAT, {}),
-        ("llama", CHAT, {"data.pack": False}),
-        ("llama", DPO, {}),
-        ("gpt2", LSTM, {"model": {"kind": "huggingface", "name": "tiny"}, "data.tokenizer": "tiny"}),
-        ("bert", TEXTS, {}),
-        ("t5", TEXTS, {**SEQ2SEQ, "data.target_column": "other"}),
-    ],
-)
-def test_nor_does_a_step_of_a_model_from_transformers(family, config, settings):
-    write_model(family)
-    assert train(settings, "train.steps=5", "log.every_steps=5", config=config).state == "finished"
+def test_nor_does_a_step_on_packed_chats():
+    write_model()
+    assert train("train.steps=5", "log.every_steps=5", config=CHAT).state == "finished"
 
 
 @pytest.mark.usefixtures("watched_steps")

@@ -3,9 +3,13 @@
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import raytrain
 from raytrain.engine.loop import Loop
+from raytrain.models.linear import Linear
+from raytrain.tasks.cross_entropy import Head, cross_entropy
+from tests.support.finetuning import CHAT, TEXTS, write_model
 from tests.support.gpus import NEEDS_CUDA
 from tests.support.images import IMAGES
 from tests.support.oddities import Fit, Plain, config_of
@@ -76,7 +80,7 @@ def test_by_default_an_operation_without_a_deterministic_kernel_trains_with_one_
     assert warnings().count("no deterministic kernel for adaptive_avg_pool2d_backward") == 1
 
 
-def test_cuda_graphs_train_as_eager_does():
+def test_the_graphs_of_torch_compile_train_as_eager_does():
     settings = {**TRANSFORMER, "cluster.gpus_per_worker": 1, "model.dropout": 0, "train.micro_batch_size": 4}
     train(settings, "run.dir=eager", "train.steps=8")
     train(settings, "train.compile=reduce-overhead", "train.steps=8")
@@ -99,11 +103,47 @@ def test_a_sharded_model_trains_as_a_whole_one_does():
 def test_check_knows_the_peak_of_a_run(is_sharded):
     settings = [ON_GPU, {"model": {"kind": "llama", "hidden": 2048, "layers": 8, "heads": 16}, "task.window": 128}]
     settings += [{"train.steps": 3, "train.micro_batch_size": 8, "train.shard_model": is_sharded, "optimizer.lr": 1e-4}]
+    settings.append("train.cuda_graphs=false")  # They take only memory that is spare.
     expected = raytrain.check(LSTM, *settings, steps=0)["memory_bytes"]
     torch.cuda.empty_cache()
     train(*settings)
     free, total = torch.cuda.mem_get_info()
     assert total - free == pytest.approx(expected, rel=0.2)
+
+
+@pytest.mark.usefixtures("sequences")
+@pytest.mark.parametrize(("family", "config"), [("llama", CHAT), ("gpt2", CHAT), ("bert", TEXTS)])
+def test_a_model_from_transformers_trains_in_bf16_with_fused_attention(family, config, monkeypatch):
+    write_model(family)
+    step = Loop.step
+    calls = set()
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if "scaled_dot_product" in str(operator) or ("softmax" in str(operator) and args[0].ndim == 4):
+                calls.add(("scaled_dot_product" in str(operator), args[0].dtype))
+            return operator(*args, **(kwargs or {}))
+
+    def watched(loop):
+        with Noting():
+            step(loop)
+
+    monkeypatch.setattr(Loop, "step", watched)
+    train("cluster.gpus_per_worker=1", "train.steps=2", config=config)
+    assert calls == {(True, torch.bfloat16)}
+
+
+def test_the_loss_over_a_padded_vocabulary_is_torchs():
+    layer = Linear(16, 5003).cuda()
+    features = torch.randn(300, 16, device="cuda", requires_grad=True)
+    targets = torch.randint(5003, (300,), device="cuda")
+    inputs = [features, *layer.parameters()]
+    expected = F.cross_entropy(F.linear(*inputs), targets, reduction="sum")
+    for function in (cross_entropy, torch.compile(cross_entropy, fullgraph=True)):
+        total, _ = function(features, targets, Head(layer, 5003))
+        torch.testing.assert_close(total, expected)
+        gradients = [torch.autograd.grad(each, inputs, retain_graph=each is expected) for each in (total, expected)]
+        torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
 def test_a_profile_times_the_gpu():

@@ -196,7 +196,7 @@ class Replays:
     def test_graphs_on_and_off_give_the_same_bits(self, config, settings, request):
         if config["data"].get("kind") in ("texts", "preferences"):  # Their rows' lengths vary, and must recur.
             request.getfixturevalue("sequences")
-            settings = {**settings, "train.steps": 40, "train.batch_size": 2, "train.micro_batch_size": 2}
+            settings = {**settings, "train.steps": 40, "train.batch_size": 2, "log.every_steps": 1}
         self.compare(config, COSINE, {"train.steps": 20, "log.every_steps": 4, "eval.every_steps": 11}, settings)
         assert any(self.replays)
         assert {} in self.replays  # An update, which draws nothing.
