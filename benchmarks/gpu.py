@@ -33,6 +33,7 @@ MNIST = "mnist/train-images-idx3-ubyte.gz"
 ON_GPU = {
     "gpt2": Workload("gpt2-124m", "words.txt", 2, 6, 2, GPT2_SETTINGS, slice_size=16),
     "resnet": replace(WORKLOADS["resnet"], steps=100, warm_up=100, every=50),
+    "resnet-in-8": replace(WORKLOADS["resnet"], steps=100, warm_up=100, every=50, slice_size=16),
     "gpt": replace(WORKLOADS["gpt"], config="shakespeare-gpt", steps=50, warm_up=50, every=50),
     "mnist-pgd": Workload("mnist-pgd", MNIST, 20, 20, 20),
     "lstm": replace(WORKLOADS["lstm"], steps=200, warm_up=200, every=50),
@@ -49,9 +50,23 @@ OWN = {
     "raytrain-one-slice": [],
     "raytrain-eager": ["train.cuda_graphs=false"],
     "raytrain-inexact": ["train.exact=false"],
+    "raytrain-ordered-sum": ["train.exact=false"],  # The kernels are free, and the sum is that of train.exact.
     "raytrain-compiled": ["train.compile=true"],
+    "raytrain-compiled-one-slice": ["train.compile=true"],
     "raytrain-compiled-inexact": ["train.compile=true", "train.exact=false"],
 }
+COMMON = ["plain", "plain-reduce-overhead", "plain-max-autotune", "raytrain", "raytrain-eager", "raytrain-inexact"]
+# The contenders of each workload. A group is what one H100 can hold at once.
+GROUPS = [
+    {"gpt2": ["plain-compiled", "raytrain-compiled", "raytrain-compiled-inexact"]},
+    {
+        "gpt": [*COMMON, "plain-compiled", "raytrain-compiled", "raytrain-compiled-one-slice"],
+        "resnet": [*COMMON, "raytrain-compiled"],
+        "mnist-pgd": COMMON,
+        "lstm": [*COMMON, "plain-compiled"],
+        "resnet-in-8": ["raytrain-inexact", "raytrain-ordered-sum", "raytrain"],
+    },
+]
 
 
 @dataclass
@@ -87,6 +102,7 @@ class OneDevice(Contest):
         steps = workload.warm_up + (options.rounds + 1) * workload.steps + 1
         super().__init__(name, replace(workload, steps=steps), options)
         self.job |= {"warm_up": workload.warm_up, "turn": workload.steps, "config": workload.config}
+        self.job["workload"] = name.removesuffix("-in-8")
 
     def start(self, contender: str, processes: contextlib.ExitStack) -> Contender:
         job = {**self.job, "name": f"{self.name}, {contender}", "tuned": True}
@@ -95,9 +111,14 @@ class OneDevice(Contest):
             job["compile"] = PLAIN[contender]
         else:
             script = "raytrain_in_turns.py"
-            job["settings"] = [*self.settings, *OWN[contender], f"run.dir=runs/{self.name}-{contender}"]
+            job["settings"] = [
+                *self.settings,
+                "train.compile=false",
+                *OWN[contender],
+                f"run.dir=runs/{self.name}-{contender}",
+            ]
             job["settings"] += ["cluster.launcher=local", "tracking.uri=none", "checkpoint.every_seconds=3600"]
-            if "one-slice" not in contender:
+            if "one-slice" not in contender and not self.workload.slice_size:
                 shipped = load_config(self.workload.config).train.micro_batch_size
                 job["settings"].append(f"train.micro_batch_size={shipped}")
         command = [sys.executable, str(PEERS / script), json.dumps(job)]
@@ -162,7 +183,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--precision", choices=["bf16", "tf32", "fp32"], default="bf16")
     parser.add_argument("--workloads", nargs="+", choices=ON_GPU, default=list(ON_GPU))
-    parser.add_argument("--contenders", nargs="+", choices=[*PLAIN, *OWN], default=[*PLAIN, *OWN])
+    parser.add_argument("--contenders", nargs="+", choices=[*PLAIN, *OWN])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--kernels", type=os.path.abspath, help="A file that gets the time of raytrain's kernels.")
     options = parser.parse_args(namespace=argparse.Namespace(workers=1))
@@ -170,7 +191,10 @@ def main() -> None:
     if on_gpu and not torch.cuda.is_available():
         sys.exit("There is no GPU here. `--device cpu` tries the script without one.")
     print(torch.cuda.get_device_name() if on_gpu else "CPU", "with torch", torch.__version__, "in", options.precision)
-    agreements = [run({name: options.contenders}, options) for name in options.workloads]
+    agreements = [
+        run({name: options.contenders or names for name, names in group.items() if name in options.workloads}, options)
+        for group in GROUPS
+    ]
     if not all(agreements):
         sys.exit("The losses do not agree.")
 

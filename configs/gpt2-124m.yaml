@@ -27,6 +27,7 @@ train:
   steps: 19073
   batch_size: 512
   micro_batch_size: 16
+  compile: true
 eval:
   every_steps: 500
 cluster:

@@ -4,6 +4,7 @@ from turns import Turns
 from workloads import job_of_command
 
 import raytrain
+from raytrain.engine.distributed.gradient_sum import GradientSum
 from raytrain.engine.loop import Loop
 
 job = job_of_command()
@@ -20,4 +21,6 @@ def step_in_turn(loop):
 
 
 Loop.step = step_in_turn
+if job["name"].endswith("ordered-sum"):
+    GradientSum._ordered = property(lambda _: True, lambda *_: None)
 raytrain.train(job["config"], *job["settings"], quiet=True)

@@ -1,4 +1,4 @@
-"""What the two transformers share: causal attention with a cache, rotary positions, and GPT-2's initialisation."""
+"""What the two transformers share: their loop, causal attention with a cache, rotary positions and initialisation."""
 
 import math
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from raytrain.models.compiled_kernels import causal_flex_attention, embed, suits_flex_attention
 from raytrain.models.linear import Linear
 
 INIT_STD = 0.02
@@ -14,6 +15,37 @@ KVCache = tuple[Tensor, Tensor]
 """One block's keys and values, each (batch, heads, time, head_dim)."""
 Rotary = tuple[Tensor, Tensor]
 """The cosines and signed sines of rotary embeddings (Su et al., 2021), each (time, head_dim)."""
+
+
+class Decoder(nn.Module):
+    """A decoder-only language model. A subclass builds the layers, and says how positions enter."""
+
+    embedding: nn.Module
+    blocks: nn.ModuleList
+    norm: nn.Module
+    output: nn.Module
+    dropout: float
+
+    def with_positions(self, x: Tensor, start: int) -> tuple[Tensor, Rotary | None]:
+        """Takes embeddings (batch, time, width) from position `start` on. It changes them, or returns a rotation."""
+        raise NotImplementedError
+
+    def forward(self, tokens: Tensor, apply_output: bool = True) -> Tensor:
+        """Maps tokens (batch, time) to logits (batch, time, vocabulary), or else to the output layer's input."""
+        return self.with_cache(tokens, None, apply_output)[0]
+
+    def with_cache(
+        self, tokens: Tensor, caches: list[KVCache] | None, apply_output: bool = True
+    ) -> tuple[Tensor, list[KVCache]]:
+        """Like `forward`, for tokens that follow those in `caches`. Returns new caches, and leaves these unchanged."""
+        x, rotary = self.with_positions(embed(self.embedding, tokens), caches[0][0].shape[2] if caches else 0)
+        x = F.dropout(x, self.dropout, self.training)  # (batch, time, width)
+        next_caches = []
+        for index, block in enumerate(self.blocks):
+            x, cache = block(x, caches[index] if caches else None, rotary)
+            next_caches.append(cache)
+        x = self.norm(x)
+        return self.output(x) if apply_output else x, next_caches
 
 
 def attend(
@@ -30,7 +62,10 @@ def attend(
         # `is_causal` would align the first query with the first key, and not with the first new one.
         mask = key.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(cache[0].shape[2])
     is_grouped = bool(key.shape[1] < query.shape[1])  # Under tracing, sizes are tensors.
-    attended = F.scaled_dot_product_attention(query, key, value, mask, dropout, not cache, enable_gqa=is_grouped)
+    if not cache and not dropout and suits_flex_attention(value):
+        attended = causal_flex_attention(query, key, value)
+    else:
+        attended = F.scaled_dot_product_attention(query, key, value, mask, dropout, not cache, enable_gqa=is_grouped)
     return attended.transpose(1, 2).flatten(2), (key.detach(), value.detach())
 
 

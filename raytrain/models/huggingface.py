@@ -147,6 +147,7 @@ def _from_pretrained(auto_class: Any, settings: HuggingFaceSettings, config: Any
         "dtype": "auto" if settings.lora else torch.float32,
         "ignore_mismatched_sizes": True,
         "output_loading_info": True,
+        "use_kernels": False,  # On a GPU it would run code from the hub, which a resumed run would not.
     }
     try:
         if is_deferring() and (weights := pretrained_tensors(partial(locate_model_file, settings.name))):

@@ -5,13 +5,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raytrain.config.models import LlamaSettings
-from raytrain.models.attention import INIT_STD, KVCache, Rotary, attend, linear, residual_std, rotary_at
+from raytrain.models.attention import INIT_STD, Decoder, KVCache, Rotary, attend, linear, residual_std, rotary_at
 
 NORM_EPSILON = 1e-5
 
 
-class Llama(nn.Module):
-    """A decoder-only language model with RMSNorm, SwiGLU and rotary positions, and without biases."""
+class Llama(Decoder):
+    """A decoder with RMSNorm, SwiGLU and rotary positions, and without biases."""
 
     def __init__(self, settings: LlamaSettings, vocabulary_size: int) -> None:
         super().__init__()
@@ -28,24 +28,8 @@ class Llama(nn.Module):
         if settings.tied:
             self.output.weight = self.embedding.weight
 
-    def forward(self, tokens: Tensor, apply_output: bool = True) -> Tensor:
-        """Maps tokens (batch, time) to logits (batch, time, vocabulary), or else to the output layer's input."""
-        return self.with_cache(tokens, None, apply_output)[0]
-
-    def with_cache(
-        self, tokens: Tensor, caches: list[KVCache] | None, apply_output: bool = True
-    ) -> tuple[Tensor, list[KVCache]]:
-        """Like `forward`, for tokens that follow those in `caches`. Returns new caches, and leaves these unchanged."""
-        start = caches[0][0].shape[2] if caches else 0
-        positions = torch.arange(start, start + tokens.shape[1], device=tokens.device)
-        rotary = rotary_at(positions, self._head_dim, self._rotary_base)
-        x = F.dropout(self.embedding(tokens), self.dropout, self.training)  # (batch, time, width)
-        next_caches = []
-        for index, block in enumerate(self.blocks):
-            x, cache = block(x, caches[index] if caches else None, rotary)
-            next_caches.append(cache)
-        x = self.norm(x)
-        return self.output(x) if apply_output else x, next_caches
+    def with_positions(self, x: Tensor, start: int) -> tuple[Tensor, Rotary | None]:
+        return x, rotary_at(torch.arange(start, start + x.shape[1], device=x.device), self._head_dim, self._rotary_base)
 
 
 class Block(nn.Module):

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raytrain.config.models import TransformerSettings
-from raytrain.models.attention import INIT_STD, KVCache, Rotary, attend, linear, residual_std, rotary_at
+from raytrain.models.attention import INIT_STD, Decoder, KVCache, Rotary, attend, linear, residual_std, rotary_at
 
 ROTARY_BASE = 10_000
 
 
-class Transformer(nn.Module):
-    """A decoder-only language model."""
+class Transformer(Decoder):
+    """A decoder with LayerNorm and GELU."""
 
     def __init__(self, settings: TransformerSettings, vocabulary_size: int) -> None:
         super().__init__()
@@ -34,29 +34,11 @@ class Transformer(nn.Module):
         if settings.tied:
             self.output.weight = self.embedding.weight
 
-    def forward(self, tokens: Tensor, apply_output: bool = True) -> Tensor:
-        """Maps tokens (batch, time) to logits (batch, time, vocabulary), or else to the output layer's input."""
-        return self.with_cache(tokens, None, apply_output)[0]
-
-    def with_cache(
-        self, tokens: Tensor, caches: list[KVCache] | None, apply_output: bool = True
-    ) -> tuple[Tensor, list[KVCache]]:
-        """Like `forward`, for tokens that follow those in `caches`. Returns new caches, and leaves these unchanged."""
-        start = caches[0][0].shape[2] if caches else 0
-        end = start + tokens.shape[1]
-        x = self.embedding(tokens)  # (batch, time, width)
-        rotary = None
+    def with_positions(self, x: Tensor, start: int) -> tuple[Tensor, Rotary | None]:
+        end = start + x.shape[1]
         if self.positions is None:
-            rotary = rotary_at(torch.arange(start, end, device=tokens.device), self._head_dim, ROTARY_BASE)
-        else:
-            x = x + self.positions.weight[start:end]
-        x = F.dropout(x, self.dropout, self.training)
-        next_caches = []
-        for index, block in enumerate(self.blocks):
-            x, cache = block(x, caches[index] if caches else None, rotary)
-            next_caches.append(cache)
-        x = self.norm(x)
-        return self.output(x) if apply_output else x, next_caches
+            return x, rotary_at(torch.arange(start, end, device=x.device), self._head_dim, ROTARY_BASE)
+        return x + self.positions.weight[start:end], None
 
 
 class Block(nn.Module):

@@ -17,6 +17,7 @@ _CPU_CHUNK_LOGITS = 1 << 22
 _GPU_CHUNK_LOGITS = 1 << 26
 _COMPILED_GPU_CHUNK_LOGITS = 1 << 29  # Compiled code holds none of them in fp32.
 _MIN_CHUNK_TOKENS = 128
+_GPU_ALIGNMENT = 8
 
 
 class Head(NamedTuple):
@@ -89,7 +90,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         wide = _wide(dtype)
         classes = len(weight)
-        padding = tile_padding(weight)
+        padding = tile_padding(weight) or (-classes % _GPU_ALIGNMENT if weight.is_cuda else 0)
         matrix = _padded(weight.to(dtype), padding)
         offsets = None if bias is None else _padded(bias.to(dtype), padding)
         totals = []
@@ -131,9 +132,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
 def _losses_and_errors(logits: Tensor, labels: Tensor, wants_errors: bool) -> tuple[Tensor, Tensor]:
     """Returns the losses (tokens, 1), and if they are wanted their gradients by the logits (tokens, classes)."""
     wide = _wide(logits.dtype)
-    if torch.compiler.is_compiling():  # This becomes one kernel, which writes nothing but the errors.
-        normalizers = logits.to(wide).logsumexp(1, keepdim=True)
-        is_label = torch.arange(logits.shape[1], device=logits.device) == labels
+    if torch.compiler.is_compiling():  # This becomes one kernel, which reads the logits twice and writes the errors.
+        widened = logits.to(wide)
+        largest = widened.amax(1, keepdim=True)
+        normalizers = largest + (widened - largest).exp().sum(1, keepdim=True).log()
+        is_label = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device) == labels.int()
         errors = (logits - normalizers).exp() - is_label.to(wide)
         return normalizers - logits.gather(1, labels), errors.to(logits.dtype)
     log_probabilities = logits.log_softmax(1, wide)

@@ -178,3 +178,13 @@ def test_auto_warns_if_it_cannot_size_a_task():
 @pytest.mark.parametrize("value", ["0", "most", "1.5"])
 def test_a_slice_is_a_count_or_auto(value):
     assert "train.micro_batch_size should be auto, or a whole number" in refusal(f"train.micro_batch_size={value}")
+
+
+@pytest.mark.usefixtures("corpus")
+def test_a_forks_trained_parameters_are_those_of_its_first_step():
+    freeze = {"optimizer.freeze": {"include": "embedding", "until_step": 2}}
+    new = raytrain.check(LSTM, freeze, steps=0)
+    assert new["trained_parameters"] < new["parameters"]
+    train(freeze, "train.steps=3")
+    fork = raytrain.check(LSTM, freeze, "run.dir=fork", "init={source: run, fork: true}", steps=0)
+    assert fork["trained_parameters"] == fork["parameters"]

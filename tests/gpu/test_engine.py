@@ -6,7 +6,11 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import raytrain
+from raytrain.config.loading import load_config
+from raytrain.data.text.tokenizers.counted import CharacterTokenizer
+from raytrain.engine.building import build_task
 from raytrain.engine.loop import Loop
+from raytrain.engine.runtime import Runtime
 from raytrain.models.linear import Linear
 from raytrain.tasks.cross_entropy import Head, cross_entropy
 from tests.support.finetuning import CHAT, TEXTS, write_model
@@ -144,6 +148,29 @@ def test_the_loss_over_a_padded_vocabulary_is_torchs():
         torch.testing.assert_close(total, expected)
         gradients = [torch.autograd.grad(each, inputs, retain_graph=each is expected) for each in (total, expected)]
         torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["transformer", "llama"])
+def test_a_compiled_transformer_has_the_eager_gradients_and_repeats_its_bits(kind):
+    """At this length it gets other kernels for its embedding and, on an H100, for attention."""
+    model = {"kind": kind, "hidden": 128, "heads": 2, "layers": 1, **({"kv_heads": 1} if kind == "llama" else {})}
+    config = load_config(LSTM, [ON_GPU, {"model": model, "model.dropout": 0, "task.window": 512}])
+    runtime = Runtime.of(config, torch.device("cuda", 0))
+    with runtime.applied():
+        network = build_task(config, CharacterTokenizer("\nabc"), runtime.device).model
+        tokens = torch.randint(4, (2, 512), device="cuda")
+        direction = torch.randn(2, 512, 128, device="cuda")
+
+        def gradients(function):
+            with runtime.autocast():
+                features = function(tokens, apply_output=False)
+            found = torch.autograd.grad(features, list(network.parameters()), direction, allow_unused=True)
+            return [gradient for gradient in found if gradient is not None]
+
+        compiled = torch.compile(network, fullgraph=True)
+        for first, second, eager in zip(gradients(compiled), gradients(compiled), gradients(network), strict=True):
+            assert first.equal(second)
+            assert (first - eager).norm() < 0.02 * eager.norm()
 
 
 def test_a_profile_times_the_gpu():

@@ -22,6 +22,8 @@ pytestmark = [
 SHORT = {"train.steps": 6, "train.batch_size": 6, "train.micro_batch_size": 2, "eval.max_batches": 1}
 HERE = {"run.dir": "run", "cluster.launcher": "local", "tracking.uri": "none", "log.every_steps": 1}
 HERE |= {"cluster.workers": "auto", "cluster.gpus_per_worker": 1}
+# These would take minutes: to save, to gather over gloo for each token of a sample, and to compile.
+SMALLER = {"llama-1b": {"model.layers": 1, "task.sample_tokens": 2}, "gpt2-124m": {"model.layers": 1}}
 
 
 def stand_in_data(name):
@@ -36,7 +38,7 @@ def stand_in_data(name):
     if load_config(name).data.kind == "tokens":
         Path("book.txt").write_text("\n".join(topics[topic] for topic in ("specialnames", "types", "string-methods")))
         data = {"data": {"train": "book.txt", "valid": "book.txt", "test": None, "tokenizer": "char"}}
-        return data | ({"model.layers": 2} if name == "llama-1b" else {})  # Its checkpoints would take minutes.
+        return data | SMALLER.get(name, {})
     shape = (28, 28) if name.startswith("mnist") else (32, 32, 3)
     images = np.random.default_rng(0).integers(0, 256, (60, *shape), dtype=np.uint8)
     np.savez("images.npz", images=images, labels=np.arange(60) % 10)

@@ -7,10 +7,14 @@ import torch
 from torch.nn import functional as F
 
 import raytrain
+from raytrain.config.loading import load_config
+from raytrain.data.prepared.dataset import Dataset
+from raytrain.engine.building import build_task
+from raytrain.storage.location import Location
 from tests.support.images import IMAGES
 from tests.support.pretrained import write_image_model, write_language_model
 from tests.support.ranks import require_same_bits
-from tests.support.runs import curve, train
+from tests.support.runs import LSTM, curve, train
 
 pytestmark = pytest.mark.usefixtures("corpus", "images")
 GPT = {"model.kind": "huggingface", "model.name": "tiny-gpt"}
@@ -36,6 +40,15 @@ def test_a_language_model_learns_keeps_its_bits_and_needs_only_the_run_folder(mo
     assert train(GPT, "train.steps=31").step == 31
     model = raytrain.load_model("run")
     assert model.lm_head.weight is model.transformer.wte.weight
+
+
+def test_a_pretrained_model_would_fetch_no_kernels_from_the_hub():
+    """transformers does by default, once the model is on a GPU."""
+    write_language_model()
+    config = load_config(LSTM, [GPT])
+    dataset = Dataset.open(Location.of(raytrain.prepare(LSTM, GPT, quiet=True)["dir"]))
+    model = build_task(config, dataset.schema, torch.device("cpu")).model
+    assert not model.use_kernels
 
 
 def test_an_image_model_has_its_own_normalisation_and_a_new_head_for_other_classes(capsys):

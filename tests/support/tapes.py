@@ -129,6 +129,9 @@ class Tapes:
     def new(self, slices):
         return Tape()
 
+    def tidy_up(self):
+        pass
+
     def limit_lead(self):
         pass
 

@@ -16,7 +16,7 @@ from raytrain.engine.building import build_batches, build_freezer, build_optimiz
 from raytrain.engine.checkpoint.frozen import FrozenWeights
 from raytrain.engine.lazy import initialize_lazy_modules, sample_rows
 from raytrain.engine.memory.hollow import FusedAttention, Meter, hollowed
-from raytrain.engine.progress import architecture_in
+from raytrain.engine.progress import STATE_FILE, Progress, architecture_in
 from raytrain.engine.runtime import Runtime
 from raytrain.engine.sharding.casts import casts_repeated
 from raytrain.engine.sharding.layout import gathered_blocks, require_shardable, sharded_parameters
@@ -75,7 +75,8 @@ class Survey:
         tensors = [*modules.parameters(), *modules.buffers()]
         of_model = set(task.model.parameters())
         self.parameters = sum(each.numel() for each in modules.parameters() if each in of_model or each not in frozen)
-        self.trained_parameters = self._freezer.trained_count(0, 0)
+        start = Progress.model_validate_json(files[STATE_FILE]) if STATE_FILE in files else None
+        self.trained_parameters = self._freezer.trained_count(*((start.step, start.epochs_done) if start else (0, 0)))
         self.weights = self._size(tensors)
         self.saved_weights = self._size(each for each in tensors if each not in frozen)
         self.trained = self._size(each for parameters in trained.values() for each in parameters.values())

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import random
 import warnings
 from collections import deque
@@ -38,6 +39,15 @@ class CudaGraphs:
         """Returns the state of the generators that a replay would not draw from again."""
         _, words, position, *_ = np.random.get_state()
         return random.getstate(), np.asarray(words).tobytes(), position, torch.get_rng_state().numpy().tobytes()
+
+    def tidy_up(self) -> None:
+        """Frees what the eager steps have left, before a capture.
+
+        Their working memory would lie idle. And the compiler's garbage holds nodes of autograd that belong to the
+        default stream, which a capture must not touch.
+        """
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def new(self, slices: Iterable[int]) -> "CudaGraph":
         return CudaGraph(self._device, self._pool, slices)

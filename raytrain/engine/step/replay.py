@@ -215,6 +215,8 @@ class Replayer:
         return recording
 
     def _capture(self, part: Callable[[Slices], Any], slices: Slices) -> _Recording:
+        if slices and (self._config.train.compile or not self._recordings):
+            self._graphs.tidy_up()
         rows = on_device(slices, self._group.device)
         graph = self._graphs.new(slices)
         generators = self._graphs.host_generators()
@@ -235,7 +237,9 @@ def _is_numeric(column: object) -> bool:
     return type(column) is Tensor and column.layout is torch.strided and not column.is_nested
 
 
-def _reason_for(error: RuntimeError) -> str:
+def _reason_for(error: BaseException) -> str:
+    while error.__context__:  # Once CUDA has ended a capture, each call that tidies up fails too.
+        error = error.__context__
     if is_out_of_memory(error):
         return "the GPU has too little memory to spare"
     if "synchroniz" in str(error):
