@@ -25,6 +25,7 @@ ROOT = Path(__file__).resolve().parents[1]
 ENGINE = "tests/engine/test_options.py"
 COMPILE = "tests/engine/test_compile.py"
 PLAIN = "tests/engine/test_against_plain_pytorch.py"
+REPLAY = "tests/engine/test_replay.py"
 RANKS = "tests/engine/test_ranks.py"
 RESUME = "tests/engine/test_resume.py"
 OPTIMIZER = "tests/optim/test_options.py"
@@ -111,22 +112,34 @@ REPLACEMENTS = {
         Tests("tests/data/test_batches.py"),
     ),
     "an unseeded slice": Replacement(
-        "engine/step/update.py",
-        "reseed(group.device, self._seed, step, self.phase.name, repeat, index)",
+        "engine/step/slices.py",
+        "seed_generators(group.device, request.seeds[index])",
         "pass",
         Tests(RANKS, "do_not_depend_on_the_workers"),
     ),
     "one seed for all slices": Replacement(
-        "engine/step/update.py", "name, repeat, index)", "name, repeat)", Tests(RANKS, "same_global_batch")
+        "engine/step/slices.py", "name, repeat, index)", "name, repeat)", Tests(RANKS, "same_global_batch")
     ),
     "buffers not restored between slices": Replacement(
-        "engine/step/update.py", "if terms:", "if False:", Tests(RANKS, "phases_buffers")
+        "engine/step/slices.py", "is_first=not results", "is_first=True", Tests(RANKS, "phases_buffers")
     ),
     "gradients added in any order": Replacement(
-        "engine/step/update.py", "slices, runtime.exact,", "slices, False,", Tests(ENGINE, "in_a_tree")
+        "engine/step/slices.py", "self.group, slices, exact,", "self.group, slices, False,", Tests(ENGINE, "in_a_tree")
     ),
     "short slices compiled": Replacement(
-        "engine/step/update.py", "size == self._slice_size", "True", Tests(COMPILE, "same_bits")
+        "engine/step/slices.py",
+        "if is_whole and self._compiled_loss",
+        "if self._compiled_loss",
+        Tests(COMPILE, "same_bits"),
+    ),
+    "a graph kept after a hook's change": Replacement(
+        "engine/step/replay.py", ")) != self._conditions:", ")) and not self._conditions:", Tests(REPLAY, "Switched")
+    ),
+    "a replay on the last batch's rows": Replacement(
+        "engine/step/replay.py", "overwrite(target, column)", "pass", Tests(REPLAY, "same_bits and mixup")
+    ),
+    "slices side by side on the same buffers": Replacement(
+        "engine/step/snapshot.py", "holder.data = torch.empty_like(holder)", "pass", Tests(REPLAY, "adamw-Counting")
     ),
     "a compile mode dropped": Replacement(
         "engine/step/compiling.py", "mode=mode", "mode=None", Tests(COMPILE, "compile_mode")
@@ -135,7 +148,7 @@ REPLACEMENTS = {
         "engine/runtime.py", "cache_enabled=False", "enabled=False", Tests(ENGINE, "computes_in_its_type")
     ),
     "an fp16 loss not scaled": Replacement(
-        "engine/step/update.py", "tensor * self.loss_scale.value", "tensor", Tests(ENGINE, "do_not_underflow")
+        "engine/step/slices.py", "loss.total * self.loss_scale.value", "loss.total", Tests(ENGINE, "do_not_underflow")
     ),
     "packed chats attend to each other": Replacement(
         "tasks/readers.py", 'if "positions" in rows:', "if False:", Tests(CHAT, "each_chat_alone and llama")
@@ -174,6 +187,7 @@ HELD_SETTINGS = {
     Tests(ENGINE, "ends_at_its_limit"): "train.steps train.epochs train.max_seconds",
     Tests(ENGINE, "cut_into_slices"): "train.batch_size train.micro_batch_size",
     Tests(ENGINE, "computes_in_its_type"): "train.precision",
+    Tests(REPLAY, "refused_by_name"): "train.cuda_graphs",
     Tests(ENGINE, "runs_each_block_twice"): "train.activation_checkpointing",
     Tests(ENGINE, "share_of_the_optimizer_state"): "train.shard_optimizer",
     Tests(PIECES, "switched"): "train.shard_model",

@@ -62,10 +62,11 @@ def record(source: Path, images: Tensor) -> Recording:
 def one_step_rounding_alike(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
     """FGSM with raytrain's order of additions, and with its strides, which choose the convolution's kernel."""
     images = images.view(-1, 28, 28, 1).permute(0, 3, 1, 2)
-    start = (images + torch.empty_like(images).uniform_(-EPSILON, EPSILON)).requires_grad_()
+    start = (images + torch.empty_like(images).uniform_(-1, 1) * EPSILON).requires_grad_()
     (gradient,) = torch.autograd.grad(F.cross_entropy(model(start), labels, reduction="sum"), start)
-    change = (start.detach() + 0.375 * gradient.sign() - images).clamp(-EPSILON, EPSILON)
-    return images.clone().copy_((images + change).clamp(0, 1))
+    lowest = (images - EPSILON).clamp(0, 1)
+    highest = (images + EPSILON).clamp(0, 1)
+    return (start.detach() + 0.375 * gradient.sign()).clamp(lowest, highest)
 
 
 def replay(recording: Recording, images: Tensor, labels: Tensor, attack: Callable[..., Tensor]) -> nn.Module:

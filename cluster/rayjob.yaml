@@ -93,6 +93,7 @@ data:
       micro_batch_size: 10
       precision: auto
       compile: false
+      cuda_graphs: auto
       activation_checkpointing: false
       shard_optimizer: false
       shard_model: false

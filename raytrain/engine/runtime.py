@@ -1,7 +1,6 @@
 """How this process computes: its device, threads, precision and determinism."""
 
 import contextlib
-import os
 import platform
 import warnings
 from collections.abc import Iterator
@@ -144,7 +143,6 @@ class Runtime:
             undo.callback(torch.use_deterministic_algorithms, mode > 0, warn_only=mode == 1)
             override(torch.backends.cudnn, "benchmark", not self.exact)
             if self.exact:
-                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
                 torch.use_deterministic_algorithms(True)
                 override(torch.utils.deterministic, "fill_uninitialized_memory", False)
                 if not self.training:

@@ -36,7 +36,7 @@ BUILT_IN = {
     "bf16": (LSTM, {**LLAMA, "train.precision": "bf16"}),
     "fp16": (LSTM, {**TRANSFORMER, "train.precision": "fp16"}),
     "adapted": (LSTM, {**LLAMA, "model.lora.rank": 2}),
-    "rmsprop": (LSTM, {**LLAMA, "optimizer.kind": "rmsprop", "train.micro_batch_size": 1}),
+    "rmsprop": (LSTM, {**LLAMA, "optimizer.kind": "rmsprop", "optimizer.eps": 1e-3, "train.micro_batch_size": 1}),
     "resnet": (IMAGES, {"model": {"kind": "resnet", "layers": 8, "width": 4}}),
 }
 PRETRAINED = {
@@ -97,7 +97,7 @@ def test_half_precision_keeps_no_copy_of_the_whole_model_and_changes_no_bit_by_t
     memory = raytrain.check(LSTM, *settings, steps=0)["memory"]
     assert memory["activations"] < memory["weights"] / 3
     ours = raytrain.train(LSTM, *settings)
-    monkeypatch.setattr("raytrain.engine.step.update.casts_repeated", contextlib.nullcontext)
+    monkeypatch.setattr("raytrain.engine.step.slices.casts_repeated", contextlib.nullcontext)
     assert raytrain.train(LSTM, *settings, "run.dir=plain").weights_sha256 == ours.weights_sha256
 
 
