@@ -133,13 +133,19 @@ REPLACEMENTS = {
         Tests(COMPILE, "same_bits"),
     ),
     "a graph kept after a hook's change": Replacement(
-        "engine/step/replay.py", ")) != self._conditions:", ")) and not self._conditions:", Tests(REPLAY, "Switched")
+        "engine/step/replay.py",
+        ")) != self._conditions:",
+        ")) and not self._conditions:",
+        Tests(REPLAY, "capturable_task and Switched"),
     ),
     "a replay on the last batch's rows": Replacement(
-        "engine/step/replay.py", "overwrite(target, column)", "pass", Tests(REPLAY, "same_bits and mixup")
+        "engine/step/replay.py", "overwrite(target, column)", "pass", Tests(REPLAY, "on_and_off and mixup")
     ),
     "slices side by side on the same buffers": Replacement(
-        "engine/step/snapshot.py", "holder.data = torch.empty_like(holder)", "pass", Tests(REPLAY, "adamw-Counting")
+        "engine/step/snapshot.py",
+        "holder.data = torch.empty_like(holder)",
+        "pass",
+        Tests(REPLAY, "capturable_task and adamw-Counting"),
     ),
     "a compile mode dropped": Replacement(
         "engine/step/compiling.py", "mode=mode", "mode=None", Tests(COMPILE, "compile_mode")

@@ -41,6 +41,9 @@ def test_an_ignored_setting_is_stored_and_reads_as_its_default(monkeypatch):
 
 def test_every_mutation_names_tests_that_exist():
     for tests in {mutation.tests for mutation in all_mutations().values()}:
-        names = re.findall(r"^def (test_\w+)", (ROOT / tests.file).read_text(), re.MULTILINE)
+        source = (ROOT / tests.file).read_text()
+        for module in re.findall(r"^from tests\.support\.(\w+) ", source, re.MULTILINE):  # A class may inherit tests.
+            source += (ROOT / "tests" / "support" / f"{module}.py").read_text()
+        names = re.findall(r"^ *def (test_\w+)", source, re.MULTILINE)
         function_keyword = tests.keyword.partition(" and ")[0]  # The rest chooses among its parameters.
         assert any(function_keyword in name for name in names), tests
