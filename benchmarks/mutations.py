@@ -141,9 +141,9 @@ REPLACEMENTS = {
     "a replay on the last batch's rows": Replacement(
         "engine/step/replay.py", "overwrite(target, column)", "pass", Tests(REPLAY, "on_and_off and mixup")
     ),
-    "slices side by side on the same buffers": Replacement(
+    "a later slice in a graph not started from the snapshot": Replacement(
         "engine/step/snapshot.py",
-        "holder.data = torch.empty_like(holder)",
+        "unflatten_into(holders, self._values)",
         "pass",
         Tests(REPLAY, "capturable_task and adamw-Counting"),
     ),

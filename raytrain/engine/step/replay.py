@@ -237,11 +237,12 @@ def _is_numeric(column: object) -> bool:
     return type(column) is Tensor and column.layout is torch.strided and not column.is_nested
 
 
-def _reason_for(error: BaseException) -> str:
-    while error.__context__:  # Once CUDA has ended a capture, each call that tidies up fails too.
+def _reason_for(error: RuntimeError) -> str:
+    while isinstance(error.__context__, RuntimeError):  # Once CUDA has ended a capture, tidying up fails too.
         error = error.__context__
     if is_out_of_memory(error):
         return "the GPU has too little memory to spare"
     if "synchroniz" in str(error):
         return "the step waits for the GPU, as .item(), an `if` on a tensor and a copy from the host do"
-    return f"the capture failed ({str(error).strip().splitlines()[0].rstrip('.')})"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"the capture failed ({first_line.rstrip('.')})"
