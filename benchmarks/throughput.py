@@ -80,8 +80,6 @@ class Result:
     total_mb: float
     losses: list[float]
     """The mean over each record's steps."""
-    steady: tuple[float, float]
-    """When the timed steps began and ended."""
 
 
 class Contest:
@@ -128,7 +126,7 @@ class Contest:
             memory = watched(self._command(contender, out))
             times, losses = self._own_record(out) if Path(out, "run").exists() else self._peer_record(out)
         steady = (times[self.steps] - times[self.warm_up]) / (self.steps - self.warm_up)
-        return Result(steady, times[1] - started, *memory, losses, (times[self.warm_up], times[self.steps]))
+        return Result(steady, times[1] - started, *memory, losses)
 
     def _write_inputs(self) -> dict[str, object]:
         import safetensors.torch

@@ -136,6 +136,6 @@ class Tapes:
         pass
 
 
-def use_tapes(rank=None, set_attribute=setattr):
+def use_tapes(set_attribute=setattr):
     set_attribute(replay, "CudaGraphs", Tapes)
     set_attribute(capturable, "_lacks_gpu", lambda config: False)

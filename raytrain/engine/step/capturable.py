@@ -13,9 +13,11 @@ from raytrain.tasks.task import Task
 NO_GPU = "this run has no GPU"
 
 
-def obstacle(config: Config, task: Task) -> str | None:
+def obstacle(config: Config, state: MutableState) -> str | None:
     """Names what keeps the steps eager, if anything does."""
     train = config.train
+    modules = state.root
+    task = modules.task
     if train.shard_model:
         return "train.shard_model has the workers exchange weights in the midst of each pass"
     if train.activation_checkpointing:
@@ -32,8 +34,6 @@ def obstacle(config: Config, task: Task) -> str | None:
         if config.model.package:
             return f"a model from {config.model.package} is not known to be capturable"
         return "your model does not set capturable = True"
-    modules = TaskModules(task)
-    state = MutableState(modules, CPU)
     if state.task_state() or state.extra_state():
         return "the task or its model has state that is neither a parameter nor a buffer"
     if any(tensor.layout is not torch.strided for tensor in (*modules.parameters(), *modules.buffers())):
@@ -45,7 +45,8 @@ def require_capturable(config: Config, task: Task) -> None:
     """Refuses a run that demands graphs, where the driver can already tell that it will get none."""
     if config.train.cuda_graphs is not True:
         return
-    if reason := obstacle(config, task) or (NO_GPU if _lacks_gpu(config) else None):
+    state = MutableState(TaskModules(task), CPU)
+    if reason := obstacle(config, state) or (NO_GPU if _lacks_gpu(config) else None):
         raise refusal(config, reason)
 
 

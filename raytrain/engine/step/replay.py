@@ -34,6 +34,7 @@ _MAX_WAVE = 4
 _MAX_EXCHANGED_BYTES = 256 << 20
 _FREE_CHANGES = 10
 _UPDATES_PER_CHANGE = 50
+_NO_MEMORY = "the GPU has too little memory to spare"
 
 
 class _Recording(NamedTuple):
@@ -72,7 +73,7 @@ class Replayer:
         if not CudaGraphs.run_on(group.device):
             self.give_up(NO_GPU)
             self.reason = None
-        elif self._is_wanted and (reason := obstacle(config, state.root.task)):
+        elif self._is_wanted and (reason := obstacle(config, state)):
             self.give_up(reason)
         elif not self._is_required and group.world_size > 1 and self._gradient_bytes > _MAX_EXCHANGED_BYTES:
             self.give_up("gradients this large are better sent during the backward pass")
@@ -184,7 +185,7 @@ class Replayer:
         self._wave = min(max(1, copies), _MAX_WAVE)
         self.is_active = True
         if copies < 1 and not self._is_required:
-            self.give_up("the GPU has too little memory to spare")
+            self.give_up(_NO_MEMORY)
 
     def _forget(self) -> None:
         self._graphs = CudaGraphs(self._group.device)
@@ -241,7 +242,7 @@ def _reason_for(error: RuntimeError) -> str:
     while isinstance(error.__context__, RuntimeError):  # Once CUDA has ended a capture, tidying up fails too.
         error = error.__context__
     if is_out_of_memory(error):
-        return "the GPU has too little memory to spare"
+        return _NO_MEMORY
     if "synchroniz" in str(error):
         return "the step waits for the GPU, as .item(), an `if` on a tensor and a copy from the host do"
     first_line = str(error).strip().partition("\n")[0]
