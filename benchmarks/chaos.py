@@ -1,9 +1,11 @@
 """Trains through `ray job submit` on three nodes and S3, under seeded faults, and compares with an undisturbed run.
 
     python benchmarks/chaos.py lm sharded
+    python benchmarks/chaos.py lm --hosts --rounds 2
     python benchmarks/chaos.py classifier gan --images mnist/t10k-images-idx3-ubyte.gz
 
 It starts its own Ray nodes, MinIO and MLflow on this machine, and needs what `make setup` installs on the PATH.
+`--hosts` needs root, in a network namespace with no route out.
 """
 
 import argparse
@@ -28,7 +30,8 @@ import s3fs
 import raytrain
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.journal import JournalReader
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, Node
+from tests.support.hosts import Network
 from tests.support.mlflow import history, only_run
 from tests.support.proxy import HANG_UP, Proxy
 from tests.support.runs import curve
@@ -52,7 +55,7 @@ SHARED = {
     "eval": {"every_steps": 150, "max_batches": 4},
     "log": {"every_steps": 5},
     "checkpoint": {"every_steps": 25},
-    "cluster": {"workers": [2, 3], "max_restarts": 100, "hang_seconds": 12},
+    "cluster": {"workers": [2, 3], "max_restarts": 1000, "hang_seconds": 12},
 }
 FAULTS = {
     "kill_worker": 3,
@@ -60,15 +63,20 @@ FAULTS = {
     "lose_node": 2,
     "drain_node": 1,
     "freeze_worker": 1,
+    "freeze_at_start": 1,
+    "kill_standby": 1,
     "lose_cluster": 1,
     "stop_job": 1,
     "s3_outage": 2,
     "mlflow_outage": 2,
     "corrupt_checkpoint": 2,
 }
+NETWORK_FAULTS = {"silence_node": 1, "long_partition": 1, "short_partition": 2, "slow_link": 2}
+SHRINKING = ("lose_node", "drain_node", "lose_cluster", "silence_node", "long_partition")
 SHORT = ("kill_in_save", "freeze_worker", "lose_node", "s3_outage", "corrupt_checkpoint", "lose_cluster")
 NODES = 3
 OUTAGE_SECONDS = 8
+SHORT_PARTITION_SECONDS = 4
 
 
 class Chaos:
@@ -97,17 +105,14 @@ class Chaos:
         if self.task == "sharded":
             tensors = ["optimizer-00000-00000.safetensors", "model-00001-00000.safetensors", "part-1.json"]
         file = self.random.choice([*tensors, "state.json", "manifest.json", "latest.json"])
-        workers = self._workers()
         killed = threading.Event()
 
         def kill_sender(request):
-            if request.command == "PUT" and request.path.endswith(file) and not killed.is_set():
-                for worker in workers:
-                    ports = [connection.laddr.port for connection in worker.net_connections()]
-                    if request.client_address[1] in ports:
-                        worker.kill()
-                        killed.set()
-                        return HANG_UP
+            is_due = request.command == "PUT" and request.path.endswith(file) and not killed.is_set()
+            if is_due and (worker := self._sender(*request.client_address)):
+                worker.kill()
+                killed.set()
+                return HANG_UP
             return None
 
         self.s3.rule = kill_sender
@@ -119,12 +124,55 @@ class Chaos:
         self._any_worker().suspend()
         return self._restarts()
 
+    def freeze_at_start(self) -> float:
+        """Kills a worker, and freezes one of the next group as soon as it is a worker."""
+        old = self._workers()
+        self.random.choice(old).kill()
+        struck = time.time()
+        wait_for(lambda: set(self._workers()) - set(old), "a new worker", pause=0.01).pop().suspend()
+        self._restarts()
+        return struck
+
+    def kill_standby(self) -> float:
+        """Kills a standby, and then a worker."""
+        self.random.choice(
+            self._until(lambda: [each for node in self.cluster.nodes for each in node.standbys()])
+        ).kill()
+        return self.kill_worker()
+
+    def silence_node(self) -> float:
+        node = self._any_node()
+        node.host.silence()
+        struck = self._restarts()
+        self.cluster.lose(node)
+        return struck
+
+    def long_partition(self) -> float:
+        """Cuts a node off until the run has gone on without it. The run takes it back, unless Ray has given it up."""
+        node = self._any_node()
+        node.host.silence()
+        struck = self._restarts()
+        node.host.heal()
+        self._until(lambda: node.process.poll() is not None or raytrain.status(self.run).workers == NODES)
+        if node.process.poll() is not None:
+            self.cluster.lose(node)
+        self._until(lambda: self._attempt == raytrain.status(self.run).attempts and self._steps())
+        return struck
+
+    def short_partition(self) -> float:
+        host = self._any_node().host
+        return self._outage(host.silence, host.heal, SHORT_PARTITION_SECONDS)
+
+    def slow_link(self) -> float:
+        host = self._any_node().host
+        return self._outage(lambda: host.slow_down("8mbit"), host.heal)
+
     def lose_node(self) -> float:
-        self.cluster.lose(self.random.choice(self.cluster.busy_nodes()))
+        self.cluster.lose(self._any_node())
         return self._restarts()
 
     def drain_node(self) -> float:
-        self.cluster.drain(self.random.choice(self.cluster.busy_nodes()))
+        self.cluster.drain(self._any_node())
         return self._restarts(loses_steps=False)
 
     def join_node(self) -> float:
@@ -149,10 +197,10 @@ class Chaos:
         return struck
 
     def s3_outage(self) -> float:
-        return self._outage(self.minio)
+        return self._outage(self.minio.kill, self.minio.start)
 
     def mlflow_outage(self) -> float:
-        return self._outage(self.mlflow)
+        return self._outage(self.mlflow.kill, self.mlflow.start)
 
     def corrupt_checkpoint(self) -> float:
         workers = self._workers()
@@ -175,12 +223,15 @@ class Chaos:
 
     def inject(self, fault: str) -> None:
         time.sleep(self.random.uniform(0, 2))
+        before = self._attempt
         struck = getattr(self, fault)()
-        steps = self._until(lambda: [entry for entry in self._steps() if entry.time > struck])
+        self._until(lambda: any(entry.time > struck for entry in self._steps()))
+        logged = [entry for entry in self._entries if "train/loss" in entry.metrics and entry.time > struck]
+        steps = [entry for entry in logged if entry.attempt > before or self._attempt == before]
         self.count += 1
         status = raytrain.status(self.run)
         print(
-            f"{self.task} {self.count:2d} {fault:<18} next logged step after {steps[0].time - struck:5.1f} s: "
+            f"{self.task} {self.count:3d} {fault:<18} next logged step after {steps[0].time - struck:5.1f} s: "
             f"step {steps[0].step}, attempt {status.attempts}, {status.workers} workers",
             flush=True,
         )
@@ -215,8 +266,11 @@ class Chaos:
         struck = time.time()
         before = self._attempt
         self._until(lambda: self._attempt > before and self._steps())
-        earlier = max(entry.step for entry in self._entries if entry.attempt < self._attempt)
-        assert loses_steps or self._steps()[0].step > earlier, f"Steps were trained twice:\n{self._recent_events()}"
+        # An attempt before that may have got further than these, and lost its steps to a fault of its own.
+        reached = {entry.attempt: entry.step for entry in self._entries}
+        for start in [entry for entry in self._entries if entry.kind == "started" and entry.attempt > before]:
+            is_seamless = start.step >= reached.get(start.attempt - 1, 0)
+            assert loses_steps or is_seamless, f"Steps were trained twice:\n{self._recent_events()}"
         return struck
 
     def _recent_events(self) -> str:
@@ -226,15 +280,15 @@ class Chaos:
             f"attempt {event.attempt}, steps {event.step} to {last[event.attempt]}: {event.text}" for event in events
         )
 
-    def _outage(self, server) -> float:
-        server.kill()
+    def _outage(self, begin, end, seconds: float = OUTAGE_SECONDS) -> float:
+        begin()
         struck = time.time()
         before = self._attempt
-        time.sleep(OUTAGE_SECONDS)
-        server.start()
+        time.sleep(seconds)
+        end()
         back = time.time()
-        self._until(lambda: self._steps()[-1].time > back)
-        assert self._attempt == before, "An outage restarted the workers"
+        self._until(lambda: any(entry.time > back for entry in self._steps()))
+        assert self._attempt == before, f"An outage restarted the workers:\n{self._recent_events()}"
         return struck
 
     def _until(self, condition):
@@ -256,6 +310,19 @@ class Chaos:
     def _workers(self) -> list[psutil.Process]:
         return [worker for node in self.cluster.nodes for worker in node.workers()]
 
+    def _sender(self, address: str, port: int) -> psutil.Process | None:
+        """Finds the worker at the other end of a connection to S3."""
+        for node in self.cluster.nodes:
+            for worker in node.workers():
+                if node.host and node.host.relayed_address == address:
+                    return worker
+                if not node.host and port in [connection.laddr.port for connection in worker.net_connections()]:
+                    return worker
+        return None
+
+    def _any_node(self) -> Node:
+        return self.random.choice(self.cluster.busy_nodes())
+
     def _any_worker(self) -> psutil.Process:
         return self.random.choice(self._workers())
 
@@ -275,17 +342,16 @@ def write_config(chaos: Chaos, images: str | None) -> None:
     Path("job.yaml").write_text(json.dumps(config))
 
 
-def disturb(chaos: Chaos, short: bool) -> raytrain.Status:
+def disturb(chaos: Chaos, faults: list[str], grows: bool) -> raytrain.Status:
     """The run has no end while the faults strike. It is then stopped, and resumed to a limit just ahead."""
-    faults = list(SHORT) if short else list(Counter(FAULTS).elements())
     chaos.random.shuffle(faults)
     chaos.submit()
     chaos.until_saved()
     for index, fault in enumerate(faults, 1):
-        if not short and fault in ("lose_node", "drain_node", "lose_cluster") and len(chaos.cluster.nodes) < NODES:
+        if grows and fault in SHRINKING and len(chaos.cluster.nodes) < NODES:
             chaos.inject("join_node")
         chaos.inject(fault)
-        if not short and len(chaos.cluster.nodes) < NODES and (index == len(faults) or chaos.random.random() < 0.4):
+        if grows and len(chaos.cluster.nodes) < NODES and (index == len(faults) or chaos.random.random() < 0.4):
             chaos.inject("join_node")
     chaos.submit(raytrain.stop(chaos.run).step + 10, wait=True)
     return raytrain.status(chaos.run)
@@ -315,6 +381,8 @@ def main() -> None:
     parser.add_argument("--images", type=os.path.abspath, help="data.train for the classifier and the GAN")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--short", action="store_true", help="six faults")
+    parser.add_argument("--hosts", action="store_true", help="put each node in namespaces, and add network faults")
+    parser.add_argument("--rounds", type=int, default=1, help="how many times each fault's share is injected")
     options = parser.parse_args()
     if set(options.tasks) - ON_TEXT and not options.images:
         parser.error("The classifier and the GAN need --images.")
@@ -329,12 +397,15 @@ def main() -> None:
         s3 = stack.enter_context(Proxy(minio.url))
         os.environ.update(minio.variables)
         s3fs.S3FileSystem().mkdir("chaos")
+        network = stack.enter_context(Network()) if options.hosts else None
+        variables = {**minio.variables, "AWS_ENDPOINT_URL": network.expose(s3.url) if network else s3.url}
+        shares = Counter(SHORT) if options.short else Counter(FAULTS | (NETWORK_FAULTS if network else {}))
         for task in options.tasks:
-            with Cluster({**minio.variables, "AWS_ENDPOINT_URL": s3.url}) as cluster:
+            with Cluster(variables, network=network, hidden=[scratch]) as cluster:
                 cluster.add_nodes(NODES)
                 chaos = Chaos(task, cluster, minio, s3, mlflow, options.seed)
                 write_config(chaos, options.images)
-                status = disturb(chaos, options.short)
+                status = disturb(chaos, list(shares.elements()) * options.rounds, grows=not options.short)
             compare(chaos, status, scratch)
 
 

@@ -37,10 +37,10 @@ def cluster(shared_cluster, monkeypatch):
 class Job:
     """A small language model on S3. It is slow while the file `gate` exists, and saves only when it must."""
 
-    def __init__(self, run, tracking):
+    def __init__(self, run, tracking, gate):
         self.run = run
         self.tracking = tracking
-        self.gate = Path("gate").absolute()
+        self.gate = gate
         self.config = {
             **LSTM,
             "run": {"dir": run},
@@ -106,8 +106,9 @@ class Job:
 
 
 @pytest.fixture
-def job(cluster, corpus, bucket, mlflow_server, workspace):
-    job = Job(f"{bucket}/run", {"uri": mlflow_server, "experiment": workspace.name})
+def job(cluster, corpus, bucket, mlflow_server, workspace, tmp_path_factory):
+    gate = tmp_path_factory.mktemp("seen-by-all") / "gate"
+    job = Job(f"{bucket}/run", {"uri": mlflow_server, "experiment": workspace.name}, gate)
     yield job
     print(job.log)
     if job.process and job.process.poll() is None:

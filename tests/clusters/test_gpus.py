@@ -12,9 +12,22 @@ import raytrain
 from tests.support.cluster import AutoscalingCluster, Cluster
 from tests.support.gpus import pretending
 from tests.support.runs import COMMAND, LSTM, ROOT, cli, train
-from tests.support.servers import kill_tree
+from tests.support.servers import kill_tree, running, wait_for
 
 pytestmark = [pytest.mark.clusters, pytest.mark.usefixtures("corpus")]
+
+GPU_REPORTER = """
+import os
+import ray
+from tests.support.toys import Slowed
+
+class Reporter(Slowed):
+    def loss(self, rows):
+        if "RANK" in os.environ:
+            seen = f"{ray.get_gpu_ids()} of {os.environ['CUDA_VISIBLE_DEVICES']}"
+            self.gate.with_name(f"gpus-{os.getpid()}").write_text(seen)
+        return super().loss(rows)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +79,25 @@ def test_auto_counts_the_gpus_that_nodes_declare_and_says_why():
         assert "Using 3 workers, one for each slice: a batch of 8 makes 3 slices of 3. 8 of 11 GPUs" in result.stderr
         status = raytrain.status("run")
         assert (status.workers, status.weights_sha256) == (3, train("run.dir=unbroken").weights_sha256)
+
+
+def test_a_standby_has_the_gpu_of_its_bundle_and_sees_those_of_its_node(workspace):
+    Path("own.py").write_text(GPU_REPORTER)
+    gate = Path("gate").absolute()
+    gate.write_text("0.3")
+    task = json.dumps({"kind": "own:Reporter", "args": {"gate": str(gate)}})
+    command = [*COMMAND, "train", str(workspace / "job.yaml"), f"task={task}", "cluster.workers=2", "train.steps=200"]
+    with Cluster({**pretending(usable=0), "CUDA_VISIBLE_DEVICES": "4,5,6"}, jobs=False) as cluster:
+        node = add_node(cluster, gpus=3, cpus=3)
+        with running(command, workspace / "log", {**cluster.access, **pretending(usable=0)}) as driver:
+            wait_for(lambda: len(node.standbys()) == 2 or driver.poll() is not None, "two standbys")
+            standbys = node.standbys()
+            first = {worker.pid for worker in node.workers()}
+            node.workers()[0].kill()
+            gate.unlink()
+            assert driver.wait() == 0, Path("log").read_text()
+    for pids in (first, [standby.pid for standby in standbys]):
+        assert sorted(Path(f"gpus-{pid}").read_text() for pid in pids) == ["['4'] of 4,5", "['5'] of 4,5"]
 
 
 def standing_cluster(ray_finds):

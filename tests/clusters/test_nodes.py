@@ -3,14 +3,13 @@
 import json
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
 import raytrain
 from tests.support.mlflow import history
 from tests.support.runs import cli
-from tests.support.servers import require
+from tests.support.servers import require, wait_for
 
 pytestmark = pytest.mark.clusters
 
@@ -39,7 +38,7 @@ def test_growing_and_a_drain_notice_lose_no_step_and_use_no_restart(cluster, job
 def test_a_drain_notice_in_a_long_evaluation_saves_and_the_run_waits_for_a_node_until_it_is_stopped(cluster, job):
     job.start("task.args.when=evaluate", "cluster.max_restarts=0")
     job.gate.write_text("3")
-    job.until(Path("slowed").exists, "the evaluation")
+    job.until(job.gate.with_name("slowed").exists, "the evaluation")
     cluster.drain(cluster.nodes[0])
     job.until(lambda: "Waiting for room for 2 workers" in (raytrain.status(job.run).waiting or ""), "the wait")
     status = raytrain.status(job.run)
@@ -68,6 +67,30 @@ def test_a_stuck_worker_is_named_and_replaced_and_a_node_that_stays_lost_ends_th
     assert f"Lost the node {lost.name}. Restart 2 of 10." in job.log
     assert "Waited 4 s for 2 workers with 1 CPU each" in raytrain.status(job.run).error
     assert job.mlflow()[1].info.status == "FAILED"
+
+
+def test_standbys_take_over_and_a_worker_that_freezes_before_its_function_is_replaced(cluster, job):
+    """One standby is lost, so a new process starts beside the other."""
+    job.start("cluster.hang_seconds=15", "checkpoint.every_steps=5")
+    job.gate.write_text("0.5")
+    job.trains(attempt=1)
+    first, second = cluster.nodes
+    (standby,) = job.until(first.standbys, "a standby")
+    job.until(second.standbys, "another")[0].kill()
+    first.workers()[0].kill()
+    job.trains(attempt=2)
+    assert job.until(first.workers, "its worker") == [standby]
+
+    job.until(second.standbys, "a new standby")[0].kill()
+    (old,) = second.workers()
+    old.kill()
+    frozen = wait_for(lambda: set(second.workers()) - {old}, "a new worker", pause=0.005).pop()
+    frozen.suspend()
+    job.says("has not answered for 30 s as it started. Restart 3 of 10.")
+    job.trains(attempt=3)
+    assert job.ends() == 0
+    job.require_equal_to_an_unbroken_run()
+    wait_for(lambda: not any(node.standbys() or node.workers() for node in cluster.nodes), "all processes to end")
 
 
 def refusal(*overrides):

@@ -12,7 +12,7 @@ def world(monkeypatch):
     """A cluster with room for at most 4 workers, whose clock, bundles and dead nodes the test sets."""
     world = SimpleNamespace(now=0, bundles=0, dead=[])
     monkeypatch.setattr(capacity, "time", SimpleNamespace(monotonic=lambda: world.now))
-    monkeypatch.setattr(capacity, "is_reachable", lambda node: node not in world.dead)
+    monkeypatch.setattr(capacity, "unreachable", lambda nodes: set(world.dead) & set(nodes))
     monkeypatch.setattr(capacity, "live_nodes", dict)
     reservations = SimpleNamespace(
         granted=lambda _: [None] * world.bundles,
@@ -34,7 +34,7 @@ def counted_after(world, seconds, bundles, running=0):
 
 def end_group(world, nodes, leaving=()):
     world.capacity.release()
-    world.capacity.exclude_lost(dict(zip(nodes, nodes, strict=True)))
+    world.capacity.exclude_lost(list(nodes))
     world.capacity.expect_again(list(nodes), leaving)
 
 

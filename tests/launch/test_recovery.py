@@ -9,7 +9,7 @@ from raytrain.config.cluster import ClusterSettings
 from raytrain.errors import InputError, TrainingError
 from raytrain.launch.failures import WorkerFailure
 from raytrain.launch.on_ray import recovery, timeouts
-from raytrain.launch.on_ray.coordinator import ControllerStatus, GroupStatus, WorkerStatus
+from raytrain.launch.on_ray.coordinator import ControllerStatus, GroupStatus, StartingWorker, WorkerStatus
 
 
 def group_status(*workers, silent=(), **controller):
@@ -26,7 +26,7 @@ def after(monkeypatch):
 
     def verdict(seconds, seen):
         monkeypatch.setattr(recovery.time, "monotonic", lambda: 0)
-        watchdog = recovery.HangWatchdog(10)
+        watchdog = recovery.HangWatchdog(10, str.upper)
         watchdog.check(seen)
         monkeypatch.setattr(recovery.time, "monotonic", lambda: seconds)
         fault = watchdog.check(seen)
@@ -51,6 +51,15 @@ def test_waiting_for_storage_and_starting_up_are_not_hangs(after):
     assert after(10_000, group_status({"activity": "storing"}, {})) is None
     assert after(100, group_status({"step": None}, {"step": None})) is None
     assert after(400, group_status({"step": None}, {"step": None}))
+
+
+def test_a_starting_worker_has_long_to_import_unless_it_falls_silent(after):
+    def starting(silent):
+        return replace(group_status(), starting={StartingWorker(1, 0, "node-0"): silent})
+
+    assert after(250, starting(silent=25)) is None
+    assert after(0, starting(silent=31)) == "A worker on NODE-0 has not answered for 30 s as it started."
+    assert after(400, starting(silent=1)) == "The workers have not started in 300 s."
 
 
 def test_an_error_is_retried_only_if_it_is_retryable_and_has_not_recurred_at_its_step():

@@ -1,4 +1,7 @@
-"""A real Ray cluster on this machine, with token authentication. Each node has its own raylet, folder and cache."""
+"""A real Ray cluster on this machine, with token authentication. Each node has its own raylet, folder and cache.
+
+With a `network`, the head is on its bridge, and every other node is a host of its own.
+"""
 
 import contextlib
 import json
@@ -12,10 +15,20 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.hosts import Host
 from tests.support.servers import BIN, answers, free_port, kill_tree, process_tree, running, wait_for
 
 # Ray would replace 127.0.0.1 with this machine's routable address.
 LOOPBACK = "127.0.0.2"
+
+
+def titled(title, processes):
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            if "".join(process.cmdline()).startswith(title):
+                found.append(process)
+    return found
 
 
 @dataclass
@@ -23,24 +36,27 @@ class Node:
     name: str
     process: object
     log: Path
+    host: Host | None = None
 
     def processes(self):
         return process_tree(self.process.pid)
 
     def workers(self):
-        found = []
-        for process in self.processes():
-            with contextlib.suppress(psutil.Error):
-                if "".join(process.cmdline()).startswith("ray::RayTrainWorker"):
-                    found.append(process)
-        return found
+        return titled("ray::RayTrainWorker", self.processes())
+
+    def standbys(self):
+        return titled("ray::Standby", self.processes())
 
     def signal(self, number):
         kill_tree(self.process.pid, number)
 
 
 class Cluster:
-    def __init__(self, node_variables=None, head_cpus=0, jobs=True):
+    def __init__(self, node_variables=None, head_cpus=0, jobs=True, network=None, hidden=()):
+        """The network's hosts do not see what is in the folders `hidden`."""
+        self._network = network
+        self._hidden = hidden
+        self._head_address = network.address if network else LOOPBACK
         self.node_variables = node_variables or {}
         self._head_cpus = head_cpus
         self._jobs = jobs
@@ -56,7 +72,7 @@ class Cluster:
         self.kill()
 
     def start(self):
-        self.address = f"{LOOPBACK}:{free_port()}"
+        self.address = f"{self._head_address}:{free_port()}"
         self.dashboard = f"http://127.0.0.1:{free_port()}"
         self.access = {**self._token, "RAY_ADDRESS": self.address}
         self.nodes = []
@@ -83,10 +99,11 @@ class Cluster:
         node.signal(signal.SIGKILL)
         node.process.wait()
         self.nodes.remove(node)
+        self._remove_host(node.host)
 
     def drain(self, node):
         """What deleting its pod does."""
-        node.process.terminate()
+        node.processes()[1 if node.host else 0].terminate()  # On a host, the first only waits for the second.
         self.nodes.remove(node)
 
     def retire(self, node):
@@ -97,6 +114,10 @@ class Cluster:
     def busy_nodes(self):
         return [node for node in self.nodes if node.workers()]
 
+    def _remove_host(self, host):
+        if host and host in self._network.hosts:
+            self._network.remove(host)
+
     def _start_head(self, options):
         return self._start_node("head", options)
 
@@ -104,9 +125,15 @@ class Cluster:
         self._started += 1
         folder = tempfile.mkdtemp(prefix="ray-", dir="/tmp")
         self._running.callback(shutil.rmtree, folder, ignore_errors=True)
+        host = None
+        if self._network and name != "head":
+            host = self._network.add_host(name, [folder, *self._hidden])
+            self._running.callback(self._remove_host, host)
+            prefix = host.command(*prefix, folder=folder)
+        address = host.address if host else self._head_address
         command = [*prefix, BIN / "ray", "start", "--block", "--node-name", name, "--temp-dir", folder, *options]
         command += ["--object-store-memory", 100 << 20, "--dashboard-agent-listen-port", free_port()]
-        command += ["--node-ip-address", LOOPBACK, "--min-worker-port", 0, "--max-worker-port", 0]
+        command += ["--node-ip-address", address, "--min-worker-port", 0, "--max-worker-port", 0]
         own = {"RAY_TMPDIR": folder, "TMPDIR": folder, "RAYTRAIN_CACHE_DIR": f"{folder}/cache", "PYTHONUNBUFFERED": "1"}
         own["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
         # A node gets no keys that it is not given.
@@ -116,7 +143,7 @@ class Cluster:
         ]
         log = Path(folder, "log")
         process = self._running.enter_context(running(["env", *hidden, *command], log, {**self._token, **own, **given}))
-        return Node(name, process, log)
+        return Node(name, process, log, host)
 
     def _wait(self, node):
         wait_for(lambda: "--block" in node.log.read_text() or node.process.poll() is not None, node.name)

@@ -53,6 +53,10 @@ class Host:
     pid: int
     hosts_file: Path
 
+    @property
+    def relayed_address(self):
+        return _relayed(self.address)
+
     def command(self, *command, folder="/"):
         """Returns a command that runs this one there, as a child that signals to the returned one do not reach."""
         enter = ["nsenter", "--target", self.pid, "--net", "--uts", "--mount", "--pid", f"--wdns={folder}"]
@@ -138,12 +142,12 @@ class Network:
         kill_tree(host.pid)
 
     def expose(self, url):
-        """Returns the URL at which the hosts reach a server on this loopback. It sees host N come from 127.0.1.N."""
+        """Returns the URL at which the hosts reach a server on this loopback. It sees their `relayed_address`."""
         target = urlsplit(url).hostname, urlsplit(url).port
 
         class Relay(socketserver.BaseRequestHandler):
             def handle(self):
-                source = "127.0.1." + self.client_address[0].rpartition(".")[2]
+                source = _relayed(self.client_address[0])
                 with contextlib.suppress(OSError), socket.create_connection(target, None, (source, 0)) as server:
                     threading.Thread(target=_copy, args=(self.request, server), daemon=True).start()
                     _copy(server, self.request)
@@ -172,6 +176,10 @@ class Network:
                 one.ip(*neighbour(another.address, "eth0"))
                 with one.hosts_file.open("a") as file:
                     print(another.address, another.name, file=file)
+
+
+def _relayed(address):
+    return "127.0.1." + address.rpartition(".")[2]
 
 
 def _copy(source, sink):

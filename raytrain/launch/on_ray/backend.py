@@ -40,20 +40,27 @@ class _ProcessGroupBackend(Backend):
         worker_group.execute(_join, address, port, backend_config)
 
 
+def import_engine() -> None:
+    with collector_paused():
+        import ray.train.torch  # noqa: F401
+        import torch._dynamo  # noqa: F401  # The optimizers would.
+
+        import raytrain.engine.worker  # noqa: F401
+
+
 def _prepare(config: ProcessGroupConfig) -> tuple[str, int]:
     """Imports torch, and on rank 0 opens the store and returns its address.
 
     The store is open before the others connect, since a rank that came too soon would sleep before it tried again.
     """
     global _store
-    with collector_paused():
-        import ray.train.torch
-        import torch._dynamo  # noqa: F401  # The optimizers would.
-        from torch.distributed import TCPStore  # type: ignore[attr-defined]
+    import_engine()
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-        import raytrain.engine.worker  # noqa: F401
+    from raytrain.engine.distributed.interface import use_interface_towards
 
     address = ray.util.get_node_ip_address()
+    use_interface_towards(address)
     if ray.train.get_context().get_world_rank() > 0:
         return address, 0
     port = 0

@@ -14,7 +14,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, placement_
 from raytrain.errors import InputError
 from raytrain.launch.on_ray.internals import is_infeasible
 from raytrain.launch.on_ray.node_checks import Bundle, NodeChecks
-from raytrain.launch.on_ray.nodes import WorkerResources, is_reachable, live_nodes, node_name, node_resources
+from raytrain.launch.on_ray.nodes import WorkerResources, live_nodes, node_name, node_resources, unreachable
 from raytrain.launch.on_ray.timeouts import RAY_CALLS
 from raytrain.periodic import ticks
 
@@ -182,14 +182,13 @@ class Capacity:
         self.granted = 0
         self._has_trained = True
 
-    def exclude_lost(self, names: dict[str, str]) -> list[str]:
-        """Given nodes' names by id, excludes the unreachable ones until they come back, and returns their names."""
-        lost = {node_id: name for node_id, name in names.items() if not is_reachable(node_id)}
-        for node_id in lost:
+    def exclude_lost(self, node_ids: Collection[str]) -> set[str]:
+        """Excludes those of the nodes that are unreachable until they come back, and returns them."""
+        for node_id in unreachable(set(node_ids) - self._lost):
+            self._lost.add(node_id)
             self.reservations.exclude(node_id)
-        self._lost.update(lost)
         self._retry_lost_at = time.monotonic() + _LOST_NODE_RETRY_SECONDS
-        return sorted(lost.values())
+        return self._lost.intersection(node_ids)
 
     def _settle_seconds(self, running: int) -> float:
         if running:
@@ -199,7 +198,7 @@ class Capacity:
     def _retry_lost_nodes(self) -> None:
         if self._lost and time.monotonic() > self._retry_lost_at:
             self._lost.intersection_update(live_nodes())
-            for node_id in list(filter(is_reachable, self._lost)):
+            for node_id in self._lost - unreachable(self._lost):
                 self._lost.remove(node_id)
                 self.reservations.include(node_id)
             self._retry_lost_at = time.monotonic() + _LOST_NODE_RETRY_SECONDS

@@ -30,6 +30,17 @@ class Command:
     label_selector: dict[str, str] = field(default_factory=dict)
     reason: str | None = None
     """Why the group before this one ended."""
+    wants_standbys: bool = False
+
+
+@dataclass(frozen=True)
+class StartingWorker:
+    """The heartbeat of a worker that has not reached its function. The controller sends the first one for it."""
+
+    group: int
+    bundle: int
+    node_id: str
+    is_last: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,6 +86,13 @@ class GroupStatus:
     workers: dict[int, WorkerStatus]
     silent_seconds: dict[int, float]
     controller_silent_seconds: float = 0
+    starting: dict[StartingWorker, float] = field(default_factory=dict)
+
+    def node_ids(self, silent_for: float = 0) -> list[str]:
+        """Returns the node of each worker, or of each that has been silent for so many seconds."""
+        silence = [(worker.node_id, self.silent_seconds[rank]) for rank, worker in self.workers.items()]
+        silence += [(worker.node_id, seconds) for worker, seconds in self.starting.items()]
+        return [node_id for node_id, seconds in silence if seconds >= silent_for]
 
 
 class Coordinator:
@@ -85,6 +103,7 @@ class Coordinator:
         self._controller: ControllerStatus | None = None
         self._controller_seen_at = time.monotonic()
         self._workers: dict[int, tuple[WorkerStatus, float]] = {}
+        self._starting: dict[int, tuple[StartingWorker, float]] = {}
 
     def command(self) -> Command:
         return self._command
@@ -94,6 +113,11 @@ class Coordinator:
             self._workers[status.rank] = status, time.monotonic()
         return self._command
 
+    def from_starting_workers(self, *workers: StartingWorker) -> None:
+        for worker in workers:
+            if worker.group == self._command.group:
+                self._starting[worker.bundle] = worker, time.monotonic()
+
     def from_controller(self, status: ControllerStatus) -> Command:
         self._controller = status
         self._controller_seen_at = time.monotonic()
@@ -102,8 +126,10 @@ class Coordinator:
     def from_driver(self, command: Command) -> GroupStatus:
         if command.group != self._command.group:
             self._workers = {}
+            self._starting = {}
         self._command = command
         workers = {rank: status for rank, (status, _) in sorted(self._workers.items())}
         now = time.monotonic()
         silent_seconds = {rank: now - seen_at for rank, (_, seen_at) in self._workers.items()}
-        return GroupStatus(self._controller, workers, silent_seconds, now - self._controller_seen_at)
+        starting = {worker: now - seen_at for worker, seen_at in self._starting.values() if not worker.is_last}
+        return GroupStatus(self._controller, workers, silent_seconds, now - self._controller_seen_at, starting)

@@ -18,7 +18,6 @@ from raytrain.launch.machine import unusable_gpus
 from raytrain.launch.on_ray.allocation import Allocation
 from raytrain.launch.on_ray.connection import Connection
 from raytrain.launch.on_ray.coordinator import COORDINATOR_VARIABLE, Command, Coordinator
-from raytrain.launch.on_ray.internals import trainer_class
 from raytrain.launch.on_ray.log import RayLog
 from raytrain.launch.on_ray.nodes import gpus_in_use, has_node_groups, node_resources
 from raytrain.launch.on_ray.timeouts import RAY_CALLS, RayTimeoutError, in_background
@@ -71,8 +70,7 @@ class RayLauncher(Launcher):
             # Imported before any other thread starts: two threads that import at once can break each other.
             with collector_paused():
                 from raytrain.launch.on_ray import capacity, supervisor, workers  # noqa: F401
-
-                self._trainer_class = trainer_class()
+                from raytrain.launch.on_ray.ray_train import trainer  # noqa: F401
             self._connection.connect()
             self.interrupts.install()  # ray.init has replaced the handler for SIGTERM.
             self._reservations = capacity.Reservations()
@@ -166,13 +164,14 @@ class RayLauncher(Launcher):
         from ray.train import RunConfig, ScalingConfig
 
         from raytrain.launch.on_ray.backend import ProcessGroupConfig
+        from raytrain.launch.on_ray.ray_train.trainer import DirectedTrainer
         from raytrain.launch.on_ray.workers import train_on_worker
 
         resources = self._reservations.resources
         timeout = self.config.cluster.collective_timeout
         # The folder is for Ray's own bookkeeping. No checkpoint goes there.
         scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-"))
-        return self._trainer_class(
+        return DirectedTrainer(
             train_on_worker,
             coordinator,
             self._connection,

@@ -5,7 +5,8 @@ Ray is imported only to ask about the nodes, so that a command which never joins
 
 import re
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,8 @@ from raytrain.tracking.formatting import counted
 Resources = Mapping[str, float]
 TYPE_PREFIX = "accelerator_type:"
 _APPLE_CHIP = re.compile(r"accelerator_type:M\d(-\w+)?")
+_CONNECT_SECONDS = 2  # A first packet that is lost is sent again after one.
+_MAX_CONNECTIONS = 128
 
 
 @dataclass(frozen=True)
@@ -162,10 +165,16 @@ def has_node_groups() -> bool:
 
 
 @RAY_CALLS.with_timeout
-def is_reachable(node_id: str) -> bool:
-    """Tries to connect to a node. Ray takes some 15 s to give a node up, and meanwhile still places work on it."""
-    node = live_nodes().get(node_id)
-    return node is not None and accepts_connections(node["NodeManagerAddress"], node["NodeManagerPort"], timeout=1)
+def unreachable(node_ids: Collection[str]) -> set[str]:
+    """Tries to connect to the nodes. Ray takes up to a minute to give one up, and meanwhile still places work on it."""
+    nodes = live_nodes()
+
+    def answers(node_id: str) -> bool:
+        node = nodes.get(node_id)
+        return bool(node and accepts_connections(node["NodeManagerAddress"], node["NodeManagerPort"], _CONNECT_SECONDS))
+
+    with ThreadPoolExecutor(_MAX_CONNECTIONS) as pool:
+        return {node_id for node_id, is_up in zip(node_ids, pool.map(answers, node_ids), strict=True) if not is_up}
 
 
 def accepts_connections(host: str, port: int | str, timeout: float) -> bool:

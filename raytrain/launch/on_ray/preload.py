@@ -4,8 +4,7 @@ import os
 
 from raytrain.collector import collector_paused
 from raytrain.launch.on_ray.coordinator import COORDINATOR_VARIABLE
-from raytrain.launch.on_ray.internals import controller_classes
 
 if COORDINATOR_VARIABLE not in os.environ:
     with collector_paused():
-        controller_classes()
+        import raytrain.launch.on_ray.ray_train.controller  # noqa: F401

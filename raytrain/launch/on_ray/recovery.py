@@ -1,6 +1,7 @@
 """Diagnoses a worker group: whether it hangs, why it ended, and whether to start another."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from raytrain.config.cluster import ClusterSettings
@@ -12,7 +13,9 @@ from raytrain.launch.on_ray.timeouts import TIMEOUT_SECONDS, RayTimeoutError
 # Importing, building and loading take this long on a slow machine, however quick the steps are.
 START_SECONDS = 300
 # A worker that is saving still sends heartbeats, however long it takes.
-_SILENT_SECONDS = 10
+SILENT_SECONDS = 10
+# One that imports Ray, or loads a large library, sends none meanwhile.
+_SILENT_SECONDS_AT_START = 30
 _RESUMES = "The same command resumes from the last checkpoint."
 
 
@@ -27,29 +30,42 @@ class Fault:
 class HangWatchdog:
     """Notices a worker that sends no heartbeat, and a group whose heartbeats show no progress."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, node_name: Callable[[str], str]) -> None:
         self._timeout = timeout
+        self._node_name = node_name
         self._beats: dict[int, int] = {}
         self._progressed_at = time.monotonic()
 
     def check(self, status: GroupStatus) -> Fault | None:
         """Names the workers that have held up the others for too long."""
         workers = list(status.workers.values())
-        have_begun = all(worker.step is not None for worker in workers)
+        have_begun = not status.starting and all(worker.step is not None for worker in workers)
+        if fault := self._silence(status, max(self._timeout, 0 if have_begun else _SILENT_SECONDS_AT_START)):
+            return fault
         timeout = self._timeout if have_begun else max(self._timeout, START_SECONDS)
-        silent = [worker for worker in workers if status.silent_seconds[worker.rank] > timeout and not worker.ending]
-        if silent:
-            return Fault(f"{_names(silent)} has not answered for {timeout:g} s{_at(silent[0].step)}.")
         beats = {worker.rank: worker.beats for worker in workers}
         # Storage has a timeout of its own.
-        if beats != self._beats or not workers or any(worker.activity == "storing" for worker in workers):
+        is_storing = any(worker.activity == "storing" for worker in workers)
+        if beats != self._beats or is_storing or not (workers or status.starting):
             self._beats = beats
             self._progressed_at = time.monotonic()
         # The extra second lets a frozen worker, which fell silent at about the same time, be named as that.
         if time.monotonic() - self._progressed_at <= timeout + 1:
             return None
+        if not workers:
+            return Fault(f"The workers have not started in {timeout:g} s.")
         stuck = [worker for worker in workers if worker.activity == "working"] or workers
         return Fault(f"{_names(stuck)} has been stuck for {timeout:g} s{_at(stuck[0].step)}, in {stuck[0].line}.")
+
+    def _silence(self, status: GroupStatus, timeout: float) -> Fault | None:
+        for starting, seconds in status.starting.items():
+            if seconds > timeout:
+                node = self._node_name(starting.node_id)
+                return Fault(f"A worker on {node} has not answered for {timeout:g} s as it started.")
+        workers = status.workers.values()
+        if silent := [each for each in workers if status.silent_seconds[each.rank] > timeout and not each.ending]:
+            return Fault(f"{_names(silent)} has not answered for {timeout:g} s{_at(silent[0].step)}.")
+        return None
 
 
 class ControllerWatchdog:
@@ -87,7 +103,7 @@ class Restarts:
             if worker.failure and not worker.failure.in_collective:
                 return Fault(self._retry_or_raise(worker, worker.failure))
         if lost_nodes:
-            return Fault(f"Lost the {'nodes' if len(lost_nodes) > 1 else 'node'} {', '.join(lost_nodes)}.")
+            return loss_of(lost_nodes)
         if error := controller.start_error:
             if self._recurs(error.rpartition("\n")[2]):  # Ray's earlier lines may hold process ids.
                 raise TrainingError(f"The workers cannot start: {error}\nRay's log has more. {_RESUMES}")
@@ -123,8 +139,12 @@ class Restarts:
         return seen
 
 
+def loss_of(nodes: list[str]) -> Fault:
+    return Fault(f"Lost the {'nodes' if len(nodes) > 1 else 'node'} {', '.join(nodes)}.")
+
+
 def has_silent_worker(status: GroupStatus) -> bool:
-    return any(seconds > _SILENT_SECONDS for seconds in status.silent_seconds.values())
+    return any(seconds > SILENT_SECONDS for seconds in status.silent_seconds.values())
 
 
 def raise_worker_failure(status: GroupStatus) -> None:

@@ -1,6 +1,7 @@
 """The driver's loop under Ray, which starts one worker group after another until the run ends."""
 
 import contextlib
+import math
 import signal
 import time
 from collections.abc import Callable
@@ -14,13 +15,16 @@ from raytrain.launch.interrupts import Interrupts
 from raytrain.launch.on_ray.capacity import QUIET_WAIT_SECONDS, Capacity
 from raytrain.launch.on_ray.coordinator import Action, Command, GroupStatus
 from raytrain.launch.on_ray.internals import draining_nodes
+from raytrain.launch.on_ray.nodes import node_name
 from raytrain.launch.on_ray.recovery import (
+    SILENT_SECONDS,
     START_SECONDS,
     ControllerWatchdog,
     Fault,
     HangWatchdog,
     Restarts,
     has_silent_worker,
+    loss_of,
     raise_worker_failure,
 )
 from raytrain.launch.on_ray.timeouts import RAY_CALLS, RayTimeoutError
@@ -30,6 +34,8 @@ from raytrain.tracking.terminal import Terminal
 
 _POLL_SECONDS = 0.1
 _POLL_SECONDS_IN_TRAINING = 0.5
+# Standbys take seconds of CPU time to import, which would show in a shorter run.
+_SECONDS_BEFORE_STANDBYS = 15
 _NOT_STARTING = "The workers have their room, and do not start. Ray's log, in the run folder, may say why."
 
 
@@ -64,6 +70,7 @@ class Supervisor:
         self._draining: set[str] = set()
         self._giving_up = False
         self._had_workers_at = time.monotonic()
+        self._standbys_from = math.inf
 
     def run(self) -> None:
         try:
@@ -105,7 +112,7 @@ class Supervisor:
 
     def _watch_group(self) -> None:
         """Follows the current group until its workers are gone."""
-        hangs = HangWatchdog(self._cluster.hang_seconds)
+        hangs = HangWatchdog(self._cluster.hang_seconds, node_name)
         controller = ControllerWatchdog()
         next_poll = 0.0
         for waited in ticks(_POLL_SECONDS):
@@ -114,7 +121,7 @@ class Supervisor:
             status = self._poll()
             if any(worker.ending in ("finished", "stopped") for worker in status.workers.values()):
                 raise _RunEnded
-            if status.workers:
+            if status.workers or status.starting:
                 self._had_workers_at = time.monotonic()
             elif waited > max(START_SECONDS, self._cluster.hang_seconds):
                 raise TrainingError(_NOT_STARTING)
@@ -128,13 +135,30 @@ class Supervisor:
             if training:
                 self._heartbeat.text = None
                 next_poll = waited + _POLL_SECONDS_IN_TRAINING
+                self._standbys_from = min(self._standbys_from, time.monotonic() + _SECONDS_BEFORE_STANDBYS)
+                self._command = replace(self._command, wants_standbys=time.monotonic() > self._standbys_from)
             hang = hangs.check(status)
             if self._should_stop():
                 self._stop(status, hung=hang is not None)
-            elif hang and self._command.action != "abort":
+            elif self._command.action == "abort":
+                continue
+            elif lost := self._silent_nodes(status):
+                self._go_on_without(lost)
+            elif hang:
                 self._restart(hang)
             elif self._command.action == "train":
                 self._regroup_if_due(status, training)
+
+    def _silent_nodes(self, status: GroupStatus) -> set[str]:
+        """Finds nodes whose workers send no heartbeat, and that take no connection. Such a node closes none either."""
+        silent = status.node_ids(silent_for=SILENT_SECONDS)
+        return self._capacity.exclude_lost(silent) if silent else set()
+
+    def _go_on_without(self, lost: set[str]) -> None:
+        if self._command.action == "regroup" and lost <= self._draining:
+            self._send("abort")
+        else:
+            self._restart(loss_of(sorted(map(node_name, lost))))
 
     def _regroup_if_due(self, status: GroupStatus, training: bool) -> None:
         running = self._command.num_workers
@@ -155,8 +179,9 @@ class Supervisor:
                 raise self._resources.timeout_error()
             return
         self._had_workers_at = time.monotonic()
-        lost = self._capacity.exclude_lost({worker.node_id: worker.node for worker in status.workers.values()})
-        self._capacity.expect_again([worker.node_id for worker in status.workers.values()], self._draining)
+        self._standbys_from = 0
+        lost = sorted(map(node_name, self._capacity.exclude_lost(status.node_ids())))
+        self._capacity.expect_again(status.node_ids(), self._draining)
         saved = any(worker.ending for worker in status.workers.values())
         # A node under a drain notice may go before the save is done, and that is no fault of the run.
         regrouped = self._command.action == "regroup" and (saved or lost)

@@ -11,7 +11,7 @@ import ray
 
 from raytrain.engine.job import Job, Request, WorkerContext
 from raytrain.launch.failures import WorkerFailure, current_line
-from raytrain.launch.on_ray.coordinator import Command, WorkerStatus
+from raytrain.launch.on_ray.coordinator import Command, StartingWorker, WorkerStatus
 from raytrain.launch.on_ray.nodes import node_name
 from raytrain.periodic import Periodic
 from raytrain.storage.retries import RETRY_POLICY
@@ -38,6 +38,7 @@ def train_on_worker(arguments: dict[str, Any]) -> None:
         torch.cuda.set_device(device)  # Each thread has a current device of its own.
     group = Group(device, timeout=arguments["timeout"])
     heartbeat = _WorkerHeartbeat(arguments["coordinator"], group)
+    STARTUP_HEARTBEAT.close()
     ending = None
     try:
         with contextlib.suppress(OSError):
@@ -54,6 +55,25 @@ def train_on_worker(arguments: dict[str, Any]) -> None:
     heartbeat.close(ending=ending or "regrouped")
     if ending is None:
         raise Regrouping
+
+
+class _StartupHeartbeat:
+    """Shows that this process is alive while it imports and joins the others, however long that takes."""
+
+    _thread: Periodic
+
+    def start(self, coordinator: Any, worker: StartingWorker) -> None:
+        def post(is_last: bool = False) -> None:
+            with contextlib.suppress(ray.exceptions.RayError):
+                ray.get(coordinator.from_starting_workers.remote(replace(worker, is_last=is_last)))
+
+        self._thread = Periodic("startup", 1, post, finish=lambda: post(is_last=True)).start()
+
+    def close(self) -> None:
+        self._thread.close()
+
+
+STARTUP_HEARTBEAT = _StartupHeartbeat()
 
 
 class _WorkerHeartbeat:
