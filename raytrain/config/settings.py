@@ -19,7 +19,7 @@ from raytrain.config.attacks import AttackSettings
 from raytrain.config.cluster import ClusterSettings
 from raytrain.config.data import DataSettings, TokenSettings
 from raytrain.config.environment import may_use_env, variables_in
-from raytrain.config.fields import LISTED, Count, Positive, Text, Whole
+from raytrain.config.fields import LISTED, Count, Positive, Text, Whole, one_message
 from raytrain.config.init import InitSettings
 from raytrain.config.models import ModelSettings, RecurrentSettings
 from raytrain.config.optimizers import AdamSettings, OptimizerSettings
@@ -195,7 +195,13 @@ class CheckpointSettings(Section):
 
     every_steps: Count | None = Field(None, description="Save every this many steps.")
     every_epochs: Count | None = Field(None, description="Save every this many epochs.")
-    every_seconds: Positive | None = Field(120, description="The longest time between saves, in seconds.")
+    every_seconds: Annotated[
+        Positive | Literal["auto"] | None, one_message("should be auto, or a number of seconds above 0.")
+    ] = Field(
+        "auto",
+        description="The longest time between saves, in seconds. `auto`: as often as 1% of the run's time pays for, "
+        "and at most every 5 s.",
+    )
     keep: Count = Field(2, description="How many of the newest checkpoints to keep, besides the best.")
     keep_every_steps: Count | None = Field(
         None, description="Also save at each multiple of this many steps, and never delete those checkpoints."

@@ -73,12 +73,12 @@ class Loop:
                     self.evaluate_and_save()
                     profiler.step()
                 profiler.finish()
+                self._saver.wait()
                 self.validator.test()
             except StopRequested:
-                self._saver.save(is_last=True)
+                self._saver.save_to_stop()
                 self._saver.wait()
                 return "stopped"
-        self._saver.wait()
         return "finished"
 
     def step(self) -> None:
@@ -104,25 +104,25 @@ class Loop:
     def evaluate_and_save(self) -> None:
         """Does what is due after a step. During it, the ranks have voted on all that depends on a clock or a signal."""
         saver = self._saver
-        stop, overdue, blocked, monitor_is_due, is_nondeterministic = self._ballot.answers
+        stop, monitor_is_due, is_nondeterministic, *on_saving = self._ballot.answers
         if is_nondeterministic and not self._has_warned_of_kernels:
             self._warn_of_kernels()
         if stop:
             raise StopRequested
         if monitor_is_due and saver.unsaved:
             self.reporter.log_system(*self._monitor.measure())
+        save_is_due = saver.go_on(*on_saving)
         improved = False
         if self.progress.evaluation == "owed":
             improved = self._validate(scheduled=True)
         elif self.progress.evaluation == "none" and self._is_finished():
             improved = self._validate(scheduled=False)
-        if improved or self._is_finished() or saver.is_due(overdue, blocked):
+        if improved or self._is_finished() or save_is_due:
             saver.save(is_last=self._is_finished())
 
     def _own_votes(self) -> tuple[bool, ...]:
-        saver = self._saver
         is_nondeterministic = bool(self._runtime.nondeterministic)
-        return self._should_stop(), saver.is_overdue(), saver.is_blocked(), self._monitor.is_due(), is_nondeterministic
+        return self._should_stop(), self._monitor.is_due(), is_nondeterministic, *self._saver.votes()
 
     def _pass_on_messages(self, updater: Updater) -> None:
         while updater.runner.warnings:

@@ -89,6 +89,10 @@ class Progress(Record):
     def overall_best(self) -> Best | None:
         return self.closing_best or self.best
 
+    def needed_steps(self) -> set[int]:
+        """Returns the steps of the checkpoints that a run needs in order to go on from here."""
+        return {best.step for best in (self.best, self.closing_best) if best}
+
     def at_multiple(self, steps: int | None) -> bool:
         return steps is not None and self.step % steps == 0
 

@@ -147,9 +147,6 @@ class Validator:
 
     def _load_best(self) -> bool:
         """Gives the model the best checkpoint's weights. Returns False if it has them, or if they are damaged."""
-        if self._writer:
-            with self._group.tracker.doing("storing"):
-                self._writer.wait()
         best = self._progress.overall_best
         if not best or best.step == self._progress.step or not (name := CheckpointName.parse(best.folder)):
             return False

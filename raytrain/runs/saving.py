@@ -2,9 +2,12 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+
+import psutil
 
 from raytrain.config.settings import CheckpointSettings
 from raytrain.errors import StorageError
@@ -26,6 +29,16 @@ from raytrain.storage.records import DamagedError
 
 _OWN_NAMES = (DRAFT_NAME, PART_NAME, PIECE_NAME)
 
+Serialize = Callable[[], tuple[Manifest, Contents]]
+
+
+@dataclass(frozen=True)
+class WriteCost:
+    """Is what one save took in the background, from its checksums to its pruning."""
+
+    seconds: float
+    processor_seconds: float
+
 
 @dataclass
 class PartWriter:
@@ -39,11 +52,18 @@ class PartWriter:
         self._executor = ThreadPoolExecutor(1, "raytrain-save")
         self._pending: Future[None] | None = None
         self._closing = threading.Event()
+        self._cost: WriteCost | None = None
 
-    def save(self, serialize: Callable[[], tuple[Manifest, Contents]]) -> None:
+    def save(self, serialize: Serialize) -> None:
         """Waits for the save in flight, and starts another. `serialize` runs in the background too."""
         self.wait()
-        self._pending = self._executor.submit(lambda: self.commit(*serialize()))
+        self._pending = self._executor.submit(self._write, serialize)
+
+    def pop_cost(self) -> WriteCost | None:
+        """Returns the cost of the last save, once."""
+        if cost := self._cost:
+            self._cost = None
+        return cost
 
     @property
     def is_saving(self) -> bool:
@@ -61,6 +81,12 @@ class PartWriter:
 
     def commit(self, manifest: Manifest, files: Contents) -> None:
         _write_files(self.checkpoints.location(CheckpointName(self.attempt, manifest.step)), files)
+
+    def _write(self, serialize: Serialize) -> None:
+        start = time.perf_counter()
+        used = _processor_seconds()
+        self.commit(*serialize())
+        self._cost = WriteCost(time.perf_counter() - start, _processor_seconds() - used)
 
 
 @dataclass
@@ -149,6 +175,13 @@ class CheckpointWriter(PartWriter):
                 self.require_owner()
                 own_files = usual_files.union(committed[name].files) if name in committed else usual_files
                 _delete(self.checkpoints.location(name), own_files)
+
+
+def _processor_seconds() -> float:
+    """Adds the time of this thread, and of the one in which fsspec makes a remote store's requests."""
+    remote = {thread.native_id for thread in threading.enumerate() if thread.name == "fsspecIO"}
+    threads = psutil.Process().threads() if remote else []
+    return time.thread_time() + sum(each.user_time + each.system_time for each in threads if each.id in remote)
 
 
 def _delete(folder: Location, own_files: set[str]) -> None:

@@ -28,6 +28,7 @@ LSTM = {
     "optimizer": {"kind": "adam", "lr": 0.02, "clip": 0.5},
     "train": {"steps": 30, "batch_size": 8, "micro_batch_size": 3},
     "log": {"every_steps": 1},
+    "checkpoint": {"every_seconds": 120},  # On a busy machine, `auto` would add saves to those that a test counts.
     "cluster": {"launcher": "local", "gpus_per_worker": 0},
     "tracking": {"uri": "none"},
 }

@@ -29,6 +29,7 @@ def toy(task, model="Table", samples=40, **task_args):
         "optimizer": {"kind": "adam", "lr": 0.01},
         "train": {"steps": 10, "batch_size": 4},
         "log": {"every_steps": 1},
+        "checkpoint": {"every_seconds": 120},
         "cluster": {"launcher": "local", "gpus_per_worker": 0},
         "tracking": {"uri": "none"},
     }

@@ -49,6 +49,10 @@ class PartSnapshot:
         self._contents: dict[str, TensorFile] = {}
         self._part = Part(files={})
 
+    @property
+    def size(self) -> int:
+        return sum(len(file.content) for file in self._contents.values())
+
     def fill(self, files: Mapping[str, Tensors]) -> None:
         rank = self._shards.group.rank
         earlier = self._contents

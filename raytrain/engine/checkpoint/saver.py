@@ -2,10 +2,11 @@
 
 import time
 
+from raytrain.engine.checkpoint.backlog import Backlog, Save
+from raytrain.engine.checkpoint.pacing import Pacer
 from raytrain.engine.checkpoint.state import TrainingState
 from raytrain.engine.step.nonfinite import SkipCounter
 from raytrain.runs.saving import PartWriter
-from raytrain.storage.retries import RETRY_POLICY
 
 _QUICK_SAVE_SECONDS = 0.5
 
@@ -21,36 +22,36 @@ class Saver:
         self._skips = skips
         self._settings = state.config.checkpoint
         self._progress = state.progress
+        self._backlog = Backlog(writer, state.group, self._settings.keep)
+        trained = {parameter for updater in state.updaters for parameter in updater.optimizer.parameters.values()}
+        self._pacer = Pacer(sum(parameter.nbytes for parameter in trained))
         self._scheduled = False
         """Whether a save has come due by step or by epoch, and has not been made yet."""
         self._saved_at = time.monotonic()
+        self._pause = 0.0
+        """How long the last save held up the step."""
 
     def after_step(self, epoch_before: int) -> None:
         progress = self._progress
         epochs = self._settings.every_epochs
         by_epoch = epochs is not None and progress.epoch // epochs > epoch_before // epochs
-        by_step = progress.at_multiple(self._settings.every_steps) or self._is_permanent()
-        self._scheduled |= by_epoch or by_step
+        self._scheduled |= by_epoch or progress.at_multiple(self._settings.every_steps)
         self.unsaved = True
 
-    def is_overdue(self) -> bool:
-        """Returns whether `checkpoint.every_seconds` have passed since the last save."""
-        seconds = self._settings.every_seconds
-        if self._writer is None or seconds is None or self._state.group.rank > 0:
-            return False
-        age = time.monotonic() - self._saved_at
-        # The step would otherwise wait for the last save, on a store that is slow or has fallen silent.
-        return age > seconds and not (self._writer.is_saving and age > _QUICK_SAVE_SECONDS)
+    def votes(self) -> tuple[bool, bool, bool]:
+        """Returns this rank's answers to what `go_on` takes."""
+        backlog = self._backlog
+        is_full = not backlog.is_empty and not backlog.has_room(self._progress.needed_steps())
+        return self._is_overdue(), backlog.is_writing, is_full
 
-    def is_blocked(self) -> bool:
-        """Returns whether the last save is waiting out an outage. A routine save is then put off."""
-        return self._writer is not None and self._writer.is_saving and RETRY_POLICY.is_waiting
+    def go_on(self, is_overdue: bool, is_writing: bool, is_full: bool) -> bool:
+        """Starts the next write if it can, and returns whether a save is due. It takes the ranks' joined votes.
 
-    def is_due(self, overdue: bool, blocked: bool) -> bool:
-        """Gives the same answer on all ranks, from their joined answers to the two questions above."""
-        if blocked:
-            return self._scheduled and self._is_permanent()
-        return self._scheduled or overdue
+        A routine save is put off while there is no memory for it to wait in.
+        """
+        if not is_writing:
+            self._backlog.start_next()
+        return self._is_permanent() or (not is_full and (self._scheduled or is_overdue))
 
     def save(self, is_last: bool = False) -> None:
         """Saves the state, unless it is saved already. All ranks must call it. `is_last` is for an end or a stop."""
@@ -63,11 +64,15 @@ class Saver:
         self._scheduled = False
         self._saved_at = time.monotonic()
 
+    def save_to_stop(self) -> None:
+        """Saves ahead of the routine saves that are waiting, since a node may be about to go."""
+        if self.unsaved:
+            self._backlog.drop_replaced(self._progress.needed_steps())
+        self.save(is_last=True)
+
     def wait(self) -> None:
-        """Waits for the last save. Rank 0 waits for the others' parts, so they must call it too."""
-        if self._writer:
-            with self._state.group.tracker.doing("storing"):
-                self._writer.wait()
+        """Waits until every save is written. All ranks must call it."""
+        self._backlog.drain()
 
     def raise_failure(self) -> None:
         if self._writer and not self._writer.is_saving:
@@ -75,10 +80,26 @@ class Saver:
 
     def _store(self, is_last: bool) -> None:
         """Takes a snapshot, and leaves the rest to the writer's thread."""
-        self.wait()  # The last save must be out of the memory that this one fills.
-        serialize = self._state.snapshot(is_last)
-        if self._writer:
-            self._writer.save(serialize)
+        progress = self._progress
+        needs = progress.needed_steps()
+        self._backlog.make_room(needs)
+        start = time.perf_counter()
+        serialize, size = self._state.snapshot(is_last, reuses_memory=self._backlog.is_empty)
+        self._backlog.add(Save(progress.step, serialize, size, self._is_permanent(), needs))
+        self._pause = time.perf_counter() - start
+
+    def _is_overdue(self) -> bool:
+        """Returns whether `checkpoint.every_seconds` have passed since the last save."""
+        seconds = self._settings.every_seconds
+        if self._writer is None or seconds is None or self._state.group.rank > 0:
+            return False
+        if seconds == "auto":
+            if cost := self._writer.pop_cost():
+                self._pacer.observe(self._pause, cost)
+            seconds = self._pacer.seconds
+        age = time.monotonic() - self._saved_at
+        # On a slow store, a save that is made once the last is written is fresher than one that has waited for that.
+        return age > seconds and (self._backlog.is_empty or age < _QUICK_SAVE_SECONDS)
 
     def _is_permanent(self) -> bool:
         return self._progress.at_multiple(self._settings.keep_every_steps)

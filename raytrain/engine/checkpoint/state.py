@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 from raytrain.config.settings import Config
@@ -24,6 +25,7 @@ from raytrain.runs.checkpoints import MODEL_FILE, Contents, Manifest, StoredFile
 from raytrain.runs.code import CODE_FILE, CodeRecord
 from raytrain.runs.frozen import FROZEN_FILE
 from raytrain.runs.pieces import weights_digest
+from raytrain.runs.saving import Serialize
 from raytrain.user_code.code import Code
 
 CARRY_FILE = "carry.safetensors"
@@ -81,7 +83,7 @@ class TrainingState:
             self.parts |= {f"{kind}/{updater.phase.name}": part for kind, part in of_phase.items() if part}
         self.read = PartReader(self.passes.shards if self.passes else None, self.group)
         self._files: dict[str, TensorFile] = {}
-        self._part = PartSnapshot(self.passes.shards) if self.passes else None
+        self._part: PartSnapshot | None = None
 
     def evaluated_averages(self) -> Tensors:
         """Returns the averages that an evaluation uses in place of the model's weights, if `eval.weights` asks so."""
@@ -97,22 +99,27 @@ class TrainingState:
         parameters = self.mutable.parameters.values()
         return sum(whole_shape(each).numel() for each in parameters if each in of_model or each not in self.frozen)
 
-    def snapshot(self, is_last: bool = False) -> Callable[[], tuple[Manifest, Contents]]:
-        """Copies the state into host memory, over the last snapshot. All ranks must call it.
+    def snapshot(self, is_last: bool, reuses_memory: bool) -> tuple[Serialize, int]:
+        """Copies the state into host memory, which may be the last snapshot's. All ranks must call it.
 
         Rank 0 gets all of a whole model, and each rank its own part of a sharded one, which is hashed if `is_last`.
-        The function that it returns does the slow rest of the work, and may run in another thread as training goes on.
+        It returns a function for the slow rest of the work, which may run as training goes on, and the copy's size.
         """
         files, progress = self._collect()
-        if self._part:
+        if not reuses_memory:
+            self._files = {}
+            self._part = None
+        if self.passes:
+            self._part = self._part or PartSnapshot(self.passes.shards)
             self._part.fill(files)
             digest = self._part.weights_sha256(files[MODEL_FILE]) if is_last else None
-            return lambda: self._serialize_part(progress, digest)
+            return partial(self._serialize_part, self._part, progress, digest), self._part.size
         if self.group.rank == 0:
             self._files = {file: self._files.get(file) or TensorFile() for file in files}
             for file, tensors in files.items():
                 self._files[file].fill(tensors)
-        return lambda: self._serialize_whole(progress)
+        size = sum(len(file.content) for file in self._files.values())
+        return partial(self._serialize_whole, self._files, progress), size
 
     def in_memory(self, wanted: Callable[[str], bool] = lambda _: True) -> dict[str, bytes]:
         """Returns files that `restore` takes on these same ranks, which must all call it. Nothing is stored."""
@@ -167,16 +174,15 @@ class TrainingState:
             _Location(name).write(state, files, fields)
         return files, Progress.model_validate(fields).model_copy(deep=True)
 
-    def _serialize_whole(self, progress: Progress) -> tuple[Manifest, Contents]:
-        manifest, files = self._describe(progress, weights_sha256(self._files[MODEL_FILE].tensors))
-        return manifest, {name: file.content for name, file in self._files.items()} | files
+    def _serialize_whole(self, copies: dict[str, TensorFile], progress: Progress) -> tuple[Manifest, Contents]:
+        manifest, files = self._describe(progress, weights_sha256(copies[MODEL_FILE].tensors))
+        return manifest, {name: file.content for name, file in copies.items()} | files
 
-    def _serialize_part(self, progress: Progress, digest: str | None) -> tuple[Manifest, Contents]:
-        assert self._part
+    def _serialize_part(self, part: PartSnapshot, progress: Progress, digest: str | None) -> tuple[Manifest, Contents]:
         manifest, files = self._describe(progress, digest)
         manifest.format = 2
         manifest.parts = self.group.world_size
-        return manifest, (files if self.group.rank == 0 else {}) | self._part.files()
+        return manifest, (files if self.group.rank == 0 else {}) | part.files()
 
     def _describe(self, progress: Progress, digest: str | None) -> tuple[Manifest, dict[str, bytes | bytearray]]:
         """Returns the manifest, and the files that hold no tensors."""
@@ -189,16 +195,20 @@ class TrainingState:
             scheduled_best=progress.best.folder if progress.best else None,
             earlier_bests=progress.earlier_bests,
         )
-        files: dict[str, bytes | bytearray] = {STATE_FILE: progress.to_bytes()}
-        files[CONFIG_FILE] = json.dumps(self.config.stored_values(), indent=1).encode()
-        files[SCHEMA_FILE] = self.schema.to_bytes()
+        files: dict[str, bytes | bytearray] = {STATE_FILE: progress.to_bytes(), **self._constant_files}
         if self.config.model.lora:  # A tokenizer may well be larger than the adapter.
             manifest.shared = {SCHEMA_FILE: StoredFile.of(files[SCHEMA_FILE])}
+        return manifest, files | architecture_files(self.config, self.model)
+
+    @cached_property
+    def _constant_files(self) -> dict[str, bytes]:
+        files = {CONFIG_FILE: json.dumps(self.config.stored_values(), indent=1).encode()}
+        files[SCHEMA_FILE] = self.schema.to_bytes()
         if self.code.sources:
             files[CODE_FILE] = CodeRecord.of(self.code).to_bytes()
         if self.frozen.file:
             files[FROZEN_FILE] = self.frozen.file.record.to_bytes()
-        return manifest, files | architecture_files(self.config, self.model)
+        return files
 
 
 class _Location:

@@ -1,18 +1,16 @@
 """Adds up what one worker needs under some settings, and finds the settings that fit a device."""
 
 import bisect
-import contextlib
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-import psutil
 import torch
 
 from raytrain.config.settings import Config
 from raytrain.engine.distributed.shared_memory import MAX_RANKS
 from raytrain.engine.dry_run import needs_dry_run
 from raytrain.engine.memory.survey import Pass, Survey
+from raytrain.engine.runtime import host_memory
 
 _USABLE_SHARE = 0.9  # The estimate may be low, and an allocator leaves gaps.
 _GPU_OVERHEAD = 1_200_000_000  # CUDA's context, the libraries' workspaces, and a chunk of logits.
@@ -135,7 +133,4 @@ def capacity_of(device: torch.device, config: Config, workers_here: int) -> int:
     if device.type == "cuda":
         total: int = torch.cuda.get_device_properties(device).total_memory
         return int(total * (config.cluster.gpu_memory_fraction or 1 / workers_here))
-    total = psutil.virtual_memory().total
-    with contextlib.suppress(OSError, ValueError):  # A container may have a limit.
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total // workers_here
+    return host_memory() // workers_here
