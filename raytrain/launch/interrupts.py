@@ -1,6 +1,7 @@
 """Turns Ctrl-C, SIGTERM and an early `raytrain stop` into a request that the driver save and stop."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -20,6 +21,9 @@ class Interrupts:
         self.signal: int | None = None
         self.deferred = False
         """Set once there is something to save. Until then, a signal ends the command at once."""
+        self.echoed = False
+        """Set where a launcher passes its own signals on, so that a second SIGINT is not a second Ctrl-C."""
+        self._pid = os.getpid()
 
     def requested(self) -> bool:
         return self.signal is not None
@@ -27,14 +31,9 @@ class Interrupts:
     @contextlib.contextmanager
     def handling(self) -> Iterator[None]:
         """Installs the signal handlers for the block, and then puts the caller's back."""
-        previous = [signal.getsignal(number) for number in _SIGNALS]
-        self.install()
-        try:
+        with handlers_restored():
+            self.install()
             yield
-        finally:
-            for number, handler in zip(_SIGNALS, previous, strict=True):
-                if handler is not None and _on_main_thread():
-                    signal.signal(number, handler)
 
     def install(self) -> None:
         if _on_main_thread():
@@ -65,11 +64,36 @@ class Interrupts:
             self.signal = None
 
     def _receive(self, number: int, _: FrameType | None) -> None:
-        # Supervisors repeat SIGTERM. A person who repeats Ctrl-C means it.
-        is_second_ctrl_c = self.signal == number == signal.SIGINT
+        if number == signal.SIGTERM and os.getpid() != self._pid:  # This is how a user's Pool ends its forks.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        # Supervisors repeat a signal, which must not break off the clean-up. A person who repeats Ctrl-C means it.
+        is_first = self.signal is None
+        is_second_ctrl_c = self.signal == number == signal.SIGINT and not self.echoed
         self.signal = self.signal or number
-        if is_second_ctrl_c or not self.deferred:
+        if is_second_ctrl_c or (is_first and not self.deferred):
             raise Interrupted(number)
+
+
+@contextlib.contextmanager
+def handlers_restored() -> Iterator[None]:
+    """Puts the handlers for SIGINT and SIGTERM back after a block that replaces them."""
+    previous = [signal.getsignal(number) for number in _SIGNALS]
+    try:
+        yield
+    finally:
+        for number, handler in zip(_SIGNALS, previous, strict=True):
+            if handler is not None and _on_main_thread():
+                signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def sigterm_fatal() -> Iterator[None]:
+    """Lets SIGTERM kill this process during a long wait in C++, where no handler of Python's would run."""
+    with handlers_restored():
+        if _on_main_thread():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        yield
 
 
 def _on_main_thread() -> bool:

@@ -10,7 +10,10 @@ from raytrain.runs.driver_heartbeat import WAITING, request_stop, starting_drive
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.status import Status, final_status, read_status
 
-_PENDING = "For a job that has not started, give --address its Ray dashboard, or on KubeRay delete the RayJob."
+_PENDING = (
+    "For a job that has not started, give --address its Ray dashboard, on KubeRay delete the RayJob, "
+    "or on Slurm use scancel."
+)
 
 Stage = Literal["starting", "training"] | None
 

@@ -5,11 +5,13 @@ import contextlib
 import ctypes
 import logging
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from raytrain.errors import InputError
+from raytrain.launch.interrupts import handlers_restored
 from raytrain.launch.on_ray.nodes import accepts_connections
 from raytrain.launch.on_ray.private import PrivateRay, private_ray
 from raytrain.launch.on_ray.timeouts import RAY_CALLS, RayTimeoutError
@@ -70,10 +72,23 @@ class Connection:
         if self.borrowed:
             return
         self._cleanup.callback(_disconnect)
-        if self.private:
-            ray.init(self.private.address())
-        else:
-            _join(str(self._address), self._variables)
+        with _own_sigterm_handler():
+            if self.private:
+                ray.init(self.private.address())
+            else:
+                _join(str(self._address), self._variables)
+
+
+@contextlib.contextmanager
+def _own_sigterm_handler() -> Iterator[None]:
+    """`ray.init` begins by installing a handler that exits with status 15. The command's own gets that signal too."""
+    try:
+        with handlers_restored():
+            yield
+    except SystemExit as ending:
+        if ending.code == signal.SIGTERM:
+            signal.raise_signal(signal.SIGTERM)
+        raise
 
 
 def _disconnect() -> None:

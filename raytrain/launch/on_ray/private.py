@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -37,6 +38,7 @@ class PrivateRay:
             "RAY_worker_maximum_startup_concurrency": str(processes),
             "RAY_preload_python_modules": "raytrain.launch.on_ray.preload",
             "RAY_num_workers_soft_limit": str(processes),  # Or those that wait would be ended.
+            "RAY_kill_worker_timeout_milliseconds": "100",  # It would wait 5 s for a SIGTERM that is not heeded.
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),  # Ray would set it after the imports.
         }
         self._start(processes, gpus, variables)
@@ -66,9 +68,23 @@ def private_ray() -> Iterator[PrivateRay]:
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         log = cleanup.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
         command = [sys.executable, "-P", internals.__file__, folder]
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True)
-        cleanup.callback(_kill_tree, process)
+        with _sigterm_blocked():
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True)
+            cleanup.callback(_kill_tree, process)
         yield PrivateRay(process, log)
+
+
+@contextlib.contextmanager
+def _sigterm_blocked() -> Iterator[None]:
+    """A process that starts in the block inherits the mask, as do its descendants, whatever handlers they install.
+
+    Slurm and systemd send SIGTERM to every process, and Ray's must outlast the save that the driver then asks for.
+    """
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 def _kill_tree(process: "subprocess.Popen[str]") -> None:
