@@ -32,13 +32,10 @@ class Interrupts:
     def handling(self) -> Iterator[None]:
         """Installs the signal handlers for the block, and then puts the caller's back."""
         with handlers_restored():
-            self.install()
+            if _on_main_thread():
+                for number in _SIGNALS:
+                    signal.signal(number, self._receive)
             yield
-
-    def install(self) -> None:
-        if _on_main_thread():
-            for number in _SIGNALS:
-                signal.signal(number, self._receive)
 
     @contextlib.contextmanager
     def stoppable(self, run: RunFolder, launch: str) -> Iterator[None]:

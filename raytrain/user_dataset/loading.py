@@ -1,5 +1,6 @@
 """Turns the prepared rows of a slice into what its task is given. For a user's Dataset, that loads the samples."""
 
+import os
 import signal
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
@@ -139,3 +140,4 @@ def _leave_signals_to_the_worker(_: int) -> None:
     """A signal to the process group must not take the loaders from a worker that has yet to save."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_GRACE_SECONDS))
+    signal.signal(signal.SIGALRM, lambda *_: os._exit(0))  # At any other status, torch would break off a long save.

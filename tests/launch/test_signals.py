@@ -190,7 +190,7 @@ class Parent(Separating):
 """
 
 
-@pytest.mark.parametrize("launcher", ["local"])
+@pytest.mark.parametrize("launcher", ["local", "ray"])
 def test_users_code_can_still_terminate_the_processes_that_it_starts(launcher, request):
     if launcher == "ray":
         request.getfixturevalue("cold_start")

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import signal
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -14,8 +15,10 @@ from sklearn.metrics import roc_auc_score
 
 import raytrain
 from raytrain.data.prepared.dataset import Dataset
+from raytrain.engine.checkpoint.saver import Saver
 from raytrain.engine.loop import Loop
 from raytrain.storage.location import Location
+from raytrain.user_dataset import loading
 from tests.support.own import Points, own, seen
 from tests.support.ranks import finish_on, require_same_bits, train_on
 from tests.support.runs import curve, stored, train
@@ -127,6 +130,24 @@ def signal_the_group_at_step_five(rank):
 
 def test_a_signal_to_the_whole_group_spares_the_loaders_until_the_save():
     (result,) = train_on(1, "data.loaders=2", config=own(), setup=signal_the_group_at_step_five)
+    assert isinstance(result, raytrain.Interrupted)
+    assert raytrain.status("run").checkpoint_step == 5
+
+
+def save_for_longer_than_the_loaders_grace(rank):
+    signal_the_group_at_step_five(rank)
+    loading._GRACE_SECONDS = 1
+    wait = Saver.wait
+
+    def slowly(saver):
+        time.sleep(2)
+        wait(saver)
+
+    Saver.wait = slowly
+
+
+def test_a_save_may_outlast_the_loaders():
+    (result,) = train_on(1, "data.loaders=1", config=own(), setup=save_for_longer_than_the_loaders_grace)
     assert isinstance(result, raytrain.Interrupted)
     assert raytrain.status("run").checkpoint_step == 5
 

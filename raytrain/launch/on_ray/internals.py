@@ -66,6 +66,16 @@ def silence_job_client() -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
 
 
+def leave_sigterm_to_the_driver() -> None:
+    """Has a private instance's worker pass over SIGTERM. It starts with that blocked, which its children must not."""
+    from ray._private import utils
+
+    utils.set_sigterm_handler = lambda sigterm_handler: None  # Ray's would end the worker.
+    signal.signal(signal.SIGTERM, lambda *_: None)  # Unlike SIG_IGN, this is not inherited by a program that it runs.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+
+
 def _run_head(folder: str) -> None:
     """Reads the head's resources from standard input, prints its address, and ends when that input closes.
 
@@ -110,7 +120,7 @@ def _run_head(folder: str) -> None:
         print(head.gcs_address, file=to_driver, flush=True)
         sys.stdin.read()
     finally:
-        head.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
+        head.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
 
 
 if __name__ == "__main__":

@@ -72,7 +72,6 @@ class RayLauncher(Launcher):
                 from raytrain.launch.on_ray import capacity, supervisor, workers  # noqa: F401
                 from raytrain.launch.on_ray.ray_train import trainer  # noqa: F401
             self._connection.connect()
-            self.interrupts.install()  # ray.init has replaced the handler for SIGTERM.
             self._reservations = capacity.Reservations()
             self._cleanup.callback(self._release_reservations)
             if self._local_allocation:
@@ -110,7 +109,7 @@ class RayLauncher(Launcher):
                     capacity, coordinator, heartbeat, self.terminal, self.interrupts, self._require_controller
                 ).run()
         except ray.exceptions.RayError as error:
-            if not self.interrupts.requested():  # A signal to the whole process group ends a private Ray too.
+            if not self.interrupts.requested():  # The same signal may have ended a cluster's nodes.
                 raise self._ray_failed(error) from None
         except RayTimeoutError:
             if not self.interrupts.requested():
