@@ -12,7 +12,7 @@ from tests.support import servers
 from tests.support.site import warm_python
 
 LONGEST_FILES = {"test_chaos.py", "test_private_ray.py", "test_registry.py", "test_examples.py", "test_docs.py"}
-LONGEST_FILES |= {"test_features.py", "test_checkpoints.py", "test_replay.py"}
+LONGEST_FILES |= {"test_features.py", "test_checkpoints.py", "test_replay.py", "test_slurm.py", "test_hosts.py"}
 
 # `make test-vision` runs these in an environment of their own.
 collect_ignore = [] if importlib.util.find_spec("timm") else ["vision"]
