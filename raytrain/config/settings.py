@@ -128,7 +128,22 @@ class TrainSettings(Section):
     max_skipped: Whole = Field(
         10,
         description="An update whose gradient is not finite is skipped. More such updates "
-        "in a row than this end the run.",
+        "in a row than this count as divergence.",
+    )
+    skip_spikes: Positive | None = Field(
+        None,
+        description="Skip an update whose gradient's norm is more than this many standard deviations above its recent "
+        "values. 6 is usual.",
+    )
+    rollbacks: Whole = Field(
+        0,
+        description="How many times a run that diverges may go back to a sound checkpoint, and on with the batches "
+        "after those that did it.",
+    )
+    rollback_every_steps: Count | None = Field(
+        None,
+        description="The steps between the checkpoints that a rollback can go to. Unset: 16 at first, and up to 1,024 "
+        "as the run goes on.",
     )
 
     @model_validator(mode="after")

@@ -104,7 +104,10 @@ def assemble(
     state = TrainingState(config, dataset.schema, spec.code, mutable, frozen, updaters, progress, group, passes)
     if STATE_FILE in files:
         state.restore(files, warn)
-        _forget_incomparable_scores(state, task, Config.model_validate_json(files[CONFIG_FILE]), warn)
+        saved_config = Config.model_validate_json(files[CONFIG_FILE])
+        _forget_incomparable_scores(state, task, saved_config, warn)
+        if any(key.startswith("task.") for key in scoring_changes(saved_config, config)):
+            progress.health.losses = {}  # A higher loss may now be right.
     else:
         if MODEL_FILE in files:
             state.task_state.load_with_weights(files, strict=False, read=state.read)

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import closing, nullcontext
+from typing import Literal
 
 import torch
 
 from raytrain.engine.assembly import Training
+from raytrain.engine.checkpoint.rollback import Watch
 from raytrain.engine.checkpoint.saver import Saver
 from raytrain.engine.distributed.voting import Ballot
 from raytrain.engine.evaluation import StopRequested
@@ -49,8 +51,9 @@ class Loop:
         self.reporter = Reporter(self.task, state, self.prefetcher, recorder, self.last_step)
         self.validator = Validator(training, self.reporter, attempt, writer, self._should_stop)
         tolerated = _FP16_TOLERATED_SKIPS if training.runtime.precision == "fp16" else 0
-        self._skips = SkipCounter(self.progress, self.config.train.max_skipped, tolerated, self.reporter.warn)
+        self._skips = SkipCounter(self.progress, self.config.train, tolerated, self.reporter.warn)
         self._saver = Saver(state, writer, self._skips)
+        self._watch = Watch(state, self._skips, attempt)
         self._monitor = monitor
         self._stop_requested = stop_requested
         self._runtime = training.runtime
@@ -63,13 +66,19 @@ class Loop:
     def last_step(self) -> int:
         return self.progress.last_step(self.config, self.prefetcher.per_step)
 
-    def fit(self) -> Ending:
+    def fit(self, has_rolled_back: bool = False) -> Ending | Literal["diverged"]:
+        if has_rolled_back:
+            self._saver.require()
         with closing(Profiler(self.config.train.profile, self.group, self.reporter)) as profiler:
             try:
                 self._ballot.any()
                 self.evaluate_and_save()  # A checkpoint may still owe its evaluation.
                 while self.progress.step < self.last_step:
                     self.step()
+                    if self._watch.has_diverged(self._is_finished()):
+                        self._saver.wait()
+                        self._watch.require_rollback_left()
+                        return "diverged"
                     self.evaluate_and_save()
                     profiler.step()
                 profiler.finish()
@@ -94,12 +103,13 @@ class Loop:
             lr_factors[phase.name] = updater.optimizer.schedule.factor(progress.step, progress.epoch)
             with self.freezer.applied(phase.name, progress.step, progress.epochs_done):
                 for repeat, batch in enumerate(batches[: phase.repeats]):
-                    finite = updater.update(batch, progress.step, repeat, lr_factors[phase.name], self._ballot.any)
-                    self._skips.add(phase.name, finite)
+                    flags = updater.update(batch, progress.step, repeat, lr_factors[phase.name], self._ballot.any)
+                    self._skips.add(phase.name, flags)
             self._pass_on_messages(updater)
         tracker.begin("other")
         self._advance(len(batches))
         self._log(lr_factors)
+        self._watch.after_step()
 
     def evaluate_and_save(self) -> None:
         """Does what is due after a step. During it, the ranks have voted on all that depends on a clock or a signal."""
@@ -111,13 +121,14 @@ class Loop:
             raise StopRequested
         if monitor_is_due and saver.unsaved:
             self.reporter.log_system(*self._monitor.measure())
-        save_is_due = saver.go_on(*on_saving)
         improved = False
         if self.progress.evaluation == "owed":
             improved = self._validate(scheduled=True)
         elif self.progress.evaluation == "none" and self._is_finished():
             improved = self._validate(scheduled=False)
-        if improved or self._is_finished() or save_is_due:
+        if self._watch.claim_anchor():
+            saver.require()
+        if improved or self._is_finished() or saver.is_due(*on_saving):
             saver.save(is_last=self._is_finished())
 
     def _own_votes(self) -> tuple[bool, ...]:

@@ -5,10 +5,11 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from raytrain.config.settings import Config, EvalSettings
 from raytrain.data.batches.base import Position
+from raytrain.runs.checkpoints import CheckpointName, Rollback
 from raytrain.storage.records import Record
 
 STATE_FILE = "state.json"
@@ -42,6 +43,26 @@ class Best(Record):
         return self.value < other.value if self.mode == "min" else self.value > other.value
 
 
+class LossHistory(Record):
+    """Holds a phase's mean loss over each of some windows of steps."""
+
+    first: float | None = None
+    recent: list[float] = []
+    """The latest that had not blown up."""
+    high_in_a_row: int = 0
+
+
+class Health(Record):
+    """Holds what `train.rollbacks` knows of a run."""
+
+    losses: dict[str, LossHistory] = {}
+    anchors: list[CheckpointName] = []
+    """The checkpoint that a rollback would go to, and then those that may yet prove sound."""
+    anchor_is_due: bool = False
+    cause: str | None = None
+    """Why the run counts as diverged, once it does."""
+
+
 class Progress(Record):
     """Holds the run's position in the data, its best scores and its counts of updates.
 
@@ -68,7 +89,12 @@ class Progress(Record):
     updates: dict[str, int] = {}
     """The updates that each phase has applied."""
     skipped: int = 0
+    skipped_spikes: int = 0
+    """How many of the skipped updates were spikes."""
     skipped_in_a_row: dict[str, int] = {}
+    """The gradients in a row that were not finite."""
+    health: Health = Field(default_factory=Health)
+    rollbacks: list[Rollback] = []
     schedules: dict[str, dict[str, Any]] = {}
     averages: dict[str, dict[str, Any]] = {}
     loss_scales: dict[str, tuple[float, int]] = {}
@@ -91,7 +117,7 @@ class Progress(Record):
 
     def needed_steps(self) -> set[int]:
         """Returns the steps of the checkpoints that a run needs in order to go on from here."""
-        return {best.step for best in (self.best, self.closing_best) if best}
+        return {each.step for each in (self.best, self.closing_best, *self.health.anchors) if each}
 
     def at_multiple(self, steps: int | None) -> bool:
         return steps is not None and self.step % steps == 0

@@ -13,15 +13,17 @@ from raytrain.config.settings import Config, show
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.assembly import Training, TrainingSpec, assemble
 from raytrain.engine.checkpoint.frozen import FrozenFile
+from raytrain.engine.checkpoint.rollback import pass_over
 from raytrain.engine.distributed.group import Group
 from raytrain.engine.dry_run import DryRun, needs_dry_run, require_sound
 from raytrain.engine.job import Job, WorkerContext
 from raytrain.engine.loop import Loop
 from raytrain.engine.memory.auto_slices import fitted_slice_size
 from raytrain.engine.monitoring.system import SystemMonitor
+from raytrain.engine.progress import Progress
 from raytrain.engine.runtime import SUM_ORDER, Runtime
 from raytrain.engine.sharding.shards import process_group_for
-from raytrain.errors import InputError
+from raytrain.errors import InputError, TrainingError
 from raytrain.heap import keep_freed_memory, return_freed_memory
 from raytrain.runs.attempts import AttemptRecord, Ending
 from raytrain.runs.checkpoints import Checkpoint, CheckpointName
@@ -69,11 +71,15 @@ class _Worker:
     """They wait here until the attempt has a journal."""
     recorder: Recorder | None = None
     deadline: float = math.inf
+    diverged: Progress | None = None
+    """Where the run stood when it diverged, until it has rolled back."""
 
     def run(self) -> Ending | None:
         dataset = Dataset.open(Location(self.job.data.location), self.config.data.cache_gb)
         with contextlib.ExitStack() as cleanup:
-            ending = self._train(self._assemble_soundest(dataset, cleanup), cleanup)
+            ending = self._train(self._assemble_soundest(dataset, cleanup), self.context.reason)
+            while self.diverged:
+                ending = self._train(self._roll_back(self.diverged, dataset, cleanup), None)
         # This also keeps the ranks together: some launchers end every worker once the first has left.
         ending = self.group.broadcast_object(ending)
         self.group.barrier()
@@ -97,15 +103,12 @@ class _Worker:
     def _assemble(
         self, dataset: Dataset, checkpoint: Checkpoint | None, files: dict[str, bytes], cleanup: contextlib.ExitStack
     ) -> Training:
-        job = self.job
-        with self.group.tracker.doing("storing"):
-            frozen = FrozenFile.open(self.folder.location, files)
-        spec = TrainingSpec(self.config, dataset, job.code, job.slice_size, job.schedule_steps, frozen)
+        spec = self._spec(dataset, files)
         if self.config.train.micro_batch_size == "auto":
             size = self.group.broadcast_object(self._recorded_slice_size(checkpoint))
             size = size or fitted_slice_size(spec, files, self.runtime, self.group, self.warnings.append)
             spec = replace(spec, slice_size=size)
-            self.job = job.model_copy(update={"slice_size": size})
+            self.job = self.job.model_copy(update={"slice_size": size})
         conditions = self._conditions()
         is_untried = self.group.broadcast_object(self._is_untried(checkpoint))
         if is_untried and not checkpoint:  # There is nothing to protect yet, and a failure should be on record.
@@ -115,9 +118,36 @@ class _Worker:
         training = assemble(spec, files, self.runtime, self.group, self.warnings.append)
         return_freed_memory()
         self._claim_attempt(conditions, cleanup)
-        cleanup.callback(training.prefetcher.close)
         if self.recorder and checkpoint:
             self.recorder.writer.resume_from(checkpoint)
+        return training
+
+    def _spec(self, dataset: Dataset, files: dict[str, bytes]) -> TrainingSpec:
+        with self.group.tracker.doing("storing"):
+            frozen = FrozenFile.open(self.folder.location, files)
+        return TrainingSpec(self.config, dataset, self.job.code, self.job.slice_size, self.job.schedule_steps, frozen)
+
+    def _roll_back(self, diverged: Progress, dataset: Dataset, cleanup: contextlib.ExitStack) -> Training:
+        """Builds all anew from the anchor, as a resume would, and claims the next attempt for it."""
+        self.group.tracker.step = None  # Building again may take as long as a start.
+        gc.collect()  # Two models may not fit in memory.
+        files = {}
+        try:
+            if self.group.rank == 0:
+                with self.group.tracker.doing("storing"):
+                    anchor = diverged.health.anchors[0]
+                    files = self.folder.checkpoints.load(anchor, streams=self.config.train.shard_model).files
+            files = self.group.broadcast_files(files)
+            training = assemble(self._spec(dataset, files), files, self.runtime, self.group, self.warnings.append)
+        except DamagedFileError as error:
+            raise TrainingError(
+                f"Training diverged at step {diverged.step}, and cannot roll back: {error.location} {error.problem} "
+                "Restore it from a copy and run the same command, or start again with --fresh."
+            ) from None
+        return_freed_memory()
+        pass_over(training.state, diverged)
+        self._close_attempt(None)
+        self._claim_attempt(self._conditions(), cleanup)
         return training
 
     def _recorded_slice_size(self, checkpoint: Checkpoint | None) -> int | None:
@@ -141,27 +171,51 @@ class _Worker:
         require_sound(dry_run.run(), self.runtime, self.warnings.append)
         return replace(spec, rewritten=frozenset(dry_run.rewritten)), dry_run.files
 
-    def _train(self, training: Training, cleanup: contextlib.ExitStack) -> Ending | None:
+    def _train(self, training: Training, reason: str | None) -> Ending | None:
+        """Runs the loop. If the run diverges, it sets `diverged` and leaves the attempt open."""
         recorder = self.recorder
         attempt = self.group.broadcast_object(recorder.attempt.number if recorder else 0)
         monitor = SystemMonitor(self.group, self.context.node)
         writer = None
         if self.config.train.shard_model and not recorder:
             writer = PartWriter(self.folder.checkpoints, self.config.checkpoint, attempt)
-            cleanup.callback(writer.close)
-        loop = Loop(training, attempt, recorder, monitor, lambda: self._should_stop() or self._should_regroup(), writer)
-        if self.context.reason:
-            loop.reporter.log(kind="restart", text=self.context.reason)
-        for warning in self.warnings:
-            loop.reporter.warn(warning)
-        loop.reporter.log(kind="started", text=self._describe(loop), workers=self.group.world_size)
-        ending: Ending | None = loop.fit()
-        if ending == "stopped" and self._should_regroup() and not self._should_stop():
-            ending = None
-        if recorder:
-            with self.group.tracker.doing("storing"):
-                recorder.close(ending)
+        with (
+            contextlib.closing(training.prefetcher),
+            contextlib.closing(writer) if writer else contextlib.nullcontext(),
+        ):
+            loop = Loop(training, attempt, recorder, monitor, self._should_leave, writer)
+            self._announce(loop, reason)
+            result = loop.fit(has_rolled_back=self.diverged is not None)
+        self.diverged = loop.progress if result == "diverged" else None
+        if result == "diverged":
+            return None
+        goes_on = result == "stopped" and self._should_regroup() and not self._should_stop()
+        ending = None if goes_on else result
+        self._close_attempt(ending)
         return ending
+
+    def _announce(self, loop: Loop, reason: str | None) -> None:
+        progress = loop.progress
+        action = f"Resuming at step {progress.step}" if progress.step else "Training"
+        if reason:
+            loop.reporter.log(kind="restart", text=reason)
+        if self.diverged:
+            rollback = progress.rollbacks[-1]
+            action = f"Rolled back to the state of step {rollback.to_step}, and going on at step {rollback.step}"
+            loop.reporter.warn(
+                f"Training diverged at step {rollback.step}: {rollback.cause}. Rollback {len(progress.rollbacks)} of "
+                f"{self.config.train.rollbacks} leaves out the batches of steps {rollback.to_step + 1} to "
+                f"{rollback.step}."
+            )
+        while self.warnings:
+            loop.reporter.warn(self.warnings.pop(0))
+        loop.reporter.log(kind="started", text=f"{action} on {self._describe(loop)}", workers=self.group.world_size)
+
+    def _close_attempt(self, ending: Ending | None) -> None:
+        if self.recorder:
+            with self.group.tracker.doing("storing"):
+                self.recorder.close(ending)
+            self.recorder = None
 
     def _starting_point(
         self, damage: dict[CheckpointName, DamagedFileError]
@@ -251,6 +305,9 @@ class _Worker:
         started = min(record.started for record in records if record.launch == self.job.launch)
         return started + self.config.train.max_seconds
 
+    def _should_leave(self) -> bool:
+        return self._should_stop() or self._should_regroup()
+
     def _should_stop(self) -> bool:
         if self.recorder and self.recorder.stop_requested:
             return True
@@ -261,7 +318,6 @@ class _Worker:
 
     def _describe(self, loop: Loop) -> str:
         progress = loop.progress
-        action = f"Resuming at step {progress.step}" if progress.step else "Training"
         count = self.group.world_size
         device = "GPU" if self.group.device.type == "cuda" else "CPU"
         workers = "worker" if count == 1 else "workers"
@@ -271,7 +327,7 @@ class _Worker:
         if self.config.train.shard_model:
             workers += ", sharded"
         return (
-            f"{action} on {count} {device} {workers}: {parameters:,} parameters, {share}"
+            f"{count} {device} {workers}: {parameters:,} parameters, {share}"
             f"batches of {self.config.train.batch_size} in slices of {self.job.slice_size}, "
             f"{progress.batches_per_epoch:,} to an epoch."
         )

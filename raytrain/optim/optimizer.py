@@ -19,6 +19,10 @@ from raytrain.optim.schedules import Schedule, Span
 Parameters = dict[str, nn.Parameter]
 
 
+def is_usable(norm: Tensor, max_norm: Tensor | None) -> Tensor:
+    return norm.isfinite() if max_norm is None else norm.isfinite() & (norm <= max_norm)
+
+
 class Optimizer:
     """Divides and clips the gradients, has an update rule apply them, and skips an update that is not finite.
 
@@ -53,10 +57,10 @@ class Optimizer:
         """Leaves the update and the state of all other parameters to other ranks."""
         self._left_to_others = {name: parameter for name, parameter in self.parameters.items() if name not in names}
 
-    def step(self, lr_factor: Tensor | float, divisor: Tensor) -> Tensor:
+    def step(self, lr_factor: Tensor | float, divisor: Tensor, max_norm: Tensor | None = None) -> Tensor:
         """Updates the parameters by their gradients over `divisor`, and returns the norm of that before clipping.
 
-        Nothing changes if the norm is not finite. `lr_factor` multiplies the learning rate of every group.
+        Nothing changes unless `is_usable(norm, max_norm)`. `lr_factor` multiplies the learning rate of every group.
         """
         gradients = self._reader.read()
         if not gradients.values:
@@ -81,9 +85,9 @@ class Optimizer:
             gradients.clip_each(self.settings.clip_kind, limit)
         if can_scale:
             factor = torch.as_tensor(lr_factor, dtype=torch.float64, device=divisor.device)
-            self._rule.step_unless(~norm.isfinite(), factor, divisor)
+            self._rule.step_unless(~is_usable(norm, max_norm), factor, divisor)
             divide([gradient for _, gradient in hidden], divisor)  # Histograms show these too.
-        elif norm.isfinite():
+        elif is_usable(norm, max_norm):
             self._rule.step(float(lr_factor))
         for parameter, gradient in hidden:
             parameter.grad = gradient

@@ -61,6 +61,16 @@ class StoredFile(Record):
         return run / "frozen" / f"{self.sha256[:32]}-{name}"
 
 
+class Rollback(Record):
+    """Records that a run diverged at `step`, and went on from there with the state of `to_step`."""
+
+    step: int
+    to_step: int
+    passed_over: tuple[tuple[int, int], tuple[int, int]]
+    """The epoch and batch of the first batch that has left no trace, and of the one after the last."""
+    cause: str
+
+
 class Manifest(SealedRecord):
     """Lists a checkpoint's files and its place in the run. It is written last, which commits the checkpoint."""
 
@@ -79,6 +89,10 @@ class Manifest(SealedRecord):
     """The best if the run goes on. It differs when a run's last, unscheduled validation was its best."""
     earlier_bests: list[str] = []
     """The folders that were best under other settings of the evaluation. They are never pruned."""
+    anchors: list[str] = []
+    """The folders that a rollback may yet go back to."""
+    rollbacks: list[Rollback] = []
+    skipped_spikes: int = 0
     kept: bool = False
     """If set, it is never pruned, whatever later settings say."""
     parts: int = 0

@@ -57,8 +57,7 @@ class Recorder:
         self._progress = step, epoch, metrics
         if self._failure:
             raise self._failure
-        if not self.writer.is_saving:
-            self.writer.wait()
+        self.writer.raise_failure()
 
     def flush(self) -> None:
         """Returns once every checkpoint, sample and journal entry so far is stored."""

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class WriteCost:
 
 @dataclass
 class PartWriter:
-    """Writes one rank's files of each checkpoint from a thread of its own, which uses no collective."""
+    """Writes one rank's files of each checkpoint in turn, from a thread of its own that uses no collective."""
 
     checkpoints: Checkpoints
     settings: CheckpointSettings
@@ -50,14 +51,22 @@ class PartWriter:
 
     def __post_init__(self) -> None:
         self._executor = ThreadPoolExecutor(1, "raytrain-save")
-        self._pending: Future[None] | None = None
+        self._pending: deque[Future[None]] = deque()
+        self._waiting: dict[int, Serialize] = {}
         self._closing = threading.Event()
         self._cost: WriteCost | None = None
 
-    def save(self, serialize: Serialize) -> None:
-        """Waits for the save in flight, and starts another. `serialize` runs in the background too."""
-        self.wait()
-        self._pending = self._executor.submit(self._write, serialize)
+    def save(self, step: int, serialize: Serialize) -> None:
+        """Queues a save. `serialize` runs in the background too."""
+        self._waiting[step] = serialize
+        self._pending.append(self._executor.submit(self._write, step))
+
+    def is_waiting(self, step: int) -> bool:
+        return step in self._waiting
+
+    def drop(self, step: int) -> bool:
+        """Takes a save out of the queue, and returns whether it was still there."""
+        return self._waiting.pop(step, None) is not None
 
     def pop_cost(self) -> WriteCost | None:
         """Returns the cost of the last save, once."""
@@ -67,13 +76,19 @@ class PartWriter:
 
     @property
     def is_saving(self) -> bool:
-        return self._pending is not None and not self._pending.done()
+        return bool(self._pending) and not self._pending[-1].done()
 
     def wait(self) -> None:
-        """Waits for the last save, and raises its error if it failed."""
-        if pending := self._pending:
-            self._pending = None
-            pending.result()
+        """Waits for every save, and raises the error of one that failed."""
+        while self._pending:
+            self.wait_for_one()
+
+    def wait_for_one(self) -> None:
+        self._pending.popleft().result()
+
+    def raise_failure(self) -> None:
+        while self._pending and self._pending[0].done():
+            self.wait_for_one()
 
     def close(self) -> None:
         self._closing.set()
@@ -82,10 +97,17 @@ class PartWriter:
     def commit(self, manifest: Manifest, files: Contents) -> None:
         _write_files(self.checkpoints.location(CheckpointName(self.attempt, manifest.step)), files)
 
-    def _write(self, serialize: Serialize) -> None:
+    def _write(self, step: int) -> None:
+        serialize = self._waiting.pop(step, None)
+        if serialize is None or self._closing.is_set():
+            return
         start = time.perf_counter()
         used = _processor_seconds()
-        self.commit(*serialize())
+        try:
+            self.commit(*serialize())
+        except Exception:
+            self._closing.set()  # A later checkpoint may need this one.
+            raise
         self._cost = WriteCost(time.perf_counter() - start, _processor_seconds() - used)
 
 
@@ -161,15 +183,15 @@ class CheckpointWriter(PartWriter):
         (self.checkpoints.run / file).write(pointer.to_bytes())
 
     def _prune(self, newest: CheckpointName, usual_files: set[str]) -> None:
-        """Deletes all but the newest, the best and the permanent. One without a manifest loses its `usual_files`."""
+        """Deletes all but the newest, those they name and the permanent. An unfinished one loses its `usual_files`."""
         folders = self.checkpoints.folders()
         committed = dict(self.checkpoints.committed(self._permanent))
         usable = [(name, manifest) for name, manifest in committed.items() if name not in self._passed_over]
         self._permanent |= {name: manifest for name, manifest in usable if manifest.kept}
         keep: set[str | None] = set(map(str, self._permanent))
-        # A resume may fall back to any of the newest, and will then need the best that it names.
+        # A resume may fall back to any of the newest, and will then need the best and the anchors that it names.
         for name, manifest in usable[: self.settings.keep]:
-            keep |= {str(name), manifest.best, manifest.scheduled_best, *manifest.earlier_bests}
+            keep |= {str(name), manifest.best, manifest.scheduled_best, *manifest.earlier_bests, *manifest.anchors}
         for name in folders:
             if str(name) not in keep and name < newest:  # Other ranks may have begun the next save.
                 self.require_owner()

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from raytrain.runs.attempts import State
-from raytrain.runs.checkpoints import CheckpointName
+from raytrain.runs.checkpoints import CheckpointName, Rollback
 from raytrain.runs.driver_heartbeat import live_driver
 from raytrain.runs.folder import RunFolder
 
@@ -24,6 +24,9 @@ class Status(BaseModel):
     workers: int | None = None
     weights_sha256: str | None = None
     """The digest of the latest checkpoint's model."""
+    skipped_spikes: int = 0
+    rollbacks: int = 0
+    last_rollback: Rollback | None = None
     metrics: dict[str, float] = {}
     error: str | None = None
     waiting: str | None = None
@@ -54,10 +57,14 @@ def read_status(run: RunFolder) -> Status:
             status.step = heartbeat.step
             status.epoch = heartbeat.epoch
             status.metrics = heartbeat.metrics
+            status.skipped_spikes = int(heartbeat.metrics.get("train/skipped_spikes", 0))
             break
     if manifest := run.checkpoints.newest():
         status.checkpoint_step = manifest.step
         status.weights_sha256 = manifest.weights_sha256
+        status.skipped_spikes = max(status.skipped_spikes, manifest.skipped_spikes)
+        status.rollbacks = len(manifest.rollbacks)
+        status.last_rollback = manifest.rollbacks[-1] if manifest.rollbacks else None
         if best := CheckpointName.parse(manifest.best or ""):
             status.best_step = best.step
         status.step, status.epoch = max((status.step, status.epoch), (manifest.step, manifest.epoch))

@@ -26,7 +26,7 @@ def value_text(name: str, value: float) -> str:
         return f"{value:.1%}"
     if name.endswith("lr") or abs(value) >= 1e9:
         return f"{value:.3g}"
-    if name.endswith(("count", "_updates", "_per_second")) or abs(value) >= 1e4:
+    if name.endswith(("count", "_updates", "_spikes", "rollbacks", "_per_second")) or abs(value) >= 1e4:
         return f"{value:,.0f}"
     return f"{value:.2f}" if name.endswith("perplexity") else f"{value:.4f}"
 

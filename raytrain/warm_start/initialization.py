@@ -12,11 +12,11 @@ from raytrain.data.notes import Note
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.building import architecture_files, locate_setting_errors
 from raytrain.engine.checkpoint.frozen import FrozenWeights, frozen_parameters, write_frozen
-from raytrain.engine.checkpoint.state import CARRY_FILE
+from raytrain.engine.checkpoint.state import CARRY_FILE, HISTORY_FILES
 from raytrain.engine.checkpoint.task_state import TaskState
 from raytrain.engine.checkpoint.weights import aliases, load_state, read_state, safetensors_bytes, write_safetensors
 from raytrain.engine.checksum import checksum
-from raytrain.engine.progress import CONFIG_FILE, STATE_FILE, Progress
+from raytrain.engine.progress import CONFIG_FILE, STATE_FILE, Health, Progress
 from raytrain.engine.step.snapshot import MutableState
 from raytrain.models.huggingface import UNTRAINED
 from raytrain.models.lora import is_adapter, is_base
@@ -138,10 +138,13 @@ def _fork(config: Config, task: Task, dataset: Dataset, scratch: Location, note:
     files = {
         name: _saved(open_tensors(content), scratch / name) if TensorIndex.unpack(content) else content
         for name, content in checkpoint.files.items()
+        if name not in HISTORY_FILES
     }
     progress = Progress.model_validate_json(files[STATE_FILE])
     progress.retire_best()
     progress.earlier_bests = []  # They are the other run's.
+    progress.health = Health()
+    progress.rollbacks = []
     progress.metrics = {}
     progress.evaluation = "owed" if config.eval.at_start else "none"
     record = run.record()

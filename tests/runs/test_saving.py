@@ -9,23 +9,26 @@ import pytest
 import raytrain
 from raytrain.engine.checkpoint import backlog, pacing
 from raytrain.engine.checkpoint.pacing import Pacer
+from raytrain.engine.checkpoint.saver import Saver
 from raytrain.engine.loop import Loop
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.saving import PartWriter, WriteCost
 from raytrain.storage.location import Location
 from tests.support.ranks import finish_on
 from tests.support.runs import LSTM, TRANSFORMER, curve, refusal, saved_steps, train
+from tests.support.servers import wait_for
 
 pytestmark = pytest.mark.usefixtures("corpus")
 EVERY_KIND = {"checkpoint.every_steps": 2, "checkpoint.keep_every_steps": 9, "eval.every_steps": 4}
 
 
 def hold_writes(patch, until=29, rank=0, slow_rank=0):
-    """No write of the slow rank ends before the step `until` has been trained. Returns the steps that it writes."""
+    """The slow rank writes nothing until that step is trained, or the run ends. Returns the steps that it commits."""
     trained = threading.Event()
     written = []
     step = Loop.step
     write = Location.write
+    wait = Saver.wait
 
     def step_and_tell(loop):
         step(loop)
@@ -40,6 +43,7 @@ def hold_writes(patch, until=29, rank=0, slow_rank=0):
         write(location, content)
 
     patch(Loop, "step", step_and_tell)
+    patch(Saver, "wait", lambda saver: (trained.set(), wait(saver)))
     patch(Location, "write", write_late)
     return written
 
@@ -62,10 +66,11 @@ def hold_writes_of(slow_rank, rank):
     hold_writes(setattr, rank=rank, slow_rank=slow_rank)
 
 
-def test_a_sharded_run_waits_for_no_ranks_store():
+@pytest.mark.parametrize("slow_rank", [0, 1])
+def test_a_sharded_run_waits_for_no_ranks_store(slow_rank):
     settings = [TRANSFORMER, EVERY_KIND, "train.shard_model=true"]
     train(*settings, "run.dir=quick")
-    finish_on(2, *settings, setup=partial(hold_writes_of, 1))
+    finish_on(2, *settings, setup=partial(hold_writes_of, slow_rank))
     assert hashes("run") == hashes("quick")
 
 
@@ -85,11 +90,24 @@ def test_without_spare_memory_a_routine_save_is_put_off_and_a_permanent_one_is_n
     assert hashes("run")[12] == hashes("quick")[12]
 
 
+def test_waiting_saves_are_written_while_a_step_stands_still(monkeypatch):
+    hold_writes(monkeypatch.setattr, until=7)
+    step = Loop.step
+
+    def stand_still(loop):
+        if loop.progress.step == 7:
+            wait_for(lambda: raytrain.status("run").checkpoint_step == 6, "the third save")
+        step(loop)
+
+    monkeypatch.setattr(Loop, "step", stand_still)
+    assert train("checkpoint.every_steps=2", "train.steps=8").checkpoint_step == 8
+
+
 def test_a_stop_does_not_wait_behind_routine_saves(monkeypatch):
-    written = hold_writes(monkeypatch.setattr, until=7)
+    written = hold_writes(monkeypatch.setattr, until=None)
     monkeypatch.setattr(Loop, "_should_stop", lambda loop: loop.progress.step == 6)
     assert train("checkpoint.every_steps=2").state == "stopped"
-    assert written == [2, 7]
+    assert written in ([2, 7], [7])
 
 
 @pytest.mark.parametrize(
@@ -123,8 +141,8 @@ def test_the_writers_own_processor_time_is_counted():
 
     writer = PartWriter(None, None, 1)
     writer.commit = lambda: None
-    writer.save(serialize)
-    writer.close()
+    writer.save(1, serialize)
+    writer.wait()
     assert writer.pop_cost().processor_seconds >= 0.05
     assert writer.pop_cost() is None
 
@@ -132,7 +150,8 @@ def test_the_writers_own_processor_time_is_counted():
 def test_by_default_the_clock_saves_once_and_then_follows_the_cost(monkeypatch):
     monkeypatch.setattr(pacing, "_MIN_SECONDS", 0)
     monkeypatch.setattr(pacing, "_GUESSED_BYTES_PER_SECOND", 1e30)
-    monkeypatch.setattr(PartWriter, "save", lambda writer, serialize: writer._write(serialize))
+    save = PartWriter.save
+    monkeypatch.setattr(PartWriter, "save", lambda writer, *arguments: (save(writer, *arguments), writer.wait()))
     monkeypatch.setattr(PartWriter, "pop_cost", lambda writer: writer._cost and WriteCost(1, 100))
     train("checkpoint.keep=99", "train.steps=10", config={**LSTM, "checkpoint": {}})
     assert saved_steps() == [1, 10]

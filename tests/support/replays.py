@@ -13,6 +13,7 @@ from raytrain import Loss, Task
 from raytrain.engine.step import replay
 from tests.support.images import IMAGES
 from tests.support.oddities import Plain, config_of
+from tests.support.poison import poisoned
 from tests.support.ranks import KillAfter, finish_on, train_on
 from tests.support.registry import combinations
 from tests.support.runs import LSTM, TRANSFORMER, curve, entries, train
@@ -34,6 +35,9 @@ OPTIONS = {
         {**RESNET, "task.kind": "adversarial", "task.attack": {**ATTACK, "norm": "l2"}, "task.ramp_epochs": 3},
     ),
     "windows": (LSTM, {"task.variable_window": True, "task.activation_penalty": 1, "train.steps": 120}),
+    "spikes": (LSTM, {"train.skip_spikes": 0.1, "optimizer.lr": 0.3, "train.steps": 60}),
+    "spikes-in-fp16": (LSTM, {**TRANSFORMER, "train.skip_spikes": 0.1, "train.precision": "fp16", "train.steps": 30}),
+    "rollbacks": (LSTM, {"train.rollbacks": 1, "train.steps": 30}),
     "many-slices": (IMAGES, {**RESNET, "train.micro_batch_size": 1}),
 }
 CASES = [*combinations(), *(pytest.param(*case, id=name) for name, case in OPTIONS.items())]
@@ -218,6 +222,12 @@ class Replays:
         assert reason in note
         with pytest.raises(raytrain.InputError, match=f"train.cuda_graphs is true, but .*{reason}.*Set it to auto"):
             train(self.device, "train.steps=16", "train.cuda_graphs=true", "run.dir=demanded", config=config)
+
+    @pytest.mark.parametrize(("key", "metric"), [("skip_spikes", "skipped_spikes"), ("rollbacks", "rollbacks")])
+    def test_a_replayed_run_skips_its_spikes_and_rolls_back_as_an_eager_one_does(self, key, metric):
+        self.compare(poisoned(), f"train.{key}=6")
+        assert raytrain.status("run").metrics[f"train/{metric}"] > 0
+        assert len(self.replays) > 100
 
     def test_a_gans_encoder_is_replayed(self):
         gan = {"task.kind": "gan", "model": {"kind": "dcgan", "width": 4, "latent": 4}}

@@ -1,4 +1,4 @@
-"""Holds the saves that wait in host memory for an earlier one to be written, so that no step waits for the store."""
+"""Limits the saves that wait in host memory for an earlier one to be written, so that no step waits for the store."""
 
 import os
 from dataclasses import dataclass
@@ -15,10 +15,9 @@ _SHORT = 4  # This many may wait before any is dropped.
 
 @dataclass(frozen=True)
 class Save:
-    """Is a snapshot that has not been written yet."""
+    """Describes a snapshot."""
 
     step: int
-    serialize: Serialize
     size: int
     """The bytes that it takes on this rank."""
     is_permanent: bool
@@ -27,81 +26,70 @@ class Save:
 
 
 class Backlog:
-    """Hands saves to the writer in their order. Every rank has one, and all must make the same calls.
+    """Queues saves with the writer, and drops those that newer ones have replaced. All ranks make the same calls.
 
-    They then hold and drop the same saves, which matters where each writes a part.
+    Rank 0 chooses what to drop, among the saves that it has not begun. So it never waits for a part that was dropped.
     """
 
     def __init__(self, writer: PartWriter | None, group: Group, keep: int) -> None:
         self._writer = writer
         self._group = group
         self._keep = keep
-        self._waiting: list[Save] = []
+        self._saves: list[Save] = []
         self._capacity = 0
         """How many saves may wait on this rank."""
 
     @property
-    def is_writing(self) -> bool:
-        return self._writer is not None and self._writer.is_saving
-
-    @property
     def is_empty(self) -> bool:
         """Whether this rank has written every save."""
-        return not self._waiting and not self.is_writing
+        return self._writer is None or not self._writer.is_saving
 
     def has_room(self, needs: set[int]) -> bool:
         """Returns whether `make_room` would return at once on this rank."""
-        return self._writer is None or self.is_empty or len(self._spared(0, needs)) < self._capacity
+        return self.is_empty or len(self._waiting()) - len(self._replaced(0, needs)) < self._capacity
 
     def make_room(self, needs: set[int]) -> None:
         """Frees memory for a save that `needs` these steps. It drops what that replaces, and else waits."""
-        if self._is_any_full():
+        if self._group.any(self._is_full())[0]:
             self.drop_replaced(needs)
-            while self._is_any_full():
-                self._wait()
-                self.start_next()
+        while self._writer and self._is_full():
+            with self._group.tracker.doing("storing"):
+                self._writer.wait_for_one()
 
-    def add(self, save: Save) -> None:
-        self._waiting.append(save)
-        self._capacity = _spare_memory() // max(1, save.size)
-        if len(self._waiting) > _SHORT:
-            self._waiting = self._spared(self._keep, set())
-        if not self._group.any(self.is_writing)[0]:
-            self.start_next()
+    def add(self, save: Save, serialize: Serialize) -> None:
+        if self._writer:
+            self._writer.save(save.step, serialize)
+            self._saves = [*self._waiting(), save]
+            self._capacity = _spare_memory() // max(1, save.size)
+        self._drop(self._replaced(self._keep, set()) if len(self._waiting()) > _SHORT else [])
 
     def drop_replaced(self, needs: set[int]) -> None:
         """Drops all that a newer save, which `needs` these steps, can stand in for."""
-        self._waiting = self._spared(0, needs)
+        self._drop(self._replaced(0, needs))
 
-    def start_next(self) -> None:
-        if self._waiting:
-            save = self._waiting.pop(0)
-            if self._writer:
-                self._writer.save(save.serialize)
+    def _is_full(self) -> bool:
+        return not self.is_empty and len(self._waiting()) >= self._capacity
 
-    def drain(self) -> None:
-        self._wait()
-        while self._waiting:
-            self.start_next()
-            self._wait()
+    def _waiting(self) -> list[Save]:
+        return [save for save in self._saves if self._writer and self._writer.is_waiting(save.step)]
 
-    def _wait(self) -> None:
-        if self._writer:
-            with self._group.tracker.doing("storing"):
-                self._writer.wait()
-
-    def _is_any_full(self) -> bool:
-        is_full = self._writer is not None and not self.is_empty and len(self._waiting) >= self._capacity
-        return self._group.any(is_full)[0]
-
-    def _spared(self, keep: int, needs: set[int]) -> list[Save]:
-        """Returns the waiting saves that pruning would leave, if it kept this many of the newest."""
-        spared = []
-        for age, save in enumerate(reversed(self._waiting)):
+    def _replaced(self, keep: int, needs: set[int]) -> list[int]:
+        """Returns the steps, newest first, of the waiting saves that pruning would delete if it kept this many."""
+        replaced = []
+        for age, save in enumerate(reversed(self._waiting())):
             if age < keep or save.is_permanent or save.step in needs:
-                spared.append(save)
                 needs = needs | save.needs
-        return spared[::-1]
+            else:
+                replaced.append(save.step)
+        return replaced
+
+    def _drop(self, steps: list[int]) -> None:
+        """The newest goes first, so that none can begin once a save that it needs is gone."""
+        writer = self._writer
+        dropped = [step for step in steps if writer and self._group.rank == 0 and writer.drop(step)]
+        for step in self._group.broadcast_object(dropped):
+            if writer:
+                writer.drop(step)
 
 
 def _spare_memory() -> int:

@@ -27,6 +27,8 @@ class Saver:
         self._pacer = Pacer(sum(parameter.nbytes for parameter in trained))
         self._scheduled = False
         """Whether a save has come due by step or by epoch, and has not been made yet."""
+        self._is_required = False
+        """Whether this very step must be saved."""
         self._saved_at = time.monotonic()
         self._pause = 0.0
         """How long the last save held up the step."""
@@ -36,22 +38,16 @@ class Saver:
         epochs = self._settings.every_epochs
         by_epoch = epochs is not None and progress.epoch // epochs > epoch_before // epochs
         self._scheduled |= by_epoch or progress.at_multiple(self._settings.every_steps)
+        self._is_required |= self._is_permanent()
         self.unsaved = True
 
-    def votes(self) -> tuple[bool, bool, bool]:
-        """Returns this rank's answers to what `go_on` takes."""
-        backlog = self._backlog
-        is_full = not backlog.is_empty and not backlog.has_room(self._progress.needed_steps())
-        return self._is_overdue(), backlog.is_writing, is_full
+    def votes(self) -> tuple[bool, bool]:
+        """Returns this rank's answers to what `is_due` takes."""
+        return self._is_overdue(), not self._backlog.has_room(self._progress.needed_steps())
 
-    def go_on(self, is_overdue: bool, is_writing: bool, is_full: bool) -> bool:
-        """Starts the next write if it can, and returns whether a save is due. It takes the ranks' joined votes.
-
-        A routine save is put off while there is no memory for it to wait in.
-        """
-        if not is_writing:
-            self._backlog.start_next()
-        return self._is_permanent() or (not is_full and (self._scheduled or is_overdue))
+    def is_due(self, is_overdue: bool, is_full: bool) -> bool:
+        """Takes the ranks' joined votes. A routine save is put off while there is no memory for it to wait in."""
+        return self._is_required or (not is_full and (self._scheduled or is_overdue))
 
     def save(self, is_last: bool = False) -> None:
         """Saves the state, unless it is saved already. All ranks must call it. `is_last` is for an end or a stop."""
@@ -62,7 +58,13 @@ class Saver:
         self._store(is_last)
         self.unsaved = False
         self._scheduled = False
+        self._is_required = False
         self._saved_at = time.monotonic()
+
+    def require(self) -> None:
+        """Makes a save due now, whatever the settings say."""
+        self.unsaved = True
+        self._is_required = True
 
     def save_to_stop(self) -> None:
         """Saves ahead of the routine saves that are waiting, since a node may be about to go."""
@@ -71,12 +73,14 @@ class Saver:
         self.save(is_last=True)
 
     def wait(self) -> None:
-        """Waits until every save is written. All ranks must call it."""
-        self._backlog.drain()
+        """Waits until every save is written. Rank 0 waits for the others' parts, so they must call it too."""
+        if self._writer:
+            with self._state.group.tracker.doing("storing"):
+                self._writer.wait()
 
     def raise_failure(self) -> None:
-        if self._writer and not self._writer.is_saving:
-            self._writer.wait()
+        if self._writer:
+            self._writer.raise_failure()
 
     def _store(self, is_last: bool) -> None:
         """Takes a snapshot, and leaves the rest to the writer's thread."""
@@ -85,7 +89,7 @@ class Saver:
         self._backlog.make_room(needs)
         start = time.perf_counter()
         serialize, size = self._state.snapshot(is_last, reuses_memory=self._backlog.is_empty)
-        self._backlog.add(Save(progress.step, serialize, size, self._is_permanent(), needs))
+        self._backlog.add(Save(progress.step, size, self._is_permanent(), needs), serialize)
         self._pause = time.perf_counter() - start
 
     def _is_overdue(self) -> bool:

@@ -29,6 +29,7 @@ from raytrain.runs.saving import Serialize
 from raytrain.user_code.code import Code
 
 CARRY_FILE = "carry.safetensors"
+HISTORY_FILES = ("norms.safetensors", "window.safetensors")
 
 
 class Stateful(Protocol):
@@ -79,6 +80,8 @@ class TrainingState:
                 "loss_scale": updater.loss_scale,
                 "carry": updater.carry,
                 "metrics": updater.metrics,
+                "norms": updater.norms,
+                "window": updater.window,
             }
             self.parts |= {f"{kind}/{updater.phase.name}": part for kind, part in of_phase.items() if part}
         self.read = PartReader(self.passes.shards if self.passes else None, self.group)
@@ -194,6 +197,9 @@ class TrainingState:
             best=progress.overall_best.folder if progress.overall_best else None,
             scheduled_best=progress.best.folder if progress.best else None,
             earlier_bests=progress.earlier_bests,
+            anchors=list(map(str, progress.health.anchors)),
+            rollbacks=progress.rollbacks,
+            skipped_spikes=progress.skipped_spikes,
         )
         files: dict[str, bytes | bytearray] = {STATE_FILE: progress.to_bytes(), **self._constant_files}
         if self.config.model.lora:  # A tokenizer may well be larger than the adapter.

@@ -84,6 +84,10 @@ class Reporter:
             metrics["loss_scale"] = float(loss_scale.value)
         if self._progress.skipped:
             metrics["skipped_updates"] = self._progress.skipped
+        if self.state.config.train.skip_spikes:
+            metrics["skipped_spikes"] = self._progress.skipped_spikes
+        if self.state.config.train.rollbacks:
+            metrics["rollbacks"] = len(self._progress.rollbacks)
         if reset:
             for updater in updaters:
                 updater.metrics.clear()

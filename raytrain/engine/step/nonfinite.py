@@ -1,4 +1,4 @@
-"""What follows from a gradient that is not finite: the count of skipped updates, and fp16's loss scale."""
+"""What follows from a gradient that is not finite or is a spike: the count of skipped updates, and fp16's scale."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,31 +7,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from raytrain.config.settings import TrainSettings
 from raytrain.engine.progress import Progress
 from raytrain.errors import TrainingError
 
 _MAX_PENDING = 100
+_SPIKES_REPORTED = 10
 _INITIAL_SCALE = 64.0  # It is smaller than GradScaler's, since a loss here is a sum over its slice.
 _GROWTH_INTERVAL = 500
 
 
 @dataclass
 class SkipCounter:
-    """Counts applied and skipped updates into the progress, and ends a run that has diverged.
+    """Counts applied and skipped updates into the progress, and notices too many that are not finite.
 
     The device decides whether to skip. Its answers are read in bulk, mostly when the host has to wait for it anyway.
     """
 
     progress: Progress
-    limit: int
-    """More skips in a row than this are an error."""
+    settings: TrainSettings
     tolerated: int
-    """More skips in a row than this give a warning."""
+    """More gradients in a row than this that are not finite give a warning."""
     warn: Callable[[str], None]
     _pending: list[tuple[str, int, Tensor]] = field(default_factory=list)
 
-    def add(self, phase: str, finite: Tensor) -> None:
-        self._pending.append((phase, self.progress.step + 1, finite))
+    def add(self, phase: str, flags: Tensor) -> None:
+        """Takes what `Updater.update` has returned."""
+        self._pending.append((phase, self.progress.step + 1, flags))
         if len(self._pending) >= _MAX_PENDING:
             self.flush()
 
@@ -40,28 +42,41 @@ class SkipCounter:
         if self._pending:
             phases, steps, flags = zip(*self._pending, strict=True)
             self._pending = []
-            for phase, step, applied in zip(phases, steps, torch.stack(flags).tolist(), strict=True):
-                self._count(phase, step, applied)
+            for phase, step, (finite, used) in zip(phases, steps, torch.stack(flags).tolist(), strict=True):
+                self._count(phase, step, finite, used)
 
-    def _count(self, phase: str, step: int, applied: bool) -> None:
+    def _count(self, phase: str, step: int, finite: bool, used: bool) -> None:
         progress = self.progress
-        progress.updates.setdefault(phase, 0)
-        if applied:
-            progress.updates[phase] += 1
-            progress.skipped_in_a_row[phase] = 0
-            return
-        progress.skipped += 1
-        in_a_row = progress.skipped_in_a_row.get(phase, 0) + 1
-        progress.skipped_in_a_row[phase] = in_a_row
+        progress.updates[phase] = progress.updates.get(phase, 0) + used
+        progress.skipped += not used
+        progress.skipped_in_a_row[phase] = 0 if finite else progress.skipped_in_a_row.get(phase, 0) + 1
+        if not finite:
+            self._note_nonfinite(step, progress.skipped_in_a_row[phase])
+        elif not used:
+            self._count_spike(step)
+
+    def _count_spike(self, step: int) -> None:
+        self.progress.skipped_spikes += 1
+        count = self.progress.skipped_spikes
+        if count <= _SPIKES_REPORTED:
+            later = " Later spikes are only counted, in train/skipped_spikes." if count == _SPIKES_REPORTED else ""
+            self.warn(f"The gradient at step {step} is a spike, far above its recent norms; skipped the update.{later}")
+
+    def _note_nonfinite(self, step: int, in_a_row: int) -> None:
         if in_a_row == self.tolerated + 1:
             self.warn(
                 f"The gradient at step {step} is not finite; skipped the update. If it recurs, lower optimizer.lr."
             )
-        if in_a_row > self.limit:
+        if in_a_row <= self.settings.max_skipped:
+            return
+        cause = f"{in_a_row} gradients in a row were not finite, up to step {step}"
+        if not self.settings.rollbacks:
             raise TrainingError(
-                f"Training diverged: {in_a_row} gradients in a row were not finite, up to step {step}. "
-                "Lower optimizer.lr or set optimizer.clip, and resume with --allow-change or start again with --fresh."
+                f"Training diverged: {cause}. Lower optimizer.lr or set optimizer.clip, and resume with --allow-change "
+                "or start again with --fresh. A run that starts with train.skip_spikes=6 leaves out the updates that "
+                "can cause this, and one with train.rollbacks=3 goes back to a sound checkpoint by itself."
             )
+        self.progress.health.cause = self.progress.health.cause or cause
 
 
 class LossScale:

@@ -22,9 +22,10 @@ from raytrain.engine.step.nonfinite import LossScale
 from raytrain.engine.step.replay import Replayer
 from raytrain.engine.step.slices import SliceRunner, Work
 from raytrain.engine.step.snapshot import Changes, MutableState
-from raytrain.engine.step.sums import BySlice, MetricSums
+from raytrain.engine.step.spikes import NormHistory
+from raytrain.engine.step.sums import COUNT, BySlice, MetricSums
 from raytrain.optim.averaging import Average
-from raytrain.optim.optimizer import Parameters
+from raytrain.optim.optimizer import Parameters, is_usable
 from raytrain.optim.schedules import Span
 from raytrain.tasks.task import Phase
 
@@ -33,8 +34,10 @@ class _Applied(NamedTuple):
     """Holds what an update has left, apart from what it has changed in place."""
 
     finite: Tensor
+    used: Tensor
     carry: BySlice
     sums: BySlice
+    window: BySlice
 
 
 class Updater:
@@ -87,11 +90,14 @@ class Updater:
             self.average = instantiate(average, optional=averaged)
         self.metrics = MetricSums(group, slices, in_turn=passes is not None)
         """The terms of the loss since they were last logged."""
+        self.window = MetricSums(group, slices, in_turn=passes is not None) if config.train.rollbacks else None
+        """The loss since it was last judged."""
+        self.norms = NormHistory(config.train.skip_spikes, runtime.device) if config.train.skip_spikes else None
         self.units_seen = torch.zeros((), dtype=torch.float64, device=runtime.device)
         """The tokens or examples that all ranks together have trained on in this attempt."""
 
     def update(self, batch: Batch, step: int, repeat: int, lr_factor: float, agree: Agree) -> Tensor:
-        """Trains on one batch. Returns whether the gradient was finite; if it was not, the update was skipped."""
+        """Trains on one batch. Returns two flags: whether the gradient was finite, and whether it was used."""
         tracker = self._group.tracker
         replayer = self.replayer
         replayer.begin_update()
@@ -109,31 +115,48 @@ class Updater:
         tracker.begin("update")
         self._lr_factor.fill_(lr_factor * batch.lr_factor)
         self.metrics.sums = self._kept("sums", self.metrics.sums)
-        key = tuple(each.grad is None for each in self._own), tuple(map(tuple, self.metrics.sums.values()))
+        key: tuple[Any, ...] = (
+            tuple(each.grad is None for each in self._own),
+            tuple(map(tuple, self.metrics.sums.values())),
+        )
+        if self.window:
+            self.window.sums = self._kept("window", self.window.sums)
+            key += tuple(map(tuple, self.window.sums.values()))
         applied = replayer.run_after(key, partial(self._apply, work, changes, count))
         self.carry.replace(applied.carry, (result.carry for result in work.results.values()))
         self.metrics.sums = applied.sums
+        if self.window:
+            self.window.sums = applied.window
         if self.shards:
             self.shards.broadcast_parameters()
         if self.average:
             self.average.update(step)
-        return applied.finite.clone()
+        return torch.stack((applied.finite, applied.used))
 
     def _apply(self, work: Work, changes: Changes, count: Tensor) -> _Applied:
         work.snapshot.apply(changes)
         self.units_seen += count
         divisor = count.where(count != 0, 1)
-        norm = self.optimizer.step(self._lr_factor, divisor * self.loss_scale.value if self.loss_scale else divisor)
+        if self.loss_scale:
+            divisor = divisor * self.loss_scale.value
+        max_norm = self.norms.limit() if self.norms else None
+        norm = self.optimizer.step(self._lr_factor, divisor, max_norm)
         finite = norm.isfinite()
-        work.snapshot.restore_unless(finite, changes)
+        used = is_usable(norm, max_norm) if self.norms else finite
+        work.snapshot.restore_unless(used, changes)
+        if self.norms:
+            self.norms.add(norm)
         if self.loss_scale:
             self.loss_scale.update(finite)
         carry = self.carry.slices | {index: each.carry.tensors for index, each in work.results.items() if each.carry}
         terms = {index: each.terms for index, each in work.results.items()}
         if 0 in terms:  # Once for each update.
-            terms[0] = terms[0] | {"grad_norm": norm, "updates": finite}
-        sums = self.metrics.plus(_zeroed_unless(finite, terms))
-        return _Applied(finite, self._kept("carry", _zeroed_unless(finite, carry)), self._kept("sums", sums))
+            terms[0] = terms[0] | {"grad_norm": norm, "updates": used}
+        terms = _zeroed_unless(used, terms)
+        sums = self._kept("sums", self.metrics.plus(terms))
+        losses = {index: {name: named[name] for name in ("loss", COUNT)} for index, named in terms.items()}
+        window = self._kept("window", self.window.plus(losses)) if self.window else {}
+        return _Applied(finite, used, self._kept("carry", _zeroed_unless(used, carry)), sums, window)
 
     def _kept(self, name: str, by_slice: BySlice) -> BySlice:
         return {index: self.replayer.kept((name, index), tensors) for index, tensors in by_slice.items()}
