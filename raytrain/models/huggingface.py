@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -149,6 +150,8 @@ def _from_pretrained(auto_class: Any, settings: HuggingFaceSettings, config: Any
         "output_loading_info": True,
         "use_kernels": False,  # On a GPU it would run code from the hub, which a resumed run would not.
     }
+    # For a model with only .bin weights, transformers would have the hub open a pull request that converts them.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "true")
     try:
         if is_deferring() and (weights := pretrained_tensors(partial(locate_model_file, settings.name))):
             with torch.device("meta"):  # Only to learn the class, and the part of the config that it takes.

@@ -1,19 +1,23 @@
 """Telling a file that a Hugging Face model lacks from one that cannot be fetched."""
 
+import hashlib
 import http.server
 import json
 import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import constants
 
 import raytrain
 from raytrain.data.files.downloads import model_file
 from tests.support.images import IMAGES
 from tests.support.pretrained import write_image_model
+from tests.support.proxy import Proxy
 from tests.support.runs import cli, train
 from tests.support.site import warm_python
 
@@ -106,3 +110,31 @@ def test_a_gated_models_refusal_says_how_to_get_access(workspace):
         server.shutdown()
     assert result.returncode == 2
     assert "Ask for access at https://huggingface.co/some/gated, and then run `hf auth login`" in result.stderr
+
+
+@pytest.mark.usefixtures("images")
+def test_loading_bin_weights_does_not_ask_the_hub_to_convert_them(workspace):
+    torch.save(write_image_model("published").state_dict(), "published/pytorch_model.bin")
+    Path("published/model.safetensors").unlink()
+    Path("job.yaml").write_text(json.dumps(IMAGES))
+    paths = []
+
+    def serve(request):
+        """A conversion begins by listing the model's commits, and goes no further when that is refused."""
+        file = Path("published", request.path.rpartition("/")[2])
+        commit = ("X-Repo-Commit", COMMIT)
+        paths.append(request.path)
+        if request.path == "/api/models/someone/tiny":
+            return 200, json.dumps({"id": "someone/tiny", "sha": COMMIT}).encode()
+        if not file.is_file():
+            return 404, b"", ("X-Error-Code", "EntryNotFound"), commit
+        content = file.read_bytes()
+        return 200, content, commit, ("ETag", hashlib.sha1(content).hexdigest()), ("Content-Length", len(content))
+
+    with Proxy() as hub:
+        hub.rule = serve
+        variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(workspace), "HF_HUB_OFFLINE": "0", warm_python.VARIABLE: ""}
+        result = cli("train", "job.yaml", *(f"{key}={value}" for key, value in RESNET.items()), variables=variables)
+    assert result.returncode == 0, result.stderr
+    assert "Loaded someone/tiny" in result.stderr
+    assert [path for path in paths if "/commits/" in path] == []

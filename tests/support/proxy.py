@@ -5,14 +5,23 @@ import http.client
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-SLOW_DOWN = 503, b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"
+
+def refusal(status, code, message):
+    """An error in the form of S3's and Azure's."""
+    return status, f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
+
+
+SLOW_DOWN = refusal(503, "SlowDown", "Please reduce your request rate.")
 HANG_UP = 0, b""
 
 
 class Proxy:
-    """`rule(request)` returns None to pass a request on, or a status and a body to answer with."""
+    """`rule(request)` returns None to pass a request on, or a status and a body to answer with.
 
-    def __init__(self, target):
+    One without a `target` is a mock, whose rule answers everything. With `tls`, an SSLContext, it serves HTTPS.
+    """
+
+    def __init__(self, target=None, tls=None):
         self.rule = lambda request: None
         proxy = self
         self.before_continue = lambda request: None
@@ -39,7 +48,8 @@ class Proxy:
                     self.close_connection = True
                     return
                 self.send_response_only(status)
-                length = dict(headers).get("Content-Length", 0) if self.command == "HEAD" else len(body)
+                stated = {name.lower(): value for name, value in headers}.get("content-length", 0)
+                length = stated if self.command == "HEAD" else len(body)
                 for name, value in [
                     *(each for each in headers if each[0].lower() not in _OWN),
                     ("Content-Length", length),
@@ -58,7 +68,9 @@ class Proxy:
             do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = do_PATCH = relay
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Request)
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}"
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
