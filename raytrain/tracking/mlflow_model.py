@@ -14,6 +14,7 @@ from raytrain.errors import RaytrainError
 from raytrain.exports import serving
 from raytrain.exports.predictors import Field, predictor_for
 from raytrain.tracking.address import TrackingAddress
+from raytrain.tracking.mlflow_failures import explain
 from raytrain.tracking.mlflow_run import connect, quiet_mlflow
 from raytrain.user_code.importer import user_code_errors
 
@@ -77,10 +78,10 @@ def register(address: TrackingAddress, run_id: str, folder: Path, name: str, ste
                 raise
         version = registry.create_model_version(name, f"{client.get_run(run_id).info.artifact_uri}/{path}", run_id)
     except Exception as error:  # Whatever MLflow, its database or its artifact store raises.
-        reason = " ".join(str(error).split())[:300].rstrip(".")
+        reason = explain(error, "Check the server, MLFLOW_REGISTRY_URI and the name.")
         raise RaytrainError(
-            f"The model is written, and cannot be registered from {address}: {reason}. "
-            "Check the server, MLFLOW_REGISTRY_URI and the name, and run this again with --overwrite."
+            f"The model is written, and cannot be registered from {address}: {reason} "
+            "Then run this again with --overwrite."
         ) from None
     return f"models:/{name}/{version.version}"
 

@@ -20,6 +20,7 @@ from raytrain.runs.folder import RunFolder, RunRecord
 from raytrain.runs.journal import Entry, JournalReader
 from raytrain.runs.status import read_status
 from raytrain.tracking.address import TrackingAddress
+from raytrain.tracking.mlflow_failures import DeletedError
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -95,16 +96,22 @@ class MlflowRun:
         self._uploaded: set[str] | None = None
         self._attempt_tags: dict[str, str] = {}
         self._cluster_metrics: dict[str, float] = {}
-        self._log_params(run.data.params)
-        self._set_tags({"raytrain.data_fingerprint": record.fingerprint})
-        self._client.update_run(self.id, "RUNNING", settings.name)
+        self._logged_params = set(run.data.params)
+        self._fingerprint = record.fingerprint
+
+    def begin(self) -> None:
+        """Sends the settings, and marks the run as running until `end` is called."""
+        self._log_params()
+        self._set_tags({"raytrain.data_fingerprint": self._fingerprint})
+        with self._naming_deletion():
+            self._client.update_run(self.id, "RUNNING", self._settings.name)
 
     def log_metrics(self) -> int:
         """Reads the journal's new entries, sends their metrics, and returns how many it sent."""
         sent = 0
         metrics = self._new_metrics()
         while batch := list(islice(metrics, _BATCH_METRICS)):
-            self._client.log_batch(self.id, metrics=batch, synchronous=True)
+            self._log_batch(metrics=batch)
             sent += len(batch)
         return sent
 
@@ -136,7 +143,25 @@ class MlflowRun:
         self._set_tags(tags | self._attempt_tags)
 
     def end(self, state: str) -> None:
-        self._client.set_terminated(self.id, _STATUSES.get(state, "FAILED"))
+        with self._naming_deletion():
+            self._client.set_terminated(self.id, _STATUSES.get(state, "FAILED"))
+
+    def _log_batch(self, **entries: Any) -> None:
+        with self._naming_deletion():
+            self._client.log_batch(self.id, **entries, synchronous=True)
+
+    @contextlib.contextmanager
+    def _naming_deletion(self) -> Iterator[None]:
+        """MLflow refuses a deleted run with the code that it gives any bad value."""
+        try:
+            yield
+        except Exception as error:
+            if getattr(error, "error_code", None) == "INVALID_PARAMETER_VALUE":
+                info = self._client.get_run(self.id).info
+                _require_active(self._client.get_experiment(info.experiment_id))
+                if info.lifecycle_stage == "deleted":
+                    raise DeletedError("its run was deleted there, so a new one takes its place.") from None
+            raise
 
     def _new_metrics(self) -> Iterator["Metric"]:
         """Yields only steps above the server's last for each metric, so that a step that ran twice appears once."""
@@ -192,6 +217,7 @@ class MlflowRun:
         """Finds or creates the experiment."""
         name = self._settings.experiment
         if found := self._client.get_experiment_by_name(name):
+            _require_active(found)
             return str(found.experiment_id)
         # Left to MLflow, artifacts would go to ./mlruns of whichever folder the first run started in.
         artifacts = (address.database.parent / "mlartifacts").as_uri() if address.database else None
@@ -204,12 +230,12 @@ class MlflowRun:
                 return str(found.experiment_id)
             raise
 
-    def _log_params(self, logged: dict[str, str]) -> None:
+    def _log_params(self) -> None:
         from mlflow.entities import Param
 
         values = {_key(key): _value(show(value)) for key, value in self._first_settings.items()}
-        if params := [Param(key, value) for key, value in values.items() if key not in logged]:
-            self._client.log_batch(self.id, params=params, synchronous=True)
+        if params := [Param(key, value) for key, value in values.items() if key not in self._logged_params]:
+            self._log_batch(params=params)
 
     def _set_tags(self, tags: dict[str, str]) -> None:
         from mlflow.entities import RunTag
@@ -217,8 +243,17 @@ class MlflowRun:
         tags = {_key(key): _value(value) for key, value in tags.items()}
         changed = [RunTag(key, value) for key, value in tags.items() if self._tags.get(key) != value]
         for start in range(0, len(changed), _BATCH_TAGS):
-            self._client.log_batch(self.id, tags=changed[start : start + _BATCH_TAGS], synchronous=True)
+            self._log_batch(tags=changed[start : start + _BATCH_TAGS])
         self._tags.update(tags)
+
+
+def _require_active(experiment: Any) -> None:
+    """A deleted experiment keeps its name, so none can be created in its place."""
+    if experiment.lifecycle_stage == "deleted":
+        raise DeletedError(
+            f"its experiment {experiment.name} is deleted. Name another in tracking.experiment, or run `mlflow "
+            f"experiments restore --experiment-id {experiment.experiment_id}` with that address in MLFLOW_TRACKING_URI."
+        )
 
 
 def _flat_settings(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,15 +1,18 @@
 """Sends a run's journal to MLflow, in the background or all at once, and catches up after an outage."""
 
+import contextlib
+import shlex
 import time
 from collections.abc import Callable
 from typing import Any
 
 from raytrain.config.settings import TrackingSettings
 from raytrain.errors import RaytrainError, StorageError
-from raytrain.periodic import Periodic
+from raytrain.periodic import Periodic, ticks
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.status import read_status
 from raytrain.tracking.address import TrackingAddress
+from raytrain.tracking.mlflow_failures import DeletedError, explain
 from raytrain.tracking.mlflow_run import MlflowRun
 
 _POLL_SECONDS = 5
@@ -17,6 +20,8 @@ _STARTUP_POLL_SECONDS = 1
 _RETRY_SECONDS = 10
 _TAG_SECONDS = 10
 _CLOSE_TIMEOUT_SECONDS = 60
+_LAST_TRIES_SECONDS = 10
+_END_TIMEOUT_SECONDS = 15
 
 
 class MlflowSync:
@@ -36,22 +41,60 @@ class MlflowSync:
         self._launch = launch
         self._warn = warn
         self._run: MlflowRun | None = None
+        self._unended: MlflowRun | None = None
+        """The run that MLflow shows as running because of this launch. It outlives a failed connection."""
         self._warned: set[str] = set()
         self._next_send = 0.0
         self._next_tags = 0.0
         self._view: str | None = None
-        self._thread = Periodic("mlflow", _STARTUP_POLL_SECONDS, self._poll, lambda: self._try_send(final=True)).start()
+        self._thread = Periodic("mlflow", _STARTUP_POLL_SECONDS, self._poll, self._send_rest).start()
 
     def close(self) -> str | None:
         """Sends the rest, within a time limit. Returns how to view the run, if it all arrived."""
         if not self._thread.close(_CLOSE_TIMEOUT_SECONDS):
             self._warn_once("slow", f"MLflow at {self._address} is too slow to wait for.")
-            self._warn = lambda _: None  # The command has ended, and the thread is left to itself.
+        if self._unended:  # A server that takes no more metrics may still take the status.
+            Periodic("mlflow-end", 0, lambda: None, self._try_end).start().close(_END_TIMEOUT_SECONDS)
+        if self._unended:
+            command = shlex.join(["raytrain", "sync", str(self._folder)])
+            self._warn(f"MLflow at {self._address} still shows this run as RUNNING. Run `{command}` to end it there.")
+        self._warn = lambda _: None  # The command has ended, and a thread that has not is left to itself.
         return self._view
 
     def _poll(self) -> None:
         if time.monotonic() >= self._next_send:
             self._try_send(final=False)
+
+    def _send_rest(self) -> None:
+        """Tries again only while a run is left to end, so that a server that never answered costs one try."""
+        for _ in ticks(1, _LAST_TRIES_SECONDS):
+            self._try_send(final=True)
+            if not self._unended:
+                return
+
+    def _try_end(self) -> None:
+        with contextlib.suppress(Exception):  # The delivery has warned of the cause.
+            try:
+                state = self._final_state()
+            except StorageError:
+                state = "failed"
+            self._end(state)
+
+    def _final_state(self) -> str | None:
+        """How the run has ended, or None if another command trains it, and will say so itself."""
+        attempts = self._folder.attempts
+        newest = attempts.newest()
+        if newest is None:
+            return "failed"
+        attempt, record = newest
+        state = attempt.state()
+        is_anothers = state == "running" and record.launch != self._launch
+        return None if is_anothers or attempts.is_superseded(self._launch) else state
+
+    def _end(self, state: str | None) -> None:
+        if state and (run := self._unended):
+            run.end(state)
+        self._unended = None
 
     def _try_send(self, final: bool) -> None:
         try:
@@ -63,7 +106,11 @@ class MlflowSync:
         except Exception as error:  # Whatever MLflow or its database raises, training goes on.
             self._run = None  # A new connection asks the server what it has, and reads the journal again.
             self._next_send = time.monotonic() + _RETRY_SECONDS
-            self._warn_once("metrics", f"Cannot log to MLflow at {self._address}: {_reason(error)}")
+            is_deleted = isinstance(error, DeletedError)
+            if is_deleted:
+                self._unended = None
+            topic = str(error) if is_deleted else "metrics"
+            self._warn_once(topic, f"Cannot log to MLflow at {self._address}: {explain(error)}")
 
     def _send(self, final: bool) -> None:
         attempts = self._folder.attempts
@@ -72,11 +119,12 @@ class MlflowSync:
             newest = attempts.newest()
             if newest is None or not (final or newest[1].launch == self._launch):
                 return
-            if attempts.is_superseded(self._launch):
-                return
-            self._run = MlflowRun(self._address, self._folder, self._settings)
         if attempts.is_superseded(self._launch):
+            self._unended = None
             return
+        if self._run is None:
+            self._run = self._unended = MlflowRun(self._address, self._folder, self._settings)
+            self._run.begin()
         self._run.log_metrics()
         if final or time.monotonic() > self._next_tags:
             self._run.update_tags()
@@ -86,12 +134,9 @@ class MlflowSync:
         except StorageError:
             raise
         except Exception as error:  # An artifact store that refuses must not hold up the metrics.
-            self._warn_once("samples", f"Cannot upload samples to MLflow at {self._address}: {_reason(error)}")
-        if final and (newest := attempts.newest()):
-            attempt, record = newest
-            state = attempt.state()
-            if state != "running" or record.launch == self._launch:
-                self._run.end(state)
+            self._warn_once("samples", f"Cannot upload samples to MLflow at {self._address}: {explain(error)}")
+        if final:
+            self._end(self._final_state())
             self._view = self._run.view
 
     def _warn_once(self, topic: str, problem: str) -> None:
@@ -104,24 +149,17 @@ def sync_run(address: TrackingAddress, folder: RunFolder, settings: TrackingSett
     """Sends all that the server lacks, however long that takes, and says what it sent."""
     try:
         run = MlflowRun(address, folder, settings)
-        metrics_sent = run.log_metrics()
-        run.update_tags()
         state = read_status(folder).state
-        if state != "running":
-            run.end(state)
+        try:
+            run.begin()
+            metrics_sent = run.log_metrics()
+            run.update_tags()
+        finally:
+            if state != "running":
+                run.end(state)
         samples_sent = run.log_samples()
     except RaytrainError:
         raise
     except Exception as error:
-        raise RaytrainError(f"Cannot log to MLflow at {address}: {_reason(error)} Run this again later.") from None
+        raise RaytrainError(f"Cannot log to MLflow at {address}: {explain(error, 'Run this again later.')}") from None
     return {"mlflow_run_id": run.id, "metrics_sent": metrics_sent, "samples_sent": samples_sent, "view": run.view}
-
-
-def _reason(error: Exception) -> str:
-    """Shortens an error of MLflow's to a sentence. MLflow has one class for them all, so only the text tells."""
-    text = " ".join(str(error).split())
-    if "Host header" in text:
-        return "it refuses this host name. Add the name to the server's --allowed-hosts."
-    if "Connection" in text or "timeout" in text.lower():
-        return "it does not answer."
-    return f"{text[:300].rstrip('.')}."

@@ -1,7 +1,10 @@
 import contextlib
 import math
+import os
 import platform
+import re
 import shlex
+import ssl
 import subprocess
 import threading
 from pathlib import Path
@@ -15,7 +18,7 @@ from tests.support.mlflow import history, only_run
 from tests.support.proxy import HANG_UP, Proxy
 from tests.support.ranks import KillAfter, finish_on, train_on
 from tests.support.runs import cli, curve, train
-from tests.support.servers import free_port, wait_for
+from tests.support.servers import BIN, free_port, wait_for
 from tests.support.toys import toy
 
 pytestmark = pytest.mark.usefixtures("corpus")
@@ -169,3 +172,107 @@ def test_sync_shows_an_untracked_runs_restarts_resizes_and_machine_use(tracked):
     assert f"system/{platform.node()}/cpu_utilization_percentage" in run.data.metrics
     with pytest.raises(raytrain.InputError, match="only tracking settings"):
         raytrain.sync("run", "train.steps=1")
+
+
+def at_step(monkeypatch, number, action):
+    step = Loop.step
+
+    def step_with_action(loop):
+        if loop.progress.step == number:
+            action()
+        step(loop)
+
+    monkeypatch.setattr(Loop, "step", step_with_action)
+    monkeypatch.setattr(mlflow_sync, "_STARTUP_POLL_SECONDS", 0.1)
+    monkeypatch.setattr(mlflow_sync, "_POLL_SECONDS", 0)
+
+
+def test_a_deleted_experiment_is_named_and_both_ways_out_work(tracked, monkeypatch, capsys):
+    def delete():
+        wait_for(lambda: steps_on_server(tracked), "the first metrics")
+        client, run = only_run(*tracked.values())
+        client.delete_experiment(run.info.experiment_id)
+
+    at_step(monkeypatch, 29, delete)
+    train(tracked)
+    name = tracked["tracking.experiment"]
+    warnings = capsys.readouterr().err
+    assert f"its experiment {name} is deleted" in warnings
+    assert "RUNNING" not in warnings
+    with pytest.raises(raytrain.RaytrainError, match="is deleted.*tracking.experiment") as caught:
+        raytrain.sync("run")
+    assert raytrain.sync("run", f"tracking.experiment={name}-2")["metrics_sent"]
+    restore = shlex.split(str(caught.value).split("`")[1])
+    subprocess.run([BIN / restore[0], *restore[1:]], env={**os.environ, "MLFLOW_TRACKING_URI": tracked["tracking.uri"]})
+    raytrain.sync("run")
+    assert steps_on_server(tracked) == list(range(1, 31))
+    assert only_run(*tracked.values())[1].info.status == "FINISHED"
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "127.0.0.2"])
+def test_a_wrong_certificate_is_named_and_the_right_one_can_be_trusted(tracked, monkeypatch, capsys, address):
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", "key.pem", "-out", "cert.pem"]
+    subprocess.run([*request, "-subj", "/CN=test", "-addext", f"subjectAltName=IP:{address}"], check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain("cert.pem", "key.pem")
+    with Proxy(tracked["tracking.uri"], tls) as proxy:
+        train({**tracked, "tracking.uri": proxy.url}, "train.steps=1")
+        assert re.search("certificate.*self.signed.*MLFLOW_TRACKING_SERVER_CERT_PATH", capsys.readouterr().err)
+        monkeypatch.setenv("MLFLOW_TRACKING_SERVER_CERT_PATH", "cert.pem")
+        if address == "127.0.0.1":
+            assert raytrain.sync("run")["metrics_sent"]
+        else:
+            with pytest.raises(raytrain.RaytrainError, match="certificate.*mismatch"):
+                raytrain.sync("run")
+
+
+def test_https_to_a_plain_server_is_named(tracked, capsys):
+    train({**tracked, "tracking.uri": tracked["tracking.uri"].replace("http:", "https:")}, "train.steps=1")
+    assert "with http://" in capsys.readouterr().err
+
+
+def is_batch(request):
+    return request.path.endswith("/log-batch")
+
+
+def fail_from_the_last_step(tracked, proxied, monkeypatch, rule):
+    def fail():
+        wait_for(lambda: steps_on_server(tracked), "the first metrics")
+        monkeypatch.setattr(mlflow_sync, "_POLL_SECONDS", 600)
+        proxied.rule = rule
+
+    at_step(monkeypatch, 29, fail)
+    monkeypatch.setattr(mlflow_sync, "_LAST_TRIES_SECONDS", 2)
+
+
+@pytest.mark.parametrize("fault", ["refused", "unanswered"])
+def test_a_run_ends_in_mlflow_although_its_last_metrics_do_not_arrive(tracked, proxied, monkeypatch, fault):
+    answer = proxied.never_answer if fault == "unanswered" else lambda: (500, b"")
+    fail_from_the_last_step(tracked, proxied, monkeypatch, lambda request: answer() if is_batch(request) else None)
+    monkeypatch.setattr(mlflow_sync, "_CLOSE_TIMEOUT_SECONDS", 1 if fault == "unanswered" else 60)
+    train(proxied.settings)
+    assert 30 not in steps_on_server(tracked)
+    assert only_run(*tracked.values())[1].info.status == "FINISHED"
+
+
+def test_the_last_delivery_outlasts_a_short_fault(tracked, proxied, monkeypatch):
+    faults = [HANG_UP] * 2
+
+    def fail_after_the_end(request):
+        return faults.pop() if faults and Path("run/attempts/0001/outcome.json").exists() else None
+
+    fail_from_the_last_step(tracked, proxied, monkeypatch, fail_after_the_end)
+    monkeypatch.setattr(mlflow_sync, "_LAST_TRIES_SECONDS", 30)
+    train(proxied.settings)
+    assert (faults, steps_on_server(tracked)) == ([], list(range(1, 31)))
+    assert only_run(*tracked.values())[1].info.status == "FINISHED"
+
+
+def test_a_run_that_stays_running_is_reported_and_even_a_sync_that_fails_ends_it(tracked, proxied, monkeypatch, capsys):
+    fail_from_the_last_step(tracked, proxied, monkeypatch, lambda request: HANG_UP)
+    train(proxied.settings)
+    assert "as RUNNING. Run `raytrain sync run`" in capsys.readouterr().err
+    proxied.rule = lambda request: (500, b"") if is_batch(request) else None
+    with pytest.raises(raytrain.RaytrainError, match="Cannot log to MLflow"):
+        raytrain.sync("run")
+    assert only_run(*tracked.values())[1].info.status == "FINISHED"
