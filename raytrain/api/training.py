@@ -6,7 +6,10 @@ from typing import Any
 from raytrain.config.importing import code_of
 from raytrain.config.loading import ConfigSource, load_config
 from raytrain.config.parsing import Override
+from raytrain.errors import StorageError
+from raytrain.runs.folder import RunFolder
 from raytrain.runs.status import Status
+from raytrain.storage.location import Location
 from raytrain.tracking.terminal import Terminal
 from raytrain.user_code.importer import importable
 
@@ -22,7 +25,20 @@ def train(
     settings = load_config(config, overrides)
     from raytrain.launch.driver import drive, is_first_rank
 
-    return drive(settings, fresh, allow_change, Terminal(quiet or not is_first_rank()))
+    terminal = Terminal(quiet or not is_first_rank())
+    status = drive(settings, fresh, allow_change, terminal)
+    if is_first_rank():
+        _abort_dead_uploads(RunFolder(Location.of(settings.run.dir)), terminal)
+    return status
+
+
+def _abort_dead_uploads(run: RunFolder, terminal: Terminal) -> None:
+    """Aborts what killed workers were uploading. What began after the last attempt's end may be a new command's."""
+    try:
+        for attempt in run.attempts.all()[-1:]:
+            run.location.abort_uploads(before=attempt.location / "outcome.json")
+    except StorageError as error:
+        terminal.warn(f"{error} The run is not affected, but the parts that a killed worker sent may be billed.")
 
 
 def prepare(config: ConfigSource, *overrides: Override, quiet: bool = False) -> dict[str, Any]:

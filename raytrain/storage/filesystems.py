@@ -1,68 +1,60 @@
 """Makes fsspec file systems, and turns their many failures into StorageError."""
 
-import errno
 import functools
+import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from raytrain.errors import InputError, OutageError, RaytrainError, StorageError
+from raytrain.storage.failures import Failure
+from raytrain.storage.retries import UnprovenError
+from raytrain.storage.stores import Store, store_of
 
 IDLE_TIMEOUT_SECONDS = 30.0
 """A request that moves no byte for this long has failed. One that moves may take any time."""
-_CONNECT_SECONDS = 5
-_KEYS_ADVICE = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY on this machine, and what they may access."
-_RETRYABLE_STATUSES = (408, 429, 500, 502, 503, 504)
-_RETRYABLE_CODES = ("RequestTimeout", "ConditionalRequestConflict", "IncompleteBody")
-_FULL_CODES = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded")
-# By name, so that neither botocore nor aiohttp is imported for a local path.
-_NETWORK_ERRORS = {
-    "ClientConnectionError",
-    "ClientPayloadError",
-    "ConnectionError",
-    "HTTPClientError",
-    "IncompleteReadError",
-    "ResponseParserError",
-    "TimeoutError",
-}
+# Cached listings would hide what other processes write.
+_UNCACHED = {"skip_instance_cache": True, "use_listings_cache": False}
+
+_proven: set[Hashable] = set()
+"""The clients whose credentials a store has accepted."""
 
 
 def filesystem(protocol: str) -> Any:
-    """Returns a cached file system. A client does not survive a fork or notice new credentials, so it is made anew."""
-    if protocol == "file":
-        return _filesystem(protocol)
-    aws_variables = [(name, value) for name, value in os.environ.items() if name.startswith("AWS_")]
-    return _filesystem(protocol, os.getpid(), *aws_variables)
+    """Returns a cached file system."""
+    return _filesystem(protocol, _client_key(store_of(protocol)))
+
+
+def _client_key(store: Store | None) -> Hashable:
+    """A client does not survive a fork or notice new credentials, so it is made anew when this changes."""
+    variables = [(name, os.environ[name]) for name in os.environ if name.startswith(store.variables)] if store else []
+    return store, os.getpid(), *variables
 
 
 @functools.lru_cache(maxsize=16)
-def _filesystem(protocol: str, *_cache_key: object) -> Any:
+def _filesystem(protocol: str, _key: Hashable) -> Any:
     import fsspec
 
+    if store := store_of(protocol):
+        return _store_filesystem(store, protocol)
     try:
-        # Cached listings would hide what other processes write.
-        fs = fsspec.filesystem(protocol, skip_instance_cache=True, use_listings_cache=False, **_options(protocol))
+        return fsspec.filesystem(protocol, **_UNCACHED, **_options(protocol))
     except (ValueError, ImportError, TypeError) as error:
-        raise InputError(f"Cannot use {protocol}:// addresses: {error}. Use a path or an s3:// URL.") from None
-    if protocol == "s3":
-        fs.retries = 1
-    return fs
+        raise InputError(f"Cannot use {protocol}:// addresses: {error}. Use a path, s3://, az:// or gs://.") from None
+
+
+def _store_filesystem(store: Store, protocol: str) -> Any:
+    try:
+        module = importlib.import_module(f"raytrain.storage.{store.module}")
+    except ImportError:
+        raise InputError(
+            f"{protocol}:// addresses need another package, on every node. Run: pip install '{store.requirement}'"
+        ) from None
+    return module.FileSystem(IDLE_TIMEOUT_SECONDS, **_UNCACHED)
 
 
 def _options(protocol: str) -> dict[str, Any]:
-    if protocol == "s3":
-        from raytrain.storage.uploads import IdleTimeoutSession, small_buffer_socket
-
-        client = {
-            "connect_timeout": _CONNECT_SECONDS,
-            "read_timeout": IDLE_TIMEOUT_SECONDS,
-            # botocore's second try saves a long upload from one failed part. The rest is left to `retries`.
-            "retries": {"total_max_attempts": 2},
-            "http_session_cls": IdleTimeoutSession,
-            "connector_args": {"socket_factory": small_buffer_socket},
-        }
-        return {"config_kwargs": client}
     if protocol in ("http", "https"):
         from aiohttp import ClientTimeout
 
@@ -78,47 +70,32 @@ def storage_errors(action: str, url: str) -> Iterator[None]:
 
     FileNotFoundError passes through, but only if the store answered that this one file is absent.
     """
+    store = store_of(url.partition("://")[0])
     try:
         yield
     except RaytrainError:
         raise
-    except Exception as error:  # botocore's and aiohttp's errors share no base class with OSError.
-        if s3_code(error) == "NoSuchBucket":
-            raise StorageError(f"Cannot {action} {url}: no such bucket. Create it, or correct the name.") from error
-        cause = error.__cause__
-        # The HTTP file system calls an unreachable host a missing file.
-        unreachable = url.startswith("http") and cause is not None and getattr(cause, "status", None) != 404
-        if isinstance(error, FileNotFoundError) and not unreachable:
+    except Exception as error:  # The clients' errors share no base class with OSError.
+        failure = Failure(error)
+        if store and failure.lacks_bucket:
+            raise StorageError(
+                f"Cannot {action} {url}: no such {store.bucket}. Create it, or correct the name."
+            ) from error
+        kind = OutageError if "://" in url and failure.is_passing else StorageError
+        if store and (failure.lacks_credentials or failure.has_expired):
+            kind = _credentials_error(store, failure)
+            _filesystem.cache_clear()  # A new client looks for credentials again.
+        elif url.startswith("http") and error.__cause__ and failure.status != 404:
+            failure = Failure(error.__cause__)  # The HTTP file system calls an unreachable host a missing file.
+        elif isinstance(error, FileNotFoundError) and kind is StorageError:
             raise
-        shown = cause if unreachable else error
-        reason = (getattr(shown, "strerror", None) or str(shown) or type(shown).__name__).rstrip(".")
-        kind = OutageError if "://" in url and _is_retryable(error) else StorageError
-        raise kind(f"Cannot {action} {url}: {reason}. {_advice(error, url)}") from error
+        raise kind(f"Cannot {action} {url}: {failure.reason}. {failure.advice(action, url, store)}") from error
+    if store:
+        _proven.add(_client_key(store))
 
 
-def s3_code(error: BaseException) -> str | None:
-    response = getattr(error.__cause__, "response", None)
-    return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
-
-
-def _is_retryable(error: BaseException) -> bool:
-    for failure in filter(None, (error, error.__cause__)):
-        response = getattr(failure, "response", None)
-        metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
-        status = metadata.get("HTTPStatusCode") or getattr(failure, "status", None)
-        if status:
-            return status in _RETRYABLE_STATUSES or s3_code(error) in _RETRYABLE_CODES
-        if _NETWORK_ERRORS.intersection(kind.__name__ for kind in type(failure).__mro__):
-            return True
-    return False
-
-
-def _advice(error: Exception, url: str) -> str:
-    if s3_code(error) in _FULL_CODES or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-        return "Free some space, then run the same command again."
-    if url.startswith("s3"):
-        denied = isinstance(error, PermissionError) or "Credentials" in type(error).__name__
-        return _KEYS_ADVICE if denied else "Check the address, the network and AWS_ENDPOINT_URL."
-    if "://" in url:
-        return "Check the address and the network, or download the file and name its path."
-    return "Check the path and its permissions."
+def _credentials_error(store: Store, failure: Failure) -> type[StorageError]:
+    """Credentials that have worked may come back, unless they were given in variables, which nothing renews."""
+    if failure.has_expired and os.environ.get("AWS_ACCESS_KEY_ID"):
+        return StorageError
+    return OutageError if _client_key(store) in _proven else UnprovenError

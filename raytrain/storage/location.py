@@ -13,8 +13,10 @@ from typing import Any
 from raytrain.errors import StorageError
 from raytrain.redaction import redact
 from raytrain.storage.disk import atomic_write, files_below, try_link
-from raytrain.storage.filesystems import filesystem, s3_code, storage_errors
+from raytrain.storage.failures import Failure
+from raytrain.storage.filesystems import filesystem, storage_errors
 from raytrain.storage.retries import RETRY_POLICY
+from raytrain.storage.stores import S3, store_of
 
 Listing = Mapping[str, Mapping[str, Any]]
 """The details that fsspec gives of each path."""
@@ -61,8 +63,12 @@ class Location:
         return self if above.endswith(":/") else Location(above or "/")
 
     @property
+    def _protocol(self) -> str:
+        return "file" if self.is_local else self.url.partition("://")[0]
+
+    @property
     def _fs(self) -> Any:
-        return filesystem("file" if self.is_local else self.url.partition("://")[0])
+        return filesystem(self._protocol)
 
     @RETRY_POLICY.retry
     def read(self) -> bytes | None:
@@ -121,7 +127,10 @@ class Location:
         """Turns a listing into sorted locations, without its folder markers."""
         if self.is_local:  # Hadoop's markers are the only ones that a copy of a bucket can hold.
             return [Location(path) for path in sorted(listing) if not path.endswith(_HADOOP_SUFFIX)]
-        return [Location(self._fs.unstrip_protocol(path.rstrip("/"))) for path in sorted(without_markers(listing))]
+        paths = [path.rstrip("/") for path in sorted(without_markers(listing))]
+        if store_of(self._protocol):  # fsspec would turn az:// into abfs://, and the files would not lie below this.
+            return [Location(f"{self._protocol}://{path}") for path in paths]
+        return [Location(self._fs.unstrip_protocol(path)) for path in paths]
 
     @RETRY_POLICY.retry
     def write(self, content: bytes | bytearray) -> None:
@@ -146,7 +155,7 @@ class Location:
                 else:
                     self._fs.pipe_file(self.url, content, mode="create")
             except OSError as error:
-                if isinstance(error, FileExistsError) or s3_code(error) == "PreconditionFailed":
+                if isinstance(error, FileExistsError) or Failure(error).code == "PreconditionFailed":
                     # A retried request loses to its own first try, if only the reply was lost.
                     return not self.is_local and self.read() == content
                 raise
@@ -180,7 +189,7 @@ class Location:
                 is_linked = may_link and self.is_local and try_link(Path(source.url), Path(self.url))
                 if not is_linked:
                     self.upload(Path(source.url))
-            elif source._fs is self._fs:
+            elif source._protocol == self._protocol:
                 self._copy_within_store(source)
             else:
                 with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
@@ -228,6 +237,16 @@ class Location:
             for path in sorted(objects.keys() - _folder_markers(objects)):
                 self._fs.cp_file(path, target.url + path.removeprefix(prefix))
         self.remove()
+
+    @RETRY_POLICY.retry
+    def abort_uploads(self, before: "Location") -> None:
+        """Frees the parts of the unfinished uploads below this folder that are older than the file `before`.
+
+        Only S3 would keep them for ever.
+        """
+        if store_of(self._protocol) is S3 and (details := before.info()):
+            with storage_errors("abort the unfinished uploads in", self.url):
+                self._fs.abort_uploads(self.url, details["LastModified"])
 
 
 def without_markers(listing: Listing) -> list[str]:

@@ -15,9 +15,14 @@ Result = TypeVar("Result")
 
 _MIN_TRIES = 4
 _SLOW_TRIES_SECONDS = 45  # Tries that each ran into a timeout are enough after this long, however few.
+_UNPROVEN_SECONDS = 5
 _FIRST_DELAY_SECONDS = 0.2
 _MAX_DELAY_SECONDS = 4.0
 _JITTER = random.Random()  # The global generator may be a user's.
+
+
+class UnprovenError(OutageError):
+    """A request that has never worked has failed. A mistake is likelier than an outage, so it is retried briefly."""
 
 
 class RetryPolicy:
@@ -67,6 +72,8 @@ class RetryPolicy:
 
     def _back_off(self, tries: int, waited: float, error: OutageError) -> None:
         """Sleeps before the next try, or gives up with a StorageError, which no outer call retries."""
+        if isinstance(error, UnprovenError) and waited >= _UNPROVEN_SECONDS:
+            raise StorageError(str(error)) from error.__cause__
         has_tried_enough = tries >= _MIN_TRIES or waited >= _SLOW_TRIES_SECONDS
         if has_tried_enough and waited >= self._seconds:
             hint = f" It was tried for {waited:.0f} s; cluster.outage_seconds sets how long." if self._seconds else ""

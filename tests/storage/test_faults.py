@@ -17,21 +17,11 @@ from raytrain.runs.checkpoints import Pointer
 from raytrain.storage import filesystems, retries
 from raytrain.storage.location import Location
 from raytrain.storage.retries import RETRY_POLICY
-from tests.support.proxy import HANG_UP, SLOW_DOWN, Proxy
+from tests.support.proxy import HANG_UP, SLOW_DOWN
 from tests.support.runs import COMMAND, LSTM, curve, train
 from tests.support.servers import require, wait_for
 
 pytestmark = pytest.mark.usefixtures("corpus")
-
-
-@pytest.fixture
-def s3(bucket, minio, monkeypatch):
-    """A proxy in front of the store, whose `rule` injects faults. The pauses between retries are kept short."""
-    with Proxy(minio["AWS_ENDPOINT_URL"]) as proxy:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
-        monkeypatch.setattr(retries, "_MAX_DELAY_SECONDS", 0.2)
-        proxy.run = f"{bucket}/run"
-        yield proxy
 
 
 def is_save(request, step):

@@ -1,5 +1,6 @@
 """Real servers for the tests. Each runs in a process group of its own, which is ended afterwards."""
 
+import base64
 import contextlib
 import os
 import secrets
@@ -123,9 +124,12 @@ class Server:
 
     def start(self):
         process = self._running.enter_context(running(*self._launch))
-        wait_for(lambda: answers(self._health) or process.poll() is not None, self._health)
+        wait_for(lambda: self.is_ready() or process.poll() is not None, self._health)
         assert process.poll() is None, self._launch[1].read_text()
         return self
+
+    def is_ready(self):
+        return answers(self._health)
 
     def kill(self):
         self._running.close()
@@ -148,6 +152,26 @@ class Minio(Server):
         own = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password, "MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
         command = ["minio", "server", folder / "data", "--address", address, "--quiet", "--certs-dir", folder / "certs"]
         super().__init__(command, folder, own, f"{self.url}/minio/health/cluster")
+
+
+class Azurite(Server):
+    """Microsoft's emulator of Azure Blob Storage."""
+
+    def __init__(self, folder):
+        require(shutil.which("azurite-blob"), "Azurite")
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.key = base64.b64encode(secrets.token_bytes(32)).decode()
+        command = ["azurite-blob", "--blobHost", "127.0.0.1", "--blobPort", port, "--silent", "--disableTelemetry"]
+        command += ["--inMemoryPersistence", "--skipApiVersionCheck"]
+        super().__init__(command, folder, {"AZURITE_ACCOUNTS": f"tests:{self.key}"}, self.url)
+
+    def is_ready(self):
+        """It has no page that answers without a key."""
+        return "successfully listens" in self._launch[1].read_text()
+
+    def connection_string(self, url):
+        return f"DefaultEndpointsProtocol=http;AccountName=tests;AccountKey={self.key};BlobEndpoint={url}/tests"
 
 
 class Mlflow(Server):
