@@ -35,7 +35,10 @@ class Interrupts:
             if _on_main_thread():
                 for number in _SIGNALS:
                     signal.signal(number, self._receive)
-            yield
+            try:
+                yield
+            except KeyboardInterrupt:  # A call to Ray that is interrupted raises a plain one of its own.
+                raise Interrupted(self.signal or signal.SIGINT) from None
 
     @contextlib.contextmanager
     def stoppable(self, run: RunFolder, launch: str) -> Iterator[None]:
@@ -54,7 +57,7 @@ class Interrupts:
         try:
             with heartbeat:
                 yield
-        except Interrupted:
+        except KeyboardInterrupt:
             if not heartbeat.stop_requested:
                 raise
         if heartbeat.stop_requested:

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,19 @@ def rows():
     pathlib.Path("preparing").touch()
     time.sleep(1000)
 """
+# Its parts are prepared by Ray's tasks, which never end.
+ENDLESS_TASKS = """
+import pathlib, time
+from raytrain.cli import main
+from raytrain.launch.on_ray import preparing
+
+def endless(*_, started=pathlib.Path("preparing").absolute()):
+    started.touch()
+    time.sleep(1000)
+
+preparing._run = endless
+main()
+"""
 
 
 def test_a_run_that_is_still_preparing_stops_with_success_and_leaves_nothing(anywhere):
@@ -37,6 +51,23 @@ def test_a_run_that_is_still_preparing_stops_with_success_and_leaves_nothing(any
             driver.kill()
     assert (driver.returncode, printed["state"]) == (0, "stopped")
     assert Location.of(anywhere).info() is None
+
+
+@pytest.mark.parametrize(("how", "exit_status"), [("stop", 0), ("SIGTERM", 143)])
+def test_a_driver_that_waits_for_rays_tasks_ends_with_the_status_of_what_stopped_it(how, exit_status):
+    Path("script.py").write_text(ENDLESS_TASKS)
+    Path("job.yaml").write_text(json.dumps(LSTM))
+    command = [sys.executable, "script.py", "train", "job.yaml", "data.workers=2", "data.part_mb=0.001"]
+    with subprocess.Popen(command) as driver:
+        try:
+            wait_for(Path("preparing").exists, "the tasks")
+            if how == "stop":
+                raytrain.stop("run")
+            else:
+                driver.terminate()
+            assert driver.wait(120) == exit_status
+        finally:
+            driver.kill()
 
 
 def test_stop_says_when_it_has_stopped_nothing(capsys):
