@@ -48,7 +48,7 @@ lint: .venv/installed
 docs: .venv/installed
 	$(BIN)/python -m raytrain.config.reference > docs/config.md
 
-setup: .venv/installed .tools/bin/minio
+setup: .venv/installed .tools/bin/minio .tools/bin/azurite-blob
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -67,3 +67,10 @@ setup: .venv/installed .tools/bin/minio
 	@if command -v micromamba >/dev/null; then \
 	  micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" -c conda-forge minio-server kubernetes-server kubernetes-client etcd openssl; \
 	else echo "micromamba is not installed. Tests that need minio or kube-apiserver skip unless they are on the PATH."; fi
+
+# micromamba wants to create .tools itself, so it goes first.
+.tools/bin/azurite-blob: | .tools/bin/minio
+	@if command -v npm >/dev/null; then \
+	  npm install --silent --ignore-scripts --no-audit --no-fund --prefix .tools/azurite azurite@3.37.0 && \
+	  mkdir -p .tools/bin && ln -sf ../azurite/node_modules/.bin/azurite-blob $@; \
+	else echo "npm is not installed. Tests that need Azurite skip unless azurite-blob is on the PATH."; fi

@@ -34,7 +34,7 @@ def pytest_configure(config):
         return
     root = config.rootpath
     site = Path(warm_python.__file__).parent
-    for name in [name for name in os.environ if name.startswith(("AWS_", "MLFLOW_", "RAY_"))]:
+    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "MLFLOW_", "RAY_"))]:
         del os.environ[name]
     os.environ.update(
         AWS_EC2_METADATA_DISABLED="true",
