@@ -26,6 +26,11 @@ def filesystem(protocol: str) -> Any:
     return _filesystem(protocol, _client_key(store_of(protocol)))
 
 
+def trust_credentials(url: str) -> None:
+    """Takes this machine's credentials for that store as proven, since another process here has used them."""
+    _proven.add(_client_key(store_of(url.partition("://")[0])))
+
+
 def _client_key(store: Store | None) -> Hashable:
     """A client does not survive a fork or notice new credentials, so it is made anew when this changes."""
     variables = [(name, os.environ[name]) for name in os.environ if name.startswith(store.variables)] if store else []

@@ -11,7 +11,7 @@ import botocore.session
 import pytest
 
 from raytrain.errors import StorageError
-from raytrain.storage import retries
+from raytrain.storage import filesystems, retries
 from raytrain.storage.location import Location
 from raytrain.storage.retries import RETRY_POLICY
 from tests.support.docs import blocks
@@ -98,6 +98,14 @@ def test_credentials_that_have_never_worked_are_not_waited_for(s3, no_keys, monk
     with RETRY_POLICY.retrying_for(600), pytest.raises(StorageError, match="AWS_SECRET_ACCESS_KEY") as caught:
         Location(f"{s3.run}/file").read()
     assert "outage_seconds" not in str(caught.value)
+
+
+def test_credentials_that_the_nodes_check_has_used_are_waited_for_from_the_first_request(s3, no_keys, monkeypatch):
+    monkeypatch.setattr(retries, "_UNPROVEN_SECONDS", 0)
+    monkeypatch.setattr(filesystems, "_proven", set())
+    filesystems.trust_credentials(s3.run)
+    with RETRY_POLICY.retrying_for(0.5), pytest.raises(StorageError, match="outage_seconds"):
+        Location(f"{s3.run}/file").read()
 
 
 @pytest.mark.timeout(60)

@@ -67,7 +67,7 @@ class Source:
         """When it was last written, if its store says."""
         if self._is_on_web:
             return None
-        time = self._info.get("mtime") or self._info.get("LastModified")
+        time = self._info.get("mtime") or self._info.get("LastModified") or self._info.get("last_modified")
         return time.timestamp() if isinstance(time, datetime) else time
 
     @property

@@ -14,6 +14,7 @@ from raytrain.launch.failures import WorkerFailure, current_line
 from raytrain.launch.on_ray.coordinator import Command, StartingWorker, WorkerStatus
 from raytrain.launch.on_ray.nodes import node_name
 from raytrain.periodic import Periodic
+from raytrain.storage.filesystems import trust_credentials
 from raytrain.storage.retries import RETRY_POLICY
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ def train_on_worker(arguments: dict[str, Any]) -> None:
     from raytrain.engine.worker import run_attempt
 
     job: Job = arguments["job"]
+    for url in (job.run, job.data.location):  # The node has passed its checks.
+        trust_credentials(url)
     if (device := get_device()).type == "cuda":
         torch.cuda.set_device(device)  # Each thread has a current device of its own.
     group = Group(device, timeout=arguments["timeout"])
