@@ -54,6 +54,7 @@ class PartWriter:
         self._pending: deque[Future[None]] = deque()
         self._waiting: dict[int, Serialize] = {}
         self._closing = threading.Event()
+        self._has_failed = False
         self._cost: WriteCost | None = None
 
     def save(self, step: int, serialize: Serialize) -> None:
@@ -99,14 +100,14 @@ class PartWriter:
 
     def _write(self, step: int) -> None:
         serialize = self._waiting.pop(step, None)
-        if serialize is None or self._closing.is_set():
+        if serialize is None or self._has_failed:
             return
         start = time.perf_counter()
         used = _processor_seconds()
         try:
             self.commit(*serialize())
         except Exception:
-            self._closing.set()  # A later checkpoint may need this one.
+            self._has_failed = True  # A later checkpoint may need this one.
             raise
         self._cost = WriteCost(time.perf_counter() - start, _processor_seconds() - used)
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import statistics
 import weakref
@@ -105,9 +106,10 @@ def test_the_history_survives_a_kill_and_a_resize_and_a_checkpoint_may_lack_it()
     assert (resumed.skipped_spikes, resumed.weights_sha256) == (2, unbroken.weights_sha256)
 
 
-def test_without_either_setting_the_error_names_both():
+def test_without_either_setting_the_error_names_both_and_the_clock_has_stopped_saving():
     with pytest.raises(raytrain.TrainingError, match="diverged.*train.skip_spikes.*train.rollbacks"):
-        train(config=poisoned())
+        train("checkpoint.every_seconds=1e-9", config=poisoned())
+    assert max(saved_steps()) < int(re.search(r"step (\d+) is not finite", warnings())[1])
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,11 @@ class Saver:
 
     def is_due(self, is_overdue: bool, is_full: bool) -> bool:
         """Takes the ranks' joined votes. A routine save is put off while there is no memory for it to wait in."""
-        return self._is_required or (not is_full and (self._scheduled or is_overdue))
+        if is_overdue:
+            self._skips.flush()
+        # While the gradients are not finite the weights may be ruined, and must not push out the sound checkpoints.
+        by_clock = is_overdue and not any(self._progress.skipped_in_a_row.values())
+        return self._is_required or (not is_full and (self._scheduled or by_clock))
 
     def save(self, is_last: bool = False) -> None:
         """Saves the state, unless it is saved already. All ranks must call it. `is_last` is for an end or a stop."""
@@ -88,7 +92,9 @@ class Saver:
         needs = progress.needed_steps()
         self._backlog.make_room(needs)
         start = time.perf_counter()
-        serialize, size = self._state.snapshot(is_last, reuses_memory=self._backlog.is_empty)
+        if not self._backlog.is_empty:
+            self._state.release_snapshot()
+        serialize, size = self._state.snapshot(is_last)
         self._backlog.add(Save(progress.step, size, self._is_permanent(), needs), serialize)
         self._pause = time.perf_counter() - start
 

@@ -102,16 +102,18 @@ class TrainingState:
         parameters = self.mutable.parameters.values()
         return sum(whole_shape(each).numel() for each in parameters if each in of_model or each not in self.frozen)
 
-    def snapshot(self, is_last: bool, reuses_memory: bool) -> tuple[Serialize, int]:
-        """Copies the state into host memory, which may be the last snapshot's. All ranks must call it.
+    def release_snapshot(self) -> None:
+        """Leaves the last snapshot's memory to its writer, so that the next takes new memory."""
+        self._files = {}
+        self._part = None
+
+    def snapshot(self, is_last: bool = False) -> tuple[Serialize, int]:
+        """Copies the state into host memory, over the last snapshot. All ranks must call it.
 
         Rank 0 gets all of a whole model, and each rank its own part of a sharded one, which is hashed if `is_last`.
         It returns a function for the slow rest of the work, which may run as training goes on, and the copy's size.
         """
         files, progress = self._collect()
-        if not reuses_memory:
-            self._files = {}
-            self._part = None
         if self.passes:
             self._part = self._part or PartSnapshot(self.passes.shards)
             self._part.fill(files)
