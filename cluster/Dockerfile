@@ -19,6 +19,7 @@ COPY raytrain /src/raytrain
 RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[peft]" boto3 && rm -rf /src
 
 RUN useradd --create-home --uid 1000 ray
+# By number, or the kubelet cannot tell under runAsNonRoot that it is not root.
 USER 1000
 WORKDIR /home/ray
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0

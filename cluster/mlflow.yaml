@@ -22,10 +22,11 @@ spec:
       labels: {app.kubernetes.io/name: mlflow}
     spec:
       enableServiceLinks: false  # They would set MLFLOW_PORT, which MLflow reads as its own option.
-      securityContext: {fsGroup: 1000}
+      securityContext: {fsGroup: 1000, runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: mlflow
           image: raytrain:0.1.0
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           command: [mlflow, server]
           args:
             - --backend-store-uri=sqlite:////var/lib/mlflow/mlflow.db

@@ -9,16 +9,35 @@ spec:
   rayVersion: "2.61.0"
   authOptions: {mode: token}
   enableInTreeAutoscaling: true
-  autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
+  autoscalerOptions:
+    version: v2
+    idleTimeoutSeconds: 300
+    securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
   headGroupSpec:
     rayStartParams: {num-cpus: "0", num-gpus: "0"}
     template:
+      metadata:
+        annotations:
+          cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+          karpenter.sh/do-not-disrupt: "true"
       spec:
         restartPolicy: Never
         terminationGracePeriodSeconds: 120
+        securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
+        affinity:
+          nodeAffinity:
+            requiredDuringSchedulingIgnoredDuringExecution:
+              nodeSelectorTerms:
+                - matchExpressions:
+                    - {key: karpenter.sh/capacity-type, operator: NotIn, values: [spot]}
+                    - {key: eks.amazonaws.com/capacityType, operator: NotIn, values: [SPOT]}
+                    - {key: cloud.google.com/gke-spot, operator: NotIn, values: ["true"]}
+                    - {key: cloud.google.com/gke-preemptible, operator: NotIn, values: ["true"]}
+                    - {key: kubernetes.azure.com/scalesetpriority, operator: NotIn, values: [spot]}
         containers:
           - name: ray-head
             image: raytrain:0.1.0
+            securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
             env:
               - {name: MLFLOW_TRACKING_URI, value: "http://mlflow:5000"}
               - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
@@ -38,6 +57,7 @@ spec:
         spec:
           restartPolicy: Never
           terminationGracePeriodSeconds: 120
+          securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
           tolerations:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             - {key: cloud.google.com/gke-spot, operator: Exists, effect: NoSchedule}
@@ -45,6 +65,7 @@ spec:
           containers:
             - name: ray-worker
               image: raytrain:0.1.0
+              securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
               env:
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
               envFrom:

@@ -154,6 +154,68 @@ spec:
       RAY_JOB_STOP_WAIT_TIME_S: "120"
   backoffLimit: 3
   shutdownAfterJobFinishes: true
+  submitterConfig:
+    backoffLimit: 0
+  submitterPodTemplate:
+    metadata:
+      annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+        karpenter.sh/do-not-disrupt: "true"
+    spec:
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 5
+      containers:
+      - name: ray-job-submitter
+        image: raytrain:0.1.0
+        resources:
+          requests:
+            cpu: "500m"
+            memory: "256Mi"
+          limits:
+            cpu: "1"
+            memory: "1Gi"
+        livenessProbe:
+          exec:
+            command:
+            - python
+            - "-c"
+            - "import os, urllib.request; urllib.request.urlopen('http://' + os.environ['RAY_DASHBOARD_ADDRESS'] + '/api/gcs_healthz', timeout=8)"
+          periodSeconds: 10
+          timeoutSeconds: 10
+          failureThreshold: 9
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: karpenter.sh/capacity-type
+                operator: NotIn
+                values:
+                - spot
+              - key: eks.amazonaws.com/capacityType
+                operator: NotIn
+                values:
+                - SPOT
+              - key: cloud.google.com/gke-spot
+                operator: NotIn
+                values:
+                - "true"
+              - key: cloud.google.com/gke-preemptible
+                operator: NotIn
+                values:
+                - "true"
+              - key: kubernetes.azure.com/scalesetpriority
+                operator: NotIn
+                values:
+                - spot
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+          - weight: 100
+            podAffinityTerm:
+              labelSelector:
+                matchLabels:
+                  raytrain/head-of: ptb
+              topologyKey: kubernetes.io/hostname
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions:
@@ -163,6 +225,12 @@ spec:
         num-cpus: "0"
         num-gpus: "0"
       template:
+        metadata:
+          annotations:
+            cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+            karpenter.sh/do-not-disrupt: "true"
+          labels:
+            raytrain/head-of: ptb
         spec:
           restartPolicy: Never
           terminationGracePeriodSeconds: 120
@@ -198,6 +266,31 @@ spec:
           - name: shared-memory
             emptyDir:
               medium: Memory
+          affinity:
+            nodeAffinity:
+              requiredDuringSchedulingIgnoredDuringExecution:
+                nodeSelectorTerms:
+                - matchExpressions:
+                  - key: karpenter.sh/capacity-type
+                    operator: NotIn
+                    values:
+                    - spot
+                  - key: eks.amazonaws.com/capacityType
+                    operator: NotIn
+                    values:
+                    - SPOT
+                  - key: cloud.google.com/gke-spot
+                    operator: NotIn
+                    values:
+                    - "true"
+                  - key: cloud.google.com/gke-preemptible
+                    operator: NotIn
+                    values:
+                    - "true"
+                  - key: kubernetes.azure.com/scalesetpriority
+                    operator: NotIn
+                    values:
+                    - spot
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2

@@ -1,14 +1,11 @@
-# An example for `raytrain k8s --patch`: a Kueue queue, a node pool, a network device and a volume for the data cache.
-metadata:
-  labels:
-    kueue.x-k8s.io/queue-name: research
+# An example for `raytrain k8s --patch`: a node pool, a network device and a volume for the data cache.
 spec:
   rayClusterSpec:
     workerGroupSpecs:
       - groupName: workers
         template:
           spec:
-            nodeSelector: {karpenter.sh/capacity-type: spot}
+            nodeSelector: {karpenter.sh/nodepool: gpus}
             containers:
               - name: ray-worker
                 env:

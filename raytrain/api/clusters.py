@@ -9,8 +9,9 @@ from typing import Any
 from raytrain.config.loading import ConfigSource, load_config
 from raytrain.config.parsing import Origins, Override, parse_file
 from raytrain.launch.remote.job_bundle import yaml_text
-from raytrain.launch.remote.kuberay import manifests, patched
-from raytrain.launch.remote.pods import ManifestOptions
+from raytrain.launch.remote.kuberay import manifests
+from raytrain.launch.remote.options import ManifestOptions
+from raytrain.launch.remote.patches import patched
 from raytrain.launch.remote.submission import Submitted, submit_job
 from raytrain.tracking.terminal import Terminal
 
@@ -25,6 +26,7 @@ def submit(
     working_dir: str | os.PathLike[str] | None = None,
     runtime_env: Layers = None,
     wait: bool = True,
+    retries: int = 0,
     fresh: bool = False,
     allow_change: bool = False,
     quiet: bool = False,
@@ -33,12 +35,13 @@ def submit(
 
     It sends the settings, the files that they name and the modules that they import, and all of `working_dir` if given.
     It shows the job's progress and returns the run's status, with `job_id`. An interrupt leaves the job running.
+    A driver that is killed or lost is started again, up to `retries` times.
     """
     settings = load_config(config, overrides)
     environment: dict[str, Any] = functools.reduce(patched, map(dict, _mappings(runtime_env)), {})
     folder = None if working_dir is None else Path(working_dir)
     return submit_job(
-        settings, address, folder, environment, wait, Terminal(quiet), fresh=fresh, allow_change=allow_change
+        settings, address, folder, environment, wait, retries, Terminal(quiet), fresh=fresh, allow_change=allow_change
     )
 
 
@@ -54,7 +57,7 @@ def k8s(
     """Returns the YAML of a RayJob and its ConfigMap. Further keywords are the command's options, such as `image`."""
     settings = load_config(config, overrides)
     objects = manifests(
-        settings, ManifestOptions(**options), _mappings(patch), prepare, allow_change, Terminal(quiet).note
+        settings, ManifestOptions.of(options), _mappings(patch), prepare, allow_change, Terminal(quiet).note
     )
     return yaml_text(*objects)
 

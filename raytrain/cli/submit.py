@@ -22,6 +22,7 @@ def submit(
         typer.Option(metavar="FILE", help="A Ray runtime environment. May be repeated."),
     ] = None,
     wait: Annotated[bool, typer.Option(help="Follow the job to its end. Ctrl-C leaves it running.")] = True,
+    retries: Annotated[int, typer.Option(help="How often a driver that is killed or lost is started again.")] = 0,
     fresh: Fresh = False,
     allow_change: AllowChange = False,
     as_json: AsJson = False,
@@ -39,6 +40,7 @@ def submit(
         working_dir=working_dir,
         runtime_env=runtime_env,
         wait=wait,
+        retries=retries,
         fresh=fresh,
         allow_change=allow_change,
     )

@@ -1,19 +1,25 @@
 """`ray job submit`, `raytrain submit`, and the entrypoint of a KubeRay manifest."""
 
+import contextlib
 import json
+import os
 import re
+import signal
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 from ruamel.yaml import YAML
 
 import raytrain
 from raytrain.launch.remote.pods import FOLDER
+from raytrain.runs.folder import RunFolder
 from raytrain.storage.location import Location
+from tests.support.cluster import Cluster
 from tests.support.kubernetes import mount, pods_of, submit_command
 from tests.support.runs import COMMAND, cli
-from tests.support.servers import BIN, wait_for
+from tests.support.servers import BIN, kill_tree, wait_for
 
 pytestmark = pytest.mark.clusters
 # A task of the user's own, which fails unless the job's variables reach it.
@@ -76,7 +82,7 @@ def test_submit_explains_a_wrong_token_and_passes_a_jobs_refusal_on(cluster, job
     arguments = ["submit", "job.yaml", "--address", cluster.dashboard]
     wrong = cli(*arguments, variables={"RAY_AUTH_TOKEN": "not-the-token"})
     assert (wrong.returncode, "RAY_AUTH_TOKEN" in wrong.stderr, wrong.stderr.count("\n")) == (2, True, 1)
-    refused = cli(*arguments, "run.dir=s3://no-such-bucket/run")
+    refused = cli(*arguments, "run.dir=s3://no-such-bucket/run", "--retries", "2")
     assert (refused.returncode, refused.stderr.count("no such bucket")) == (2, 1), refused.stderr
 
 
@@ -116,3 +122,74 @@ def test_stop_ends_a_new_run_that_is_waiting_for_workers(cluster, job):
     assert raytrain.stop(job.run).state == "stopped"
     assert job.ends() == 0
     assert Location.of(job.run).names() == []
+
+
+def kill_driver(job):
+    driver = RunFolder.open(job.run).attempts.newest()[1].driver
+    os.kill(driver.pid, signal.SIGKILL)
+    wait_for(driver.is_known_dead, "the driver's end")
+
+
+def test_a_job_that_nobody_waits_for_replaces_a_killed_driver_and_stops_between_two(cluster, job, monkeypatch):
+    from ray.job_submission import JobSubmissionClient
+
+    job.gate.write_text("0.15")
+    sent = raytrain.submit("job.yaml", address=cluster.dashboard, retries=3, wait=False)
+    wait_for(lambda: RunFolder(Location.of(job.run)).attempts.newest(), "an attempt", pause=0.3)
+    kill_driver(job)
+    wait_for(lambda: "retry 1 of 3" in (raytrain.status(job.run).waiting or ""), "the retry")
+    monkeypatch.setenv("RAYTRAIN_CACHE_DIR", "elsewhere")  # As on a machine that does not know the dashboard.
+    assert raytrain.stop(job.run).state == "stopped"
+    client = JobSubmissionClient(cluster.dashboard)
+    wait_for(lambda: client.get_job_status(sent.job_id).is_terminal(), "the job's end")
+    assert (client.get_job_status(sent.job_id), raytrain.status(job.run).state) == ("SUCCEEDED", "stopped")
+    assert "Retry 2" not in client.get_job_logs(sent.job_id)
+
+
+class ReplacedHead(Cluster):
+    """A head that trains by itself, and whose successor has its dashboard's address, as behind a Service."""
+
+    url = None
+
+    def _start_head(self, options):
+        self.dashboard = self.url = self.url or self.dashboard
+        return super()._start_head([*options[:-1], self.url.rpartition(":")[2]])
+
+
+@pytest.mark.timeout(900)
+def test_retries_outlast_a_killed_driver_a_killed_job_and_a_drained_head(job, minio, monkeypatch):
+    _, manifest = YAML(typ="safe").load_all(raytrain.k8s("demo", f"run.dir={job.run}"))
+    probe = manifest["spec"]["submitterPodTemplate"]["spec"]["containers"][0]["livenessProbe"]["exec"]["command"]
+    with ReplacedHead(minio, head_cpus=1) as cluster:
+        monkeypatch.setenv("RAY_AUTH_TOKEN", cluster.access["RAY_AUTH_TOKEN"])
+        in_submitter = {"PATH": str(BIN), "RAY_DASHBOARD_ADDRESS": cluster.dashboard.removeprefix("http://")}
+        options = ["--address", cluster.dashboard, "--retries", "3", "--fresh", "--json"]
+        job.start("cluster.workers=1", "checkpoint.every_steps=5", command=[*COMMAND, "submit", "job.yaml", *options])
+        job.trains(attempt=1)
+        job.until(lambda: raytrain.status(job.run).checkpoint_step, "a checkpoint")
+        kill_driver(job)
+        job.trains(attempt=2)
+        (supervisor,) = [each for each in cluster.head.processes() if is_job_supervisor(each)]
+        kill_tree(supervisor.pid)  # Ray would end its process group, which forks of the warm Python are not in.
+        job.trains(attempt=3)
+        assert subprocess.run(probe, env=in_submitter).returncode == 0
+        cluster.head.process.terminate()
+        cluster.head.process.wait()
+        cluster.kill()
+        assert subprocess.run(probe, env=in_submitter, capture_output=True).returncode == 1
+        cluster.start()
+        assert job.ends() == 0
+    assert re.findall(r"(killed|new head).*Retry (\d) of 3", job.log) == [
+        ("killed", "1"),
+        ("killed", "2"),
+        ("new head", "3"),
+    ]
+    result = json.loads(re.findall(r"^{.*", job.log, re.MULTILINE)[-1])
+    assert (result["state"], result["job_status"], result["attempts"]) == ("finished", "SUCCEEDED", 4)
+    job.require_equal_to_an_unbroken_run()
+
+
+def is_job_supervisor(process):
+    with contextlib.suppress(psutil.Error):
+        return "".join(process.cmdline()).startswith("ray::JobSupervisor")
+    return False

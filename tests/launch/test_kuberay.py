@@ -17,11 +17,27 @@ import raytrain
 from raytrain.config.loading import load_config, shipped_configs
 from raytrain.launch.remote.job_bundle import yaml_text
 from tests.support.finetuning import files_for
-from tests.support.kubernetes import accepted, api_server, mount, pods_of
+from tests.support.kubernetes import accepted, api_server, created_for, fits, mount, pods_of
 from tests.support.runs import ROOT, cli
 
 REMOTE = "run.dir=s3://bucket/runs/ptb"
 CLAIM = {"volumes": [{"name": "runs", "persistentVolumeClaim": {"claimName": "runs"}}]}
+
+# Nodes' labels and taints, as Karpenter, EKS, GKE and AKS set them.
+AKS = "kubernetes.azure.com/scalesetpriority"
+SPOT_NODES = [
+    ({"karpenter.sh/capacity-type": "spot"}, []),
+    ({"eks.amazonaws.com/capacityType": "SPOT"}, []),
+    ({"cloud.google.com/gke-spot": "true"}, []),
+    ({"cloud.google.com/gke-spot": "true"}, ["cloud.google.com/gke-spot"]),
+    ({"cloud.google.com/gke-preemptible": "true"}, ["cloud.google.com/gke-preemptible"]),
+    ({AKS: "spot"}, [AKS]),
+]
+OTHER_NODES = [
+    ({"karpenter.sh/capacity-type": "on-demand"}, []),
+    ({"eks.amazonaws.com/capacityType": "ON_DEMAND"}, []),
+    ({}, []),
+]
 
 
 @pytest.fixture(scope="module")
@@ -43,16 +59,22 @@ def mounting(path, volumes=CLAIM, workers=True):
     return {"spec": {"rayClusterSpec": {"headGroupSpec": template("ray-head"), "workerGroupSpecs": groups}}}
 
 
-def require_valid(kubectl, text):
+def more_groups(*names):
+    group = {"maxReplicas": 1, "template": {"spec": {"containers": [{"name": "ray-worker", "image": "ray"}]}}}
+    return {"spec": {"rayClusterSpec": {"workerGroupSpecs": [{"groupName": name, **group} for name in names]}}}
+
+
+def groups_of(job):
+    return {group["groupName"]: group for group in job["spec"]["rayClusterSpec"]["workerGroupSpecs"]}
+
+
+def require_valid(kubectl, text, namespace="default"):
     """Pods are checked too, since the definitions hold only their shape."""
     found = accepted(kubectl, text)
     for resource in found:
         if resource["kind"] not in ("RayJob", "RayCluster"):
             continue
-        pods = [
-            {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": pod} for pod in pods_of(resource)
-        ]
-        accepted(kubectl, yaml_text(*pods))
+        accepted(kubectl, yaml_text(*created_for(resource, namespace)))
         assert re.fullmatch(r"[a-z]([-a-z0-9]{0,45}[a-z0-9])?", resource["metadata"]["name"])
         assert {pod.get("restartPolicy", "Never") for pod in pods_of(resource)} == {"Never"}
         assert len({pod["containers"][0]["image"] for pod in pods_of(resource)}) == 1
@@ -78,7 +100,8 @@ def test_every_shipped_config_renders_a_valid_job(kubectl):
         ),
         (["cluster.gpus_per_worker=0"], {"secret": "s3", "service_account": "trainer", "spot": False, "retries": 0}),
         ([f"run.dir=s3://bucket/3 Läufe_{'x' * 60}"], {"prepare": True, "patch": mounting("/mnt")}),
-        ([], {"patch": ROOT / "cluster" / "site-patch.yaml"}),
+        ([], {"patch": ROOT / "cluster" / "site-patch.yaml", "on_demand": 1, "spot_label": "pool.example/kind=1e3"}),
+        ([], {"protect_head": False, "queue": "007", "pull_secret": "no", "ttl_seconds": 0}),
     ],
 )
 def test_each_option_renders_a_valid_job(kubectl, overrides, options):
@@ -88,8 +111,17 @@ def test_each_option_renders_a_valid_job(kubectl, overrides, options):
 
 def test_the_shipped_manifests_are_valid(kubectl):
     built = kubectl("kustomize", str(ROOT / "cluster"))
-    kinds = {resource["kind"] for resource in require_valid(kubectl, built.stdout)}
-    assert kinds == {"Deployment", "PersistentVolumeClaim", "RayCluster", "Service"}
+    found = {resource["kind"]: resource for resource in require_valid(kubectl, built.stdout, "restricted")}
+    assert found.keys() == {"Deployment", "PersistentVolumeClaim", "RayCluster", "Service"}
+    server = {
+        "metadata": {"name": "a", "namespace": "restricted"},
+        "spec": found["Deployment"]["spec"]["template"]["spec"],
+    }
+    accepted(kubectl, yaml_text({"apiVersion": "v1", "kind": "Pod", **server}))
+    standing = found["RayCluster"]["spec"]["headGroupSpec"]["template"]
+    own = rendered()[1]["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]
+    assert standing["metadata"]["annotations"] == own["metadata"]["annotations"]
+    assert standing["spec"]["affinity"] == own["spec"]["affinity"]
     require_valid(kubectl, (ROOT / "cluster" / "rayjob.yaml").read_text())
 
 
@@ -216,6 +248,166 @@ def test_the_head_takes_no_gpu_and_no_spot_node_and_the_job_never_falls_back_to_
         assert "/dev/shm" in [mounted["mountPath"] for mounted in pod["containers"][0]["volumeMounts"]]
 
 
+def test_a_platforms_job_needs_no_patch_and_is_the_same_from_python(kubectl):
+    overrides = [REMOTE, "train.batch_size=80", "cluster.workers=[2,8]"]
+    flags = "--on-demand 2 --restricted --ttl-seconds 60 --deadline-seconds 900 --queue research --spot-label a=b"
+    text = cli("k8s", "ptb-small", *overrides, *flags.split(), "--pull-secret", "a", "--pull-secret", "b").stdout
+    options = {"on_demand": 2, "restricted": True, "ttl_seconds": 60, "deadline_seconds": 900, "queue": "research"}
+    assert text == raytrain.k8s("ptb-small", *overrides, **options, spot_label="a=b", pull_secret=["a", "b"])
+    _, job = require_valid(kubectl, text, "restricted")
+    assert (job["spec"]["ttlSecondsAfterFinished"], job["spec"]["activeDeadlineSeconds"]) == (60, 900)
+    assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "research"
+    pods = [made["spec"] for made in created_for(job) if made["kind"] == "Pod"]
+    assert [pod["imagePullSecrets"] for pod in pods] == 4 * [[{"name": "a"}, {"name": "b"}]]
+
+
+def test_only_a_restricted_job_is_admitted_to_a_restricted_namespace(kubectl):
+    require_valid(kubectl, raytrain.k8s("ptb-small", REMOTE, prepare=True, restricted=True), "restricted")
+    with pytest.raises(AssertionError, match=r'(?s)violates PodSecurity.*"autoscaler".*"wait-gcs-ready".*submitter'):
+        require_valid(kubectl, raytrain.k8s("ptb-small", REMOTE, "cluster.workers=[1,2]"), "restricted")
+
+
+def test_the_image_has_a_user_that_the_kubelet_knows_is_not_root_and_starts_in_its_home():
+    text = (ROOT / "cluster" / "Dockerfile").read_text()
+    user, name = re.search(r"useradd --create-home --uid ([1-9]\d*) (\w+)", text).groups()
+    assert re.findall(r"^(?:USER|WORKDIR) (.*)", text, re.MULTILINE) == [user, f"/home/{name}"]
+
+
+def nodes_for(pod):
+    """Whether the pod fits spot nodes, and whether it fits others. Each must hold on every cloud or on none."""
+    (spot,) = {fits(pod, *node) for node in SPOT_NODES}
+    (other,) = {fits(pod, *node) for node in OTHER_NODES}
+    return spot, other
+
+
+@pytest.mark.parametrize(
+    ("options", "workers"),
+    [
+        ({}, [(True, True)]),
+        ({"spot": False}, [(False, True)]),
+        ({"on_demand": 1}, [(False, True), (True, False)]),
+        ({"on_demand": 0}, [(True, False)]),
+    ],
+)
+def test_only_the_workers_that_may_be_lost_fit_spot_nodes(options, workers):
+    job = rendered("cluster.workers=[1,2]", **options)[1]
+    assert list(map(nodes_for, pods_of(job)[1:])) == workers
+    for template in (job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"], job["spec"]["submitterPodTemplate"]):
+        assert nodes_for(template["spec"]) == (False, True)
+        assert template["metadata"]["annotations"] == {
+            "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+            "karpenter.sh/do-not-disrupt": "true",
+        }
+
+
+def test_a_site_names_its_own_spot_nodes_or_leaves_the_head_unprotected():
+    job = rendered("cluster.workers=2", on_demand=1, spot_label="pool=cheap")[1]
+    assert [fits(pod, {"pool": "cheap"}) for pod in pods_of(job)] == [False, False, True]
+    assert [fits(pod, {"pool": "dear"}) for pod in pods_of(job)] == [True, True, False]
+    assert fits(pods_of(job)[2], {"pool": "cheap"}, ["pool"])
+    assert "capacity" not in json.dumps(job)
+    text = cli("k8s", "ptb-small", REMOTE, "--no-protect-head").stdout
+    assert [word for word in ("RayJob", "nodeAffinity", "evict", "disrupt") if word in text] == ["RayJob"]
+
+
+def launched_by_rays_autoscaler(job, workers, running=()):
+    """The pods that its scheduler adds to each group, for the placement groups that raytrain's driver would hold."""
+    from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+    from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
+    from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingRequest
+    from ray.autoscaler.v2.schema import AutoscalerInstance
+    from ray.core.generated.autoscaler_pb2 import GangResourceRequest, ResourceRequest
+    from ray.core.generated.instance_manager_pb2 import Instance
+
+    cluster = {"metadata": {"name": "a", "namespace": "a"}, "spec": job["spec"]["rayClusterSpec"]}
+    config = AutoscalingConfig(_derive_autoscaling_config_from_ray_cr(cluster), skip_content_hash=True)
+    bundle = ResourceRequest(resources_bundle={"CPU": 1, "GPU": 1})
+    instances = [
+        Instance(instance_id=str(index), instance_type=group, status=Instance.ALLOCATED)
+        for index, group in enumerate(running)
+    ]
+    request = SchedulingRequest(
+        disable_launch_config_check=True,
+        node_type_configs=config.get_node_type_configs(),
+        max_num_nodes=config.get_max_num_nodes(),
+        gang_resource_requests=[GangResourceRequest(requests=[bundle]) for _ in range(workers)],
+        current_instances=[AutoscalerInstance(im_instance=each, cloud_instance_id="a") for each in instances],
+    )
+    return {launch.instance_type: launch.count for launch in ResourceDemandScheduler().schedule(request).to_launch}
+
+
+def test_rays_autoscaler_fills_the_floor_on_demand_and_only_the_rest_from_spot():
+    job = rendered("train.batch_size=80", "cluster.workers=[1,8]", on_demand=3)[1]
+    assert launched_by_rays_autoscaler(job, 1) == {"on-demand": 3}
+    assert launched_by_rays_autoscaler(job, 8) == {"on-demand": 3, "spot": 5}
+    assert launched_by_rays_autoscaler(job, 8, 2 * ["on-demand"] + 5 * ["spot"]) == {"on-demand": 1}
+    assert launched_by_rays_autoscaler(job, 8, 3 * ["on-demand"]) == {"spot": 5}
+
+
+@given(st.lists(st.integers(1, 16), min_size=2, max_size=2).map(sorted), st.integers(0, 16), st.integers(1, 4))
+def test_a_floor_changes_where_pods_run_and_not_how_many(workers, floor, per_node):
+    settings = {"train.batch_size": 120, "cluster.workers": workers}
+    floor = min(floor, workers[1])
+    (whole,) = groups_of(rendered(settings, gpus_per_node=per_node)[1]).values()
+    job = rendered(settings, gpus_per_node=per_node, on_demand=floor)[1]
+    groups = groups_of(job)
+    per_pod = int(whole["rayStartParams"]["num-cpus"])
+    fixed = groups.get("on-demand", {"minReplicas": 0, "maxReplicas": 0})
+    assert 0 <= fixed["minReplicas"] * per_pod - min(floor, 12) < per_pod
+    assert fixed["minReplicas"] == fixed["maxReplicas"]
+    fewest, most = (sum(group[key] for group in groups.values()) for key in ("minReplicas", "maxReplicas"))
+    assert (fewest, most) == (max(whole["minReplicas"], fixed["minReplicas"]), whole["maxReplicas"])
+    assert job["spec"]["rayClusterSpec"].get("enableInTreeAutoscaling", False) == (fewest < most)
+
+
+@pytest.mark.parametrize(
+    "queue", [{"queue": "a"}, {"patch": {"metadata": {"labels": {"kueue.x-k8s.io/queue-name": "a"}}}}]
+)
+def test_kueue_takes_a_job_that_autoscales_only_as_an_elastic_one(queue, capsys):
+    assert "annotations" not in rendered("cluster.workers=2", **queue)[1]["metadata"]
+    assert "Kueue" not in capsys.readouterr().err
+    assert rendered("cluster.workers=[1,2]", **queue)[1]["metadata"]["annotations"] == {
+        "kueue.x-k8s.io/elastic-job": "true"
+    }
+    assert "Kueue 0.18" in capsys.readouterr().err
+
+
+def test_the_submitter_has_failed_well_before_kuberay_gives_a_lost_head_up_without_a_retry():
+    """KubeRay does that after 300 s. tests/clusters runs the probe."""
+    spec = rendered()[1]["spec"]
+    pod = spec["submitterPodTemplate"]["spec"]
+    probe = pod["containers"][0]["livenessProbe"]
+    failing = (probe["failureThreshold"] + 1) * max(probe["periodSeconds"], probe["timeoutSeconds"])
+    assert failing + pod["terminationGracePeriodSeconds"] < 150
+    assert (pod["restartPolicy"], spec["submitterConfig"]["backoffLimit"], spec["backoffLimit"]) == ("Never", 0, 3)
+    (apart,) = pod["affinity"]["podAntiAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"]
+    head = spec["rayClusterSpec"]["headGroupSpec"]["template"]
+    assert apart["podAffinityTerm"]["labelSelector"]["matchLabels"] == head["metadata"]["labels"]
+
+
+def test_the_submitter_follows_a_patched_image_and_gives_way_to_another_mode():
+    head = {"template": {"spec": {"containers": [{"name": "ray-head", "image": "own:1"}]}}}
+    spec = rendered(patch={"spec": {"rayClusterSpec": {"headGroupSpec": head}}})[1]["spec"]
+    assert spec["submitterPodTemplate"]["spec"]["containers"][0]["image"] == "own:1"
+    spec = rendered(patch={"spec": {"submissionMode": "SidecarMode"}})[1]["spec"]
+    assert spec.keys().isdisjoint({"submitterPodTemplate", "submitterConfig"})
+
+
+def test_a_patch_of_the_workers_reaches_both_groups_and_its_affinity_narrows_theirs(capsys):
+    term = {"matchExpressions": [{"key": "gpu", "operator": "In", "values": ["h100"]}]}
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}
+    steering = mounting("/mnt", {**CLAIM, "affinity": affinity})
+    rendered("cluster.workers=2", "cluster.accelerator_type=H100", on_demand=1)
+    assert "Nothing steers" in capsys.readouterr().err
+    job = rendered("cluster.workers=2", "cluster.accelerator_type=H100", "run.dir=/mnt/a", on_demand=1, patch=steering)[
+        1
+    ]
+    assert "Nothing steers" not in capsys.readouterr().err
+    spot = SPOT_NODES[0][0]
+    nodes = [{}, spot, {"gpu": "h100"}, {"gpu": "h100", **spot}]
+    assert [[node for node in nodes if fits(pod, node)] for pod in pods_of(job)] == [nodes[2:3], nodes[2:3], nodes[3:]]
+
+
 def test_a_second_secret_or_patch_adds_to_the_first():
     for name in ("a", "b"):
         Path(f"{name}.yaml").write_text(json.dumps({"metadata": {"labels": {name: "set"}}}))
@@ -262,6 +454,30 @@ def test_a_patch_adds_to_what_is_there():
         ([], {"name": "ok\n"}, "--name"),
         ([], {"memory": "32 GB"}, "32Gi"),
         ([], {"grace_seconds": 3}, "20 seconds"),
+        ([], {"retries": "3"}, "'3' is not valid for --retries"),
+        ([], {"image": None}, "--image"),
+        ([], {"restricted": "no"}, "--restricted"),
+        ([], {"pull_secret": ["ok", "a b"]}, r"'a b' is not valid for --pull-secret\. Use lower"),
+        ([], {"pull_secret": 3}, "--pull-secret"),
+        ([], {"queue": "Team_A"}, "--queue"),
+        ([], {"queue": "q" * 64}, "--queue"),
+        ([], {"ttl_seconds": -1}, "--ttl-seconds"),
+        ([], {"ttl_seconds": 2**31}, "--ttl-seconds"),
+        ([], {"deadline_seconds": 0}, "--deadline-seconds"),
+        ([], {"spot_label": "spot"}, "--spot-label"),
+        ([], {"spot_label": "a=b=c"}, "--spot-label"),
+        ([], {"on_demand": True}, "--on-demand"),
+        ([], {"on_demand": 1, "spot": False}, "--no-spot"),
+        (["cluster.workers=[1,2]"], {"on_demand": 3}, "--on-demand is 3, and cluster.workers allows at most 2"),
+        ([], {"ttl": 60}, "no option ttl.*ttl_seconds"),
+        # What only KubeRay's operator or Kueue's webhook would refuse.
+        ([], {"patch": {"metadata": {"name": "1st"}}}, "--name"),
+        ([], {"ttl_seconds": 60, "patch": {"spec": {"shutdownAfterJobFinishes": False}}}, "--ttl-seconds needs"),
+        ([], {"restricted": True, "patch": {"spec": {"submissionMode": "SidecarMode"}}}, "--restricted needs"),
+        ([], {"queue": "a", "patch": {"spec": {"shutdownAfterJobFinishes": None}}}, "Kueue.*shutdownAfterJob"),
+        ([], {"queue": "a", "patch": {"spec": {"clusterSelector": {"ray.io/cluster": "a"}}}}, "Kueue.*clusterSel"),
+        ([], {"queue": "a", "patch": more_groups("head")}, "Kueue.*called head"),
+        ([], {"queue": "a", "patch": more_groups(*"abcdefghijklmnop")}, "Kueue.*over 16"),
         ([], {"patch": {"labels": {}}}, "metadata and spec"),
         ([], {"patch": {"spec": []}}, "spec should hold keys"),
         ([], {"patch": {"spec": None}}, "without whole pods"),

@@ -152,6 +152,8 @@ def test_an_upload_that_is_too_large_names_what_makes_it_so():
         ([REMOTE, "tracking.uri=http://ann:hunter2@host"], {}, "tracking.uri holds a password"),
         ([REMOTE, "data.train=absent.txt"], {}, "finds no file"),
         ([REMOTE, "data.train=../up.txt"], {}, "outside the working folder"),
+        ([REMOTE], {"retries": -1}, "-1 is not valid for --retries"),
+        ([REMOTE], {"retries": "1; x"}, "--retries"),
         ([REMOTE], {"working_dir": "absent"}, "--working-dir"),
         ([REMOTE], {"runtime_env": {"working_dir": "."}}, "pass --working-dir"),
         ([REMOTE], {"runtime_env": "absent.yaml"}, "Cannot read absent.yaml"),

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import copy
 import json
 import secrets
 import shutil
@@ -11,10 +12,12 @@ from pathlib import Path
 from tests.support.runs import ROOT
 from tests.support.servers import free_port, require, running, wait_for
 
+_ENFORCED = "pod-security.kubernetes.io/enforce=restricted"
+
 
 @contextlib.contextmanager
 def api_server(folder):
-    """Yields a function that runs kubectl against it."""
+    """Yields a function that runs kubectl against it. Its namespace `restricted` enforces that Pod Security level."""
     definitions = sorted((ROOT.parent / "shared" / "kuberay").glob("ray.io_*.yaml"))
     require(definitions, "KubeRay's definitions")
     require(all(map(shutil.which, ("etcd", "kube-apiserver", "kubectl", "openssl"))), "Kubernetes")
@@ -41,6 +44,8 @@ def api_server(folder):
         installed = kubectl("apply", "--server-side", *(f"--filename={path}" for path in definitions))
         assert installed.returncode == 0, installed.stderr
         wait_for(lambda: kubectl("get", "rayjobs,rayclusters").returncode == 0, "the definitions")
+        for verb in (["create", "namespace", "restricted"], ["label", "namespace", "restricted", _ENFORCED]):
+            assert kubectl(*verb).returncode == 0
         yield kubectl
 
 
@@ -55,6 +60,41 @@ def accepted(kubectl, text):
 def pods_of(job):
     cluster = job["spec"].get("rayClusterSpec", job["spec"])
     return [group["template"]["spec"] for group in (cluster["headGroupSpec"], *cluster.get("workerGroupSpecs", []))]
+
+
+def created_for(job, namespace="default"):
+    """The pods that the operator would make, with the containers that it adds, and the submitter's Job."""
+    cluster = job["spec"].get("rayClusterSpec", job["spec"])
+    groups = (cluster["headGroupSpec"], *cluster.get("workerGroupSpecs", []))
+    head, *workers = templates = [copy.deepcopy(group["template"]) for group in groups]
+    if cluster.get("enableInTreeAutoscaling"):
+        context = cluster["autoscalerOptions"].get("securityContext")
+        head["spec"]["containers"].append({"name": "autoscaler", "image": "ray", "securityContext": context})
+    for worker in workers:
+        context = worker["spec"]["containers"][0].get("securityContext")
+        worker["spec"]["initContainers"] = [{"name": "wait-gcs-ready", "image": "ray", "securityContext": context}]
+    named = {"name": "made", "namespace": namespace}
+    made = []
+    if job["kind"] == "RayJob":
+        templates.append(job["spec"]["submitterPodTemplate"])
+        spec = {**job["spec"]["submitterConfig"], "template": templates[-1]}
+        made.append({"apiVersion": "batch/v1", "kind": "Job", "metadata": named, "spec": spec})
+    for template in templates:
+        metadata = template.get("metadata", {}) | named
+        made.append({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]})
+    return made
+
+
+def fits(pod, labels, taints=()):
+    """Whether the scheduler's filters for node affinity and taints let the pod onto such a node."""
+
+    def passes(test):
+        return (labels.get(test["key"]) in test["values"]) == {"In": True, "NotIn": False}[test["operator"]]
+
+    required = pod.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
+    terms = required["nodeSelectorTerms"] if required else [{"matchExpressions": []}]
+    tolerated = {toleration["key"] for toleration in pod.get("tolerations", [])}
+    return tolerated >= set(taints) and any(all(map(passes, term["matchExpressions"])) for term in terms)
 
 
 def mount(config_map, pod, folder):

@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -82,10 +82,10 @@ def argument_texts(config: Config) -> Iterator[tuple[str, str]]:
             yield key, text
 
 
-def command(verb: str, folder: str, **flags: bool) -> str:
-    """Returns the job's entrypoint. With `exec`, the driver itself gets SIGTERM, and its exit status is the job's."""
+def command(verb: str, folder: str, prefix: Sequence[str] = (), **flags: bool) -> str:
+    """Returns the job's entrypoint. With `exec`, the program itself gets SIGTERM, and its exit status is the job's."""
     given = [f"--{name.replace('_', '-')}" for name, is_set in flags.items() if is_set]
-    return " ".join(["exec", "raytrain", verb, os.path.normpath(f"{folder}/{CONFIG_FILE}"), *given])
+    return " ".join(["exec", *prefix, "raytrain", verb, os.path.normpath(f"{folder}/{CONFIG_FILE}"), *given])
 
 
 class _Representer(SafeRepresenter):

@@ -1,84 +1,75 @@
-"""Builds the head and worker groups of a RayJob's own cluster, with pods that are sized from the config."""
+"""Builds the pods of a RayJob: the head, the submitter, and worker groups that are sized from the config."""
 
 import json
 import math
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 from raytrain.config.cluster import ClusterSettings, workers_per_gpu
 from raytrain.errors import InputError
-from raytrain.version import __version__
+from raytrain.launch.remote.options import ManifestOptions, listed
+from raytrain.launch.remote.patches import WORKERS
+from raytrain.launch.remote.placement import NO_EVICTION, Nodes, apart_from, placement
 
 FOLDER = "/etc/raytrain"
-_QUANTITY = re.compile(r"[1-9]\d*(\.\d+)?[MGT]i?")
-_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _GIB_PER_PROCESS = 8
 # Time for the pod to end after Ray has drained it.
 _SPARE_SECONDS = 10
-_SPOT_TAINTS = (
-    "cloud.google.com/gke-spot",
-    "cloud.google.com/gke-preemptible",
-    "kubernetes.azure.com/scalesetpriority",
+_HEAD_LABEL = "raytrain/head-of"
+# The user is the image's own, since a site may assign one.
+_RESTRICTED_POD = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+_RESTRICTED_CONTAINER = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+_ASK_THE_HEAD = (
+    "import os, urllib.request; "
+    "urllib.request.urlopen('http://' + os.environ['RAY_DASHBOARD_ADDRESS'] + '/api/gcs_healthz', timeout=8)"
 )
 
 
-@dataclass(frozen=True)
-class ManifestOptions:
-    """The options of `raytrain k8s`, which give what a manifest needs and a config does not say."""
-
-    image: str = f"raytrain:{__version__}"
-    name: str | None = None
-    namespace: str | None = None
-    secret: str | Sequence[str] | None = None
-    service_account: str | None = None
-    gpus_per_node: int | None = None
-    memory: str | None = None
-    spot: bool = True
-    grace_seconds: int = 120
-    retries: int = 3
-
-    def __post_init__(self) -> None:
-        subdomain = (rf"(?=.{{1,253}}$){_LABEL}(\.{_LABEL})*", "lower-case letters, digits, dots and hyphens")
-        forms = {
-            "image": (r"[\w][\w./:@-]*", "a name such as team/raytrain:1"),
-            "name": (
-                rf"(?=[a-z].{{0,46}}$){_LABEL}",
-                "up to 47 lower-case letters, digits and hyphens, a letter first",
-            ),
-            "namespace": (rf"(?=.{{1,63}}$){_LABEL}", "up to 63 lower-case letters, digits and hyphens"),
-            "secret": subdomain,
-            "service_account": subdomain,
-            "gpus_per_node": (r"[1-9]\d?", "a number from 1 to 99"),
-            "memory": (_QUANTITY.pattern, "an amount such as 32Gi"),
-            "grace_seconds": (r"[2-9]\d|[1-9]\d{2,4}", "20 seconds or more, up to 99999"),
-            "retries": (r"\d{1,4}", "a number from 0 to 9999"),
-        }
-        for field, (pattern, advice) in forms.items():
-            values = self.secrets if field == "secret" else [getattr(self, field)]
-            for value in values:
-                if value is not None and not re.fullmatch(pattern, str(value), re.ASCII):
-                    raise InputError(f"--{field.replace('_', '-')} cannot be {value!r}. Use {advice}.")
-
-    @property
-    def secrets(self) -> list[str]:
-        return [self.secret] if isinstance(self.secret, str) else list(dict.fromkeys(self.secret or ()))
+def head_group(name: str, options: ManifestOptions, volume: dict[str, Any]) -> dict[str, Any]:
+    """Returns the head's spec. It runs the driver, which prepares the data, and takes no worker."""
+    spec = _ray_pod("ray-head", options, volume, {"cpu": "2", "memory": f"{_GIB_PER_PROCESS}Gi"})
+    template = _protected(spec, options)
+    template["metadata"]["labels"] = {_HEAD_LABEL: name}
+    return {"rayStartParams": {"num-cpus": "0", "num-gpus": "0"}, "template": template}
 
 
-def head_group(options: ManifestOptions, volume: dict[str, Any]) -> dict[str, Any]:
-    """Returns the head's spec. It runs the driver, which prepares the data; it takes no worker and no spot node."""
-    resources = {"cpu": "2", "memory": f"{_GIB_PER_PROCESS}Gi"}
-    return {
-        "rayStartParams": {"num-cpus": "0", "num-gpus": "0"},
-        "template": _template("ray-head", options, volume, resources),
+def submitter(name: str, options: ManifestOptions) -> dict[str, Any]:
+    """Returns the RayJob's fields for the pod that submits the job. That pod fails soon after the head is lost.
+
+    KubeRay retries a job whose submitter has failed, but not one whose head has been silent for 300 s. Its own
+    submitter would wait for a new head all that time, and so would a second one.
+    """
+    container = {
+        "name": "ray-job-submitter",
+        "image": options.image,
+        "resources": {"requests": {"cpu": "500m", "memory": "256Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}},
+        "livenessProbe": {
+            "exec": {"command": ["python", "-c", _ASK_THE_HEAD]},
+            "periodSeconds": 10,
+            "timeoutSeconds": 10,
+            "failureThreshold": 9,
+        },
     }
+    template = _protected(_pod(container, options, grace_seconds=5), options)
+    # On the head's node it could be lost together with the head, and nothing would report that.
+    template["spec"].setdefault("affinity", {}).update(apart_from({_HEAD_LABEL: name}))
+    return {"submitterConfig": {"backoffLimit": 0}, "submitterPodTemplate": template}
 
 
-def worker_group(
-    cluster: ClusterSettings, gpus: float, loaders: int, options: ManifestOptions, volume: dict[str, Any]
-) -> dict[str, Any]:
-    """Returns the worker group's spec. Each worker has `loaders` processes that read its data."""
+def autoscaler(options: ManifestOptions) -> dict[str, Any]:
+    """Returns the options of the container that KubeRay adds to the head."""
+    return {"version": "v2", **({"securityContext": _RESTRICTED_CONTAINER} if options.restricted else {})}
+
+
+def worker_groups(
+    cluster: ClusterSettings,
+    gpus: float,
+    loaders: int,
+    options: ManifestOptions,
+    volume: dict[str, Any],
+    note: Callable[[str], None],
+) -> list[dict[str, Any]]:
+    """Returns the worker groups' specs, whose pods are all alike. Each worker has `loaders` processes for its data."""
     if options.gpus_per_node and not gpus:
         raise InputError("--gpus-per-node is set, and cluster.gpus_per_worker is 0. Change one of them.")
     per_pod = _workers_per_pod(cluster.max_workers, gpus, options)
@@ -88,15 +79,8 @@ def worker_group(
         "cpu": str(cpus + per_pod * loaders + 1),
         "memory": options.memory or f"{_GIB_PER_PROCESS * per_pod}Gi",
     }
-    taints: list[str] = []
     if gpus:
         resources["nvidia.com/gpu"] = str(_whole_units(per_pod, gpus))
-        taints.append("nvidia.com/gpu")
-    if options.spot:
-        taints += _SPOT_TAINTS
-    template = _template("ray-worker", options, volume, resources)
-    if taints:
-        template["spec"]["tolerations"] = [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in taints]
     min_pods = math.ceil(cluster.min_workers / per_pod)
     max_pods = math.ceil(cluster.max_workers / per_pod)
     custom = {name: _whole_units(per_pod, amount) for name, amount in cluster.resources.items() if name != "memory"}
@@ -106,14 +90,29 @@ def worker_group(
     parameters = {"num-cpus": str(cpus)}
     if custom:  # The operator pastes this into a shell command. The config allows no quote in a resource's name.
         parameters["resources"] = f"'{json.dumps(custom, separators=(',', ':'))}'"
-    return {
-        "groupName": "workers",
-        "replicas": min_pods,
-        "minReplicas": min_pods,
-        "maxReplicas": max_pods,
-        "rayStartParams": parameters,
-        "template": template,
-    }
+    pod = _ray_pod("ray-worker", options, volume, resources)
+
+    def group(name: str, nodes: Nodes, fewest: int, most: int) -> dict[str, Any]:
+        return {
+            "groupName": name,
+            "replicas": fewest,
+            "minReplicas": fewest,
+            "maxReplicas": most,
+            "rayStartParams": parameters,
+            "template": {"spec": pod | placement(nodes, options, has_gpus=gpus > 0)},
+        }
+
+    if options.on_demand is None:
+        return [group(WORKERS, "any" if options.spot else "on-demand", min_pods, max_pods)]
+    floor = min(math.ceil(options.on_demand / per_pod), max_pods)
+    if (workers := min(floor * per_pod, cluster.max_workers)) > options.on_demand:
+        note(f"A pod holds {per_pod} workers, so {workers} are on demand, not {options.on_demand}.")
+    # The floor's size is fixed, so the autoscaler can only add spot pods, and replaces a lost pod in its own group.
+    groups = [
+        group("on-demand", "on-demand", floor, floor),
+        group("spot", "spot", max(min_pods - floor, 0), max_pods - floor),
+    ]
+    return [each for each in groups if each["maxReplicas"]]
 
 
 def workers_in_a_full_pod(gpus: float, options: ManifestOptions) -> int:
@@ -134,7 +133,14 @@ def _whole_units(workers: int, amount: float) -> int:
     return math.ceil(workers / workers_per_gpu(amount) if amount < 1 else workers * amount)
 
 
-def _template(name: str, options: ManifestOptions, volume: dict[str, Any], resources: dict[str, str]) -> dict[str, Any]:
+def _protected(spec: dict[str, Any], options: ManifestOptions) -> dict[str, Any]:
+    """Returns the template of a pod whose loss would end the job."""
+    if not options.protect_head:
+        return {"metadata": {}, "spec": spec}
+    return {"metadata": {"annotations": NO_EVICTION}, "spec": spec | placement("on-demand", options)}
+
+
+def _ray_pod(name: str, options: ManifestOptions, volume: dict[str, Any], resources: dict[str, str]) -> dict[str, Any]:
     container: dict[str, Any] = {
         "name": name,
         "image": options.image,
@@ -142,23 +148,25 @@ def _template(name: str, options: ManifestOptions, volume: dict[str, Any], resou
             {"name": "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "value": str(options.grace_seconds - _SPARE_SECONDS)}
         ],
     }
-    if options.secrets:
-        container["envFrom"] = [{"secretRef": {"name": secret}} for secret in options.secrets]
+    if secrets := listed(options.secret):
+        container["envFrom"] = [{"secretRef": {"name": secret}} for secret in secrets]
     container["resources"] = {"requests": dict(resources), "limits": dict(resources)}
     container["volumeMounts"] = [
         {"name": "job", "mountPath": FOLDER, "readOnly": True},
         {"name": "shared-memory", "mountPath": "/dev/shm"},
     ]
-    account = {"serviceAccountName": options.service_account} if options.service_account else {}
-    return {
-        "spec": {
-            **account,
-            "restartPolicy": "Never",
-            "terminationGracePeriodSeconds": options.grace_seconds,
-            "containers": [container],
-            "volumes": [
-                {"name": "job", "configMap": volume},
-                {"name": "shared-memory", "emptyDir": {"medium": "Memory"}},
-            ],
-        }
-    }
+    volumes = [{"name": "job", "configMap": volume}, {"name": "shared-memory", "emptyDir": {"medium": "Memory"}}]
+    return {**_pod(container, options, options.grace_seconds), "volumes": volumes}
+
+
+def _pod(container: dict[str, Any], options: ManifestOptions, grace_seconds: int) -> dict[str, Any]:
+    """Returns a spec with what every pod of the job has."""
+    spec: dict[str, Any] = {"restartPolicy": "Never", "terminationGracePeriodSeconds": grace_seconds}
+    if options.service_account:
+        spec["serviceAccountName"] = options.service_account
+    if secrets := listed(options.pull_secret):
+        spec["imagePullSecrets"] = [{"name": secret} for secret in secrets]
+    if options.restricted:
+        spec["securityContext"] = _RESTRICTED_POD
+        container = {**container, "securityContext": _RESTRICTED_CONTAINER}
+    return {**spec, "containers": [container]}
