@@ -78,7 +78,9 @@ def submit_job(
                     dashboard.remember(Location.of(config.run.dir))
                 except StorageError as error:
                     terminal.warn(f"{error} While the job is pending, `raytrain stop` needs --address.")
-                job_id = client.submit_job(
+                job_id = _send(
+                    client,
+                    patience=config.cluster.wait_seconds if budget.used else 0,
                     entrypoint=command("train", ".", budget.prefix(), json=True, **flags),
                     runtime_env={**environment, "working_dir": str(upload)},
                     metadata={RUN_KEY: config.run.dir},
@@ -202,6 +204,14 @@ class _JobFollower:
             return TrainingError(f"Ray could not run {self._job_id}: {str(job.message).strip()}\n{advice}")
         kind = InputError if job.driver_exit_code == 2 else TrainingError
         return kind(f"{self._job_id} ended with status {job.driver_exit_code}. Its log, above, says why.")
+
+
+def _send(client: Any, patience: float, **job: Any) -> str:
+    """Returns the new job's id. A new head answers before it takes jobs, so a refusal counts only after `patience`."""
+    for _ in ticks(1, patience) if patience else ():
+        with contextlib.suppress(RuntimeError):
+            return str(client.submit_job(**job))
+    return str(client.submit_job(**job))
 
 
 def _ask(request: Callable[[], Any]) -> Any:
