@@ -117,7 +117,7 @@ data:
     checkpoint:
       every_steps: null
       every_epochs: null
-      every_seconds: 120
+      every_seconds: auto
       keep: 2
       keep_every_steps: null
     cluster:
