@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -10,6 +11,7 @@ import raytrain
 from raytrain.config.loading import load_config, shipped_configs
 from raytrain.launch.outputs import as_workers_see, with_persistent_output
 from raytrain.launch.remote.job_bundle import CONFIG_FILE, settings_text
+from raytrain.launch.remote.submission import _send
 from raytrain.launch.remote.upload import staged
 from tests.support.finetuning import files_for
 from tests.support.runs import LSTM, snapshot, train
@@ -187,3 +189,11 @@ def test_nothing_is_written_into_rays_copy_of_the_working_folder(workspace, monk
     assert "raytrain sync" in notes[0]
     assert [as_workers_see(folder, str(copy)) for folder in (f"{copy}/configs", "/opt")] == ["configs", "/opt"]
     assert not list(copy.iterdir())
+
+
+def test_only_a_retry_waits_for_a_head_that_takes_no_jobs_yet():
+    client = Mock()
+    client.submit_job.side_effect = [RuntimeError("No available agent"), RuntimeError("No available agent"), "job-1"]
+    with pytest.raises(RuntimeError):
+        _send(client, patience=0)
+    assert _send(client, patience=60) == "job-1"
