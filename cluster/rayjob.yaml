@@ -100,6 +100,9 @@ data:
       profile: null
       exact: null
       max_skipped: 10
+      skip_spikes: null
+      rollbacks: 0
+      rollback_every_steps: null
     eval:
       every_steps: null
       max_batches: null
