@@ -48,7 +48,7 @@ def steps_trained():
 
 @pytest.mark.clusters
 def test_a_job_outlives_its_time_limit_and_a_node_and_ends_with_the_same_weights(slurm):
-    job = slurm.submit("--nodes=1-2 --ntasks-per-node=1 --time=20", "job.yaml", "train.steps=100000")
+    job = slurm.submit("--nodes=1-2 --time=20", "job.yaml", "train.steps=100000")
     wait_for_steps(job, "Training on 2 CPU workers")
     slurm.run("scontrol", "update", f"JobId={job.number}", f"EndTime=now+{WARNING_SECONDS}")
     wait_for(lambda: job["JobState"] == "PENDING", "the requeue", pause=0.2)
