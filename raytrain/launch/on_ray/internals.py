@@ -62,8 +62,8 @@ def is_infeasible(placement_group_id: str) -> bool:
 
 
 def silence_job_client() -> None:
-    for name in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    for name in ("dashboard.modules.dashboard_sdk", "dashboard.modules.job.sdk", "_private.runtime_env.packaging"):
+        logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
 
 
 def leave_sigterm_to_the_driver() -> None:
