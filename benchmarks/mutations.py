@@ -36,6 +36,7 @@ GAN = "tests/tasks/test_gan.py"
 MODELS = "tests/models/test_options.py"
 CHAT = "tests/tasks/test_chat.py"
 LORA = "tests/models/test_lora.py"
+DIVERGENCE = "tests/engine/test_divergence.py"
 PIECES = "tests/sharding/test_checkpoints.py"
 AWD = "tests/models/test_awd.py"
 
@@ -200,6 +201,9 @@ HELD_SETTINGS = {
     Tests(ENGINE, "a_profile_names"): "train.profile",
     Tests(ENGINE, "test_exact"): "train.exact",
     Tests(ENGINE, "as_many_updates"): "train.max_skipped",
+    Tests(DIVERGENCE, "its_own_history"): "train.skip_spikes",
+    Tests(DIVERGENCE, "whole_state_of_the_anchor"): "train.rollbacks",
+    Tests(DIVERGENCE, "between_anchors"): "train.rollback_every_steps",
     Tests(COMPILE, "same_bits"): "train.compile",
     Tests(ENGINE, "each_split_is_evaluated"): "eval.every_steps eval.at_start eval.splits eval.final_splits",
     Tests(ENGINE, "limit_on_batches"): "eval.max_batches",
