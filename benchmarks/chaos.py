@@ -30,7 +30,7 @@ import s3fs
 import raytrain
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.journal import JournalReader
-from tests.support.cluster import Cluster, Node
+from tests.support.cluster import Cluster, Node, titled
 from tests.support.hosts import Network
 from tests.support.mlflow import history, only_run
 from tests.support.proxy import HANG_UP, Proxy
@@ -125,19 +125,17 @@ class Chaos:
         return self._restarts()
 
     def freeze_at_start(self) -> float:
-        """Kills a worker, and freezes one of the next group as soon as it is a worker."""
-        old = self._workers()
-        self.random.choice(old).kill()
-        struck = time.time()
-        wait_for(lambda: set(self._workers()) - set(old), "a new worker", pause=0.01).pop().suspend()
-        self._restarts()
-        return struck
+        """Freezes a standby once it has become a worker. Another is killed, so that the group is slow to start."""
+        killed, frozen = self.random.sample(self._standbys(), 2)
+        killed.kill()
+        self._any_worker().kill()
+        wait_for(lambda: titled("ray::RayTrainWorker", [frozen]), "a new worker")
+        frozen.suspend()
+        return self._restarts()
 
     def kill_standby(self) -> float:
         """Kills a standby, and then a worker."""
-        self.random.choice(
-            self._until(lambda: [each for node in self.cluster.nodes for each in node.standbys()])
-        ).kill()
+        self.random.choice(self._standbys()).kill()
         return self.kill_worker()
 
     def silence_node(self) -> float:
@@ -309,6 +307,11 @@ class Chaos:
 
     def _workers(self) -> list[psutil.Process]:
         return [worker for node in self.cluster.nodes for worker in node.workers()]
+
+    def _standbys(self) -> list[psutil.Process]:
+        nodes = self.cluster.busy_nodes()
+        self._until(lambda: all(node.standbys() for node in nodes))
+        return [standby for node in nodes for standby in node.standbys()]
 
     def _sender(self, address: str, port: int) -> psutil.Process | None:
         """Finds the worker at the other end of a connection to S3."""

@@ -135,7 +135,7 @@ class DirectedWorkerGroup(WorkerGroup):
             self._actors.append(standby.actor)
             with contextlib.suppress(ray.exceptions.RayError):
                 ray.get(standby.warmed)
-                ray.get(standby.actor.get_metadata.remote(), timeout=_ANSWER_SECONDS)
+                ray.get(standby.actor.get_metadata.options(name="Standby").remote(), timeout=_ANSWER_SECONDS)
                 return standby.actor
             ray.kill(standby.actor)
         return None
