@@ -19,6 +19,7 @@ from raytrain.launch.on_ray.ray_train.worker_actor import Predecessor, RayTrainW
 from raytrain.periodic import Periodic
 
 _ANSWER_SECONDS = 2
+_IMPORT_SECONDS = 20  # A standby that needs longer may be frozen, and a new process takes its place.
 
 
 class Place(NamedTuple):
@@ -129,12 +130,12 @@ class DirectedWorkerGroup(WorkerGroup):
         return self._assign_worker_ranks(workers)
 
     def _take_standby(self, place: Place) -> Any:
-        """Returns the actor of a standby in that place, unless none has outlived its imports and the wait since."""
+        """Returns the actor of a standby in that place, if one has finished its imports and still answers."""
         for standby in [each for each in self._standbys if each.place == place]:
             self._standbys.remove(standby)
             self._actors.append(standby.actor)
             with contextlib.suppress(ray.exceptions.RayError):
-                ray.get(standby.warmed)
+                ray.get(standby.warmed, timeout=_IMPORT_SECONDS)
                 ray.get(standby.actor.get_metadata.options(name="Standby").remote(), timeout=_ANSWER_SECONDS)
                 return standby.actor
             ray.kill(standby.actor)
