@@ -11,6 +11,7 @@ It starts its own Ray nodes, MinIO and MLflow on this machine, and needs what `m
 import argparse
 import contextlib
 import json
+import math
 import os
 import random
 import signal
@@ -345,12 +346,15 @@ def write_config(chaos: Chaos, images: str | None) -> None:
     Path("job.yaml").write_text(json.dumps(config))
 
 
-def disturb(chaos: Chaos, faults: list[str], grows: bool) -> raytrain.Status:
+def disturb(chaos: Chaos, faults: list[str], grows: bool, minutes: float) -> raytrain.Status:
     """The run has no end while the faults strike. It is then stopped, and resumed to a limit just ahead."""
     chaos.random.shuffle(faults)
+    deadline = time.monotonic() + 60 * minutes
     chaos.submit()
     chaos.until_saved()
     for index, fault in enumerate(faults, 1):
+        if time.monotonic() > deadline:
+            break
         if grows and fault in SHRINKING and len(chaos.cluster.nodes) < NODES:
             chaos.inject("join_node")
         chaos.inject(fault)
@@ -386,6 +390,7 @@ def main() -> None:
     parser.add_argument("--short", action="store_true", help="six faults")
     parser.add_argument("--hosts", action="store_true", help="put each node in namespaces, and add network faults")
     parser.add_argument("--rounds", type=int, default=1, help="how many times each fault's share is injected")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="inject no fault after this long")
     options = parser.parse_args()
     if set(options.tasks) - ON_TEXT and not options.images:
         parser.error("The classifier and the GAN need --images.")
@@ -408,7 +413,8 @@ def main() -> None:
                 cluster.add_nodes(NODES)
                 chaos = Chaos(task, cluster, minio, s3, mlflow, options.seed)
                 write_config(chaos, options.images)
-                status = disturb(chaos, list(shares.elements()) * options.rounds, grows=not options.short)
+                faults = list(shares.elements()) * options.rounds
+                status = disturb(chaos, faults, grows=not options.short, minutes=options.minutes)
             compare(chaos, status, scratch)
 
 

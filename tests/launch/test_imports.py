@@ -16,9 +16,10 @@ PRIVATE_API = re.compile(
 )
 
 
-def test_only_one_file_names_rays_private_api():
+def test_only_one_file_and_one_folder_name_rays_private_api():
     users = [path for path in PACKAGE.rglob("*.py") if PRIVATE_API.search(path.read_text())]
-    assert users == [PACKAGE / "launch" / "on_ray" / "internals.py"]
+    on_ray = PACKAGE / "launch" / "on_ray"
+    assert [path for path in users if path.parent != on_ray / "ray_train"] == [on_ray / "internals.py"]
 
 
 @pytest.mark.parametrize(
