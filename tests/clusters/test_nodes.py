@@ -77,6 +77,8 @@ def test_standbys_take_over_and_a_worker_that_freezes_before_its_function_is_rep
     first, second = cluster.nodes
     (standby,) = job.until(first.standbys, "a standby")
     job.until(second.standbys, "another")[0].kill()
+    job.until(lambda: standby.cpu_percent(interval=1) < 3 and standby.status() == "sleeping", "its imports")
+    assert (first.standbys(), len(first.workers())) == ([standby], 1)
     first.workers()[0].kill()
     job.trains(attempt=2)
     assert job.until(first.workers, "its worker") == [standby]

@@ -40,8 +40,12 @@ class Predecessor:
 class RayTrainWorker(worker.RayTrainWorker):
     """Ray Train's worker, which is heard from as soon as it starts. Ray titles the process by this class's name."""
 
-    _predecessor: psutil.Process | None = None
-    _memory_guard: Periodic | None = None
+    def __init__(self, is_standby: bool = False) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._predecessor: psutil.Process | None = None
+        self._memory_guard: Periodic | None = None
+        if is_standby:
+            type(self).__name__ = "Standby"
 
     def describe(self, job: Job) -> Predecessor:
         libraries = [*_STORAGE_LIBRARIES]
@@ -56,7 +60,6 @@ class RayTrainWorker(worker.RayTrainWorker):
 
     def stand_by(self, predecessor: Predecessor, gpu_ids: list[str]) -> None:
         """Imports what a worker needs. It uses no GPU until it has one's place."""
-        type(self).__name__ = "Standby"
         self._memory_guard = Periodic("memory", 1, _exit_if_memory_is_short).start()
         with contextlib.suppress(psutil.NoSuchProcess):
             if (process := psutil.Process(predecessor.pid)).create_time() == predecessor.created:

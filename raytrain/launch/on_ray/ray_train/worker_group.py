@@ -90,8 +90,9 @@ class DirectedWorkerGroup(WorkerGroup):
         places = _places([each.metadata.node_id for each in workers], [each.metadata.gpu_ids for each in workers])
         standbys = []
         for place, predecessor in zip(places, predecessors, strict=True):
-            options = {"label_selector": {"ray.io/node-id": place.node_id}, "num_cpus": 0}
-            actor = _start_actor(RayTrainWorker, runtime_env={"env_vars": predecessor.variables}, **options)
+            beside_it: dict[str, Any] = {"label_selector": {"ray.io/node-id": place.node_id}, "num_cpus": 0}
+            remote: Any = ray.remote(runtime_env={"env_vars": predecessor.variables}, **beside_it)
+            actor = remote(RayTrainWorker).remote(is_standby=True)
             warmed = actor.stand_by.options(name="Standby").remote(predecessor, list(place.gpu_ids))
             standbys.append(Standby(place, actor, warmed))
         return standbys
@@ -108,9 +109,8 @@ class DirectedWorkerGroup(WorkerGroup):
 
         def in_bundle(bundle: int, actor_class: type) -> Any:
             strategy = PlacementGroupSchedulingStrategy(placement_group, bundle)
-            actor = _start_actor(
-                actor_class, scheduling_strategy=strategy, **bundle_to_remote_args(resources_per_worker)
-            )
+            remote: Any = ray.remote(scheduling_strategy=strategy, **bundle_to_remote_args(resources_per_worker))
+            actor = remote(actor_class).remote()
             self._actors.append(actor)
             return actor
 
@@ -157,10 +157,6 @@ def kill_workers(workers: list[Worker]) -> None:
     """Ray would first wait 5 s for a worker that is frozen or lost. None has anything left to do."""
     for worker in workers:
         ray.kill(worker.actor)
-
-
-def _start_actor(actor_class: type, **options: Any) -> Any:
-    return ray.remote(**options)(actor_class).remote()
 
 
 def _places(node_ids: list[str], gpu_ids: list[list[Any]]) -> list[Place]:
