@@ -25,7 +25,7 @@ from raytrain.storage.location import Location
 from tests.support.mlflow import history, only_run
 from tests.support.poison import poisoned
 from tests.support.ranks import KillAfter, die, finish_on, train_on
-from tests.support.runs import curve, entries, saved_steps, stored, train, warnings
+from tests.support.runs import cli, curve, entries, saved_steps, stored, train, warnings
 
 SPIKES = "train.skip_spikes=6"
 ROLLBACKS = "train.rollbacks=1"
@@ -186,7 +186,10 @@ def test_killed_and_resized_before_during_and_after_a_rollback_it_ends_with_one_
 @pytest.mark.clusters
 def test_rays_workers_roll_back_by_themselves():
     config = poisoned("Saturating")
-    status = train(ROLLBACKS, "cluster.launcher=ray", "cluster.workers=2", config=config)
+    Path("job.yaml").write_text(json.dumps(config))
+    result = cli("train", "job.yaml", ROLLBACKS, "cluster.launcher=ray", "cluster.workers=2")
+    assert result.returncode == 0, result.stderr
+    status = raytrain.status("run")
     assert (status.workers, status.attempts, status.rollbacks) == (2, 2, 1)
     assert status.weights_sha256 == train(ROLLBACKS, "run.dir=alone", config=config).weights_sha256
 
