@@ -28,7 +28,11 @@ def filesystem(protocol: str) -> Any:
 
 def trust_credentials(url: str) -> None:
     """Takes this machine's credentials for that store as proven, since another process here has used them."""
-    _proven.add(_client_key(store_of(url.partition("://")[0])))
+    _proven.add(_client_key(_store_at(url)))
+
+
+def _store_at(url: str) -> Store | None:
+    return store_of(url.partition("://")[0])
 
 
 def _client_key(store: Store | None) -> Hashable:
@@ -75,7 +79,7 @@ def storage_errors(action: str, url: str) -> Iterator[None]:
 
     FileNotFoundError passes through, but only if the store answered that this one file is absent.
     """
-    store = store_of(url.partition("://")[0])
+    store = _store_at(url)
     try:
         yield
     except RaytrainError:

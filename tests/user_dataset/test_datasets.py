@@ -128,12 +128,6 @@ def signal_the_group_at_step_five(rank):
     Loop.step = signalled
 
 
-def test_a_signal_to_the_whole_group_spares_the_loaders_until_the_save():
-    (result,) = train_on(1, "data.loaders=2", config=own(), setup=signal_the_group_at_step_five)
-    assert isinstance(result, raytrain.Interrupted)
-    assert raytrain.status("run").checkpoint_step == 5
-
-
 def save_for_longer_than_the_loaders_grace(rank):
     signal_the_group_at_step_five(rank)
     loading._GRACE_SECONDS = 1
@@ -146,8 +140,11 @@ def save_for_longer_than_the_loaders_grace(rank):
     Saver.wait = slowly
 
 
-def test_a_save_may_outlast_the_loaders():
-    (result,) = train_on(1, "data.loaders=1", config=own(), setup=save_for_longer_than_the_loaders_grace)
+@pytest.mark.parametrize(
+    ("loaders", "setup"), [(2, signal_the_group_at_step_five), (1, save_for_longer_than_the_loaders_grace)]
+)
+def test_a_signal_to_the_whole_group_saves_whether_or_not_the_loaders_last(loaders, setup):
+    (result,) = train_on(1, f"data.loaders={loaders}", config=own(), setup=setup)
     assert isinstance(result, raytrain.Interrupted)
     assert raytrain.status("run").checkpoint_step == 5
 

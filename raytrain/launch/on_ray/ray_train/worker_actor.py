@@ -49,9 +49,8 @@ class RayTrainWorker(worker.RayTrainWorker):
 
     def describe(self, job: Job) -> Predecessor:
         libraries = [*_STORAGE_LIBRARIES]
-        if not custom_modules(
-            Config.model_validate(job.config)
-        ):  # A user's module may set them up before their import.
+        config = Config.model_validate(job.config)
+        if not custom_modules(config):  # A user's module may set them up before their import.
             libraries += _MODEL_LIBRARIES
         names = [name for name in list(os.environ) if name == "OMP_NUM_THREADS" or name.endswith("_VISIBLE_DEVICES")]
         variables = {name: os.environ[name] for name in names}
