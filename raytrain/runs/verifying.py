@@ -31,10 +31,8 @@ def verify_run(run: RunFolder) -> dict[str, Any]:
     for name in run.checkpoints.folders():
         if finding := _verify_checkpoint(run.checkpoints, name, check_frozen):
             findings.append(finding)
-    best = run.checkpoints.best()
-    if best and (run.checkpoints.location(best) / MANIFEST).read() is None:
-        findings = [finding for finding in findings if finding.folder != str(best)]
-        findings.append(Finding(folder=str(best), step=best.step, state="missing", problem="It was the best."))
+    for folder, finding in _missing(run.checkpoints).items():
+        findings = [*(other for other in findings if other.folder != folder), finding]
     resume_step = next((finding.step for finding in findings if finding.state == "sound"), None)
     has_damage = any(finding.state in ("damaged", "missing") for finding in findings)
     return {
@@ -43,6 +41,21 @@ def verify_run(run: RunFolder) -> dict[str, Any]:
         "resume_step": resume_step,
         "checkpoints": [finding.model_dump() for finding in findings],
     }
+
+
+def _missing(checkpoints: Checkpoints) -> dict[str, Finding]:
+    """Looks for the older checkpoints that the newest one names."""
+    newest = checkpoints.newest()
+    if newest is None:
+        return {}
+    needed = dict.fromkeys(newest.anchors, "A rollback may need it.") | {newest.best or "": "It was the best."}
+    missing = {}
+    for folder, problem in needed.items():
+        name = CheckpointName.parse(folder)
+        if name and (checkpoints.location(name) / MANIFEST).read() is None:
+            missing[folder] = Finding(folder=folder, step=name.step, state="missing", problem=problem)
+    # A live run may have saved again meanwhile, and pruned what it no longer needs.
+    return missing if not missing or checkpoints.newest() == newest else _missing(checkpoints)
 
 
 def _frozen_problem(run: Location, content: bytes) -> str | None:

@@ -52,6 +52,13 @@ def test_verify_misses_neither_a_deleted_best_nor_all_checkpoints():
     assert (report["sound"], report["resume_step"]) == (False, None)
 
 
+def test_verify_misses_no_deleted_anchor():
+    train("train.rollbacks=1", "checkpoint.every_steps=5")
+    assert raytrain.verify("run")["sound"]
+    shutil.rmtree(folder(16))
+    assert (raytrain.verify("run")["sound"], states()[16]) == (False, "missing")
+
+
 def test_follow_shows_progress_until_stop_ends_the_run(anywhere):
     Path("job.yaml").write_text(json.dumps({**LSTM, "run": {"dir": anywhere}}))
     with subprocess.Popen([*COMMAND, "train", "job.yaml", "train.steps=1000000"], stderr=-1, text=True) as driver:
