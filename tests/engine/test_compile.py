@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from raytrain import Loss, Slice, Task
 from raytrain.engine.step.compiling import compile_loss
 from tests.support.images import image_slice, image_task
+from tests.support.poison import poisoned
 from tests.support.probes import Layers, probe
 from tests.support.ranks import KillAfter, train_on
 from tests.support.runs import curve, stored, train
@@ -70,6 +71,14 @@ def graphs():
 
     with mock.patch("torch.compile", lambda code, mode, dynamic: real_compile(code, backend=backend, dynamic=dynamic)):
         yield record
+
+
+def test_a_run_compiles_again_after_a_rollback_and_ends_as_an_eager_one(graphs):
+    config = poisoned("Saturating")
+    eager = train("train.rollbacks=1", "run.dir=eager", config=config)
+    compiled = train("train.rollbacks=1", "train.compile=true", config=config)
+    assert (compiled.last_rollback, compiled.weights_sha256) == (eager.last_rollback, eager.weights_sha256)
+    assert (compiled.rollbacks, len(graphs.runs)) == (1, 3 * compiled.step)
 
 
 class Tempered(nn.Module):
