@@ -39,4 +39,9 @@ class Interrupted(KeyboardInterrupt):
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
-        self.exit_status = 128 + signal_number
+        self.exit_status = exit_status_after(signal_number)
+
+
+def exit_status_after(signal_number: int) -> int:
+    """Returns the status with which shells report a command that this signal has ended."""
+    return 128 + signal_number

@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass, field, replace
 
 import torch
+import torch._dynamo  # The optimizers would, but launchers import this file early, with the collector paused.
 
 from raytrain.config.settings import Config, show
 from raytrain.data.prepared.dataset import Dataset

@@ -41,8 +41,6 @@ class LocalLauncher(Launcher):
 
     def run(self, job: Job) -> None:
         with collector_paused():
-            import torch._dynamo  # noqa: F401  # The optimizers would.
-
             from raytrain.engine.worker import run_attempt
 
         self.interrupts.deferred = True

@@ -11,7 +11,7 @@ from raytrain.errors import Interrupted
 from raytrain.runs.driver_heartbeat import DriverHeartbeat
 from raytrain.runs.folder import RunFolder
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Interrupts:
@@ -33,7 +33,7 @@ class Interrupts:
         """Installs the signal handlers for the block, and then puts the caller's back."""
         with handlers_restored():
             if _on_main_thread():
-                for number in _SIGNALS:
+                for number in STOP_SIGNALS:
                     signal.signal(number, self._receive)
             try:
                 yield
@@ -78,11 +78,11 @@ class Interrupts:
 @contextlib.contextmanager
 def handlers_restored() -> Iterator[None]:
     """Puts the handlers for SIGINT and SIGTERM back after a block that replaces them."""
-    previous = [signal.getsignal(number) for number in _SIGNALS]
+    previous = [signal.getsignal(number) for number in STOP_SIGNALS]
     try:
         yield
     finally:
-        for number, handler in zip(_SIGNALS, previous, strict=True):
+        for number, handler in zip(STOP_SIGNALS, previous, strict=True):
             if handler is not None and _on_main_thread():
                 signal.signal(number, handler)
 

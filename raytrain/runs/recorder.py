@@ -53,11 +53,10 @@ class Recorder:
         return self._run.location / file
 
     def set_progress(self, step: int, epoch: int, metrics: dict[str, float]) -> None:
-        """Sets what the next heartbeat says, and raises any error that a background write has met."""
+        """Sets what the next heartbeat says, and raises any error that the background thread has met."""
         self._progress = step, epoch, metrics
         if self._failure:
             raise self._failure
-        self.writer.raise_failure()
 
     def flush(self) -> None:
         """Returns once every checkpoint, sample and journal entry so far is stored."""

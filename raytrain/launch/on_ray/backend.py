@@ -43,7 +43,6 @@ class _ProcessGroupBackend(Backend):
 def import_engine() -> None:
     with collector_paused():
         import ray.train.torch  # noqa: F401
-        import torch._dynamo  # noqa: F401  # The optimizers would.
 
         import raytrain.engine.worker  # noqa: F401
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.config.settings import Config
-from raytrain.errors import InputError, RaytrainError, StorageError, TrainingError
+from raytrain.errors import InputError, RaytrainError, StorageError, TrainingError, exit_status_after
 from raytrain.launch.on_ray.timeouts import in_background
 from raytrain.launch.outputs import require_outside_job_folder
 from raytrain.launch.remote.dashboard import RUN_KEY, Dashboard
@@ -30,7 +30,7 @@ _STOP_SECONDS = 120
 _UNREACHABLE_SECONDS = 60
 _REQUEST_SECONDS = 30
 _DRAIN_SECONDS = 45
-_TERMINATED = 128 + signal.SIGTERM
+_TERMINATED = exit_status_after(signal.SIGTERM)
 # Ray's log is the job's only way back, so the status that `train --json` prints is among its lines.
 _JSON_RESULT = '{"run": '
 _RAYS_LINES = re.compile(r"Running entrypoint for job |\d{4}-\d\d-\d\d \S+\s+INFO ")

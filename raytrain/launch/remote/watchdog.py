@@ -12,7 +12,8 @@ import time
 import uuid
 
 from raytrain.config.loading import load_config
-from raytrain.errors import RaytrainError, StorageError
+from raytrain.errors import RaytrainError, StorageError, exit_status_after
+from raytrain.launch.interrupts import STOP_SIGNALS
 from raytrain.launch.remote.job_bundle import CONFIG_FILE
 from raytrain.launch.remote.retries import Retries
 from raytrain.periodic import ticks
@@ -22,8 +23,6 @@ from raytrain.runs.folder import RunFolder
 from raytrain.runs.status import final_status, read_status
 from raytrain.storage.location import Location
 from raytrain.storage.retries import RETRY_POLICY
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Watchdog:
@@ -41,20 +40,20 @@ class Watchdog:
     def run(self) -> int:
         """Returns the job's exit status."""
         status = self._resume() if self._retries.used else self._start().wait()
-        while status < 0 and -status not in _STOP_SIGNALS and not self._is_stopped():
+        while status < 0 and -status not in STOP_SIGNALS and not self._is_stopped():
             reason = f"The driver was killed by signal {-status} ({signal.strsignal(-status)})."
             if obstacle := self._obstacle():
                 _say(f"{reason} {obstacle}")
                 break
             _say(self._retries.spend(reason))
             status = self._resume()
-        if status < 0 or status == 128 + signal.SIGTERM:
+        if status < 0 or status == exit_status_after(signal.SIGTERM):
             status = self._stop_status if self._stop_status is not None else status
         if self._stop_status is not None or (status == 0 and self._retries.used):
             # The last driver has reported nothing, or may have seen this process's heartbeat.
             self._end_lost_attempt()
             print(json.dumps(final_status(read_status(self._run)).model_dump()))
-        return status if status >= 0 else 128 - status
+        return status if status >= 0 else exit_status_after(-status)
 
     def stop(self, status: int = 0) -> None:
         if self._stop_status is None:
@@ -132,8 +131,8 @@ def main(limit: str, used: str, since: str, *command: str) -> int:
     try:
         config = load_config(CONFIG_FILE)
         watchdog = Watchdog(list(command), retries, RunFolder(Location.of(config.run.dir)))
-        for number in _STOP_SIGNALS:
-            signal.signal(number, lambda received, _: watchdog.stop(128 + received))
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda received, _: watchdog.stop(exit_status_after(received)))
         with RETRY_POLICY.retrying_for(config.cluster.outage_seconds):
             return watchdog.run()
     except RaytrainError as error:

@@ -19,8 +19,8 @@ from raytrain.launch.on_ray.coordinator import StartingWorker
 from raytrain.launch.on_ray.internals import assume_gpus, memory_in_use
 from raytrain.launch.on_ray.workers import STARTUP_HEARTBEAT
 from raytrain.periodic import Periodic
+from raytrain.storage.stores import STORES
 
-_STORAGE_LIBRARIES = ("s3fs", "gcsfs", "adlfs")
 _MODEL_LIBRARIES = ("transformers.modeling_utils", "peft")
 _MAX_MEMORY_IN_USE = 0.8  # At 0.95, Ray would kill workers.
 _EXIT_SECONDS = 10
@@ -48,7 +48,7 @@ class RayTrainWorker(worker.RayTrainWorker):
             type(self).__name__ = "Standby"
 
     def describe(self, job: Job) -> Predecessor:
-        libraries = [*_STORAGE_LIBRARIES]
+        libraries = [store.library for store in STORES]
         config = Config.model_validate(job.config)
         if not custom_modules(config):  # A user's module may set them up before their import.
             libraries += _MODEL_LIBRARIES
