@@ -55,9 +55,6 @@ def print_status(status: "Status", as_json: bool) -> None:
     if status.best_step is not None:
         saved += f"; the best is step {status.best_step}"
     attempts = f"{status.attempts}, the latest on {counted(status.workers, 'worker')}" if status.workers else 0
-    rollbacks = None
-    if last := status.last_rollback:
-        rollbacks = f"{status.rollbacks}, the latest from step {last.step} to step {last.to_step}, since {last.cause}"
     print_rows(
         {
             "run": status.run,
@@ -67,7 +64,7 @@ def print_status(status: "Status", as_json: bool) -> None:
             "checkpoint": saved,
             "weights": status.weights_sha256,
             "spikes": f"{status.skipped_spikes} skipped" if status.skipped_spikes else None,
-            "rollbacks": rollbacks,
+            "rollbacks": f"{status.rollbacks}, the latest {status.last_rollback}" if status.rollbacks else None,
             **{group: metrics_text(metrics) for group, metrics in groups.items()},
             "error": status.error,
         }

@@ -75,6 +75,10 @@ class _Worker:
     diverged: Progress | None = None
     """Where the run stood when it diverged, until it has rolled back."""
 
+    def __post_init__(self) -> None:
+        # Its first reading counts from here. Over one quick step, the processor would seem idle.
+        self.monitor = SystemMonitor(self.group, self.context.node)
+
     def run(self) -> Ending | None:
         dataset = Dataset.open(Location(self.job.data.location), self.config.data.cache_gb)
         with contextlib.ExitStack() as cleanup:
@@ -176,7 +180,6 @@ class _Worker:
         """Runs the loop. If the run diverges, it sets `diverged` and leaves the attempt open."""
         recorder = self.recorder
         attempt = self.group.broadcast_object(recorder.attempt.number if recorder else 0)
-        monitor = SystemMonitor(self.group, self.context.node)
         writer = None
         if self.config.train.shard_model and not recorder:
             writer = PartWriter(self.folder.checkpoints, self.config.checkpoint, attempt)
@@ -184,7 +187,7 @@ class _Worker:
             contextlib.closing(training.prefetcher),
             contextlib.closing(writer) if writer else contextlib.nullcontext(),
         ):
-            loop = Loop(training, attempt, recorder, monitor, self._should_leave, writer)
+            loop = Loop(training, attempt, recorder, self.monitor, self._should_leave, writer)
             self._announce(loop, reason)
             result = loop.fit(has_rolled_back=self.diverged is not None)
         self.diverged = loop.progress if result == "diverged" else None

@@ -70,6 +70,9 @@ class Rollback(Record):
     """The epoch and batch of the first batch that has left no trace, and of the one after the last."""
     cause: str
 
+    def __str__(self) -> str:
+        return f"from step {self.step} to step {self.to_step}, since {self.cause}"
+
 
 class Manifest(SealedRecord):
     """Lists a checkpoint's files and its place in the run. It is written last, which commits the checkpoint."""

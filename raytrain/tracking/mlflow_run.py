@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from mlflow.entities import Metric
 
 _ID_TAG = "raytrain.run_id"
+_UNTAGGED = ("run", "metrics", "state", "step", "epoch", "waiting")
 _BATCH_METRICS = 1000
 _BATCH_TAGS = 100
 _MAX_VALUE_LENGTH = 5000
@@ -134,7 +135,7 @@ class MlflowRun:
         for key, value in current.items():
             if not is_same_setting(key, self._first_settings.get(key), value) or _key(f"changed.{key}") in self._tags:
                 tags[f"changed.{key}"] = show(value)
-        facts = status.model_dump(exclude={"run", "metrics", "state", "step", "epoch", "waiting"}, exclude_none=True)
+        facts = {name: value for name, value in status if name not in _UNTAGGED and value is not None}
         for name, value in {"run_dir": url, "checkpoints": f"{url}/checkpoints", **facts}.items():
             tags[f"raytrain.{name}"] = str(value)
         if status.error is None and "raytrain.error" in self._tags:

@@ -213,6 +213,12 @@ def test_when_the_rollbacks_are_used_up_the_error_gives_a_way_out_that_works():
     assert unbroken.rollbacks == 2
 
 
+def test_a_rollback_takes_no_reading_of_the_processor_that_is_too_short_to_see_it_work(monkeypatch):
+    monkeypatch.setattr("raytrain.engine.monitoring.system._INTERVAL_SECONDS", math.inf)
+    assert train(ROLLBACKS, config=poisoned("Saturating")).rollbacks == 1
+    assert [entry.step for entry in entries() if entry.kind == "system"] == [1]
+
+
 def test_a_damaged_anchor_is_named():
     config = poisoned("Saturating")
     train(ROLLBACKS, "train.steps=44", config=config)
@@ -278,6 +284,7 @@ def test_both_show_in_the_terminal_in_status_and_in_mlflow(mlflow_server, worksp
     client, run = only_run(mlflow_server, workspace.name)
     assert (run.data.tags["raytrain.rollbacks"], run.data.metrics["train/skipped_spikes"]) == ("1", 1)
     assert run.data.tags["raytrain.attempt.0002"].startswith("Rolled back to the state of step 0")
+    assert run.data.tags["raytrain.last_rollback"].startswith("from step 32 to step 0, since the loss rose")
     logged = [(entry.step, entry.metrics["train/loss"]) for entry in entries() if "train/loss" in entry.metrics]
     assert history(client, run, "train/loss") == logged
     assert history(client, run, "train/rollbacks")[-1] == (96, 1)
