@@ -307,7 +307,7 @@ class Chaos:
             raise
 
     def _workers(self) -> list[psutil.Process]:
-        return [worker for node in self.cluster.nodes for worker in node.workers()]
+        return [worker for node in self.cluster.nodes for worker in _in_training(node)]
 
     def _standbys(self) -> list[psutil.Process]:
         nodes = self.cluster.busy_nodes()
@@ -317,7 +317,7 @@ class Chaos:
     def _sender(self, address: str, port: int) -> psutil.Process | None:
         """Finds the worker at the other end of a connection to S3."""
         for node in self.cluster.nodes:
-            for worker in node.workers():
+            for worker in _in_training(node):
                 if node.host and node.host.relayed_address == address:
                     return worker
                 if not node.host and port in [connection.laddr.port for connection in worker.net_connections()]:
@@ -337,6 +337,15 @@ class Chaos:
         return result.stdout
 
 
+def _in_training(node: Node) -> list[psutil.Process]:
+    """Returns the node's one worker, if it has it.
+
+    Two other processes can have a worker's title: a standby in its first second, and a frozen worker in its last five.
+    """
+    awake = [worker for worker in node.workers() if worker.status() != psutil.STATUS_STOPPED]
+    return sorted(awake, key=psutil.Process.create_time)[:1]
+
+
 def write_config(chaos: Chaos, images: str | None) -> None:
     tracking = {"uri": chaos.mlflow.url, "experiment": chaos.task}
     config = {**TASKS[chaos.task], **SHARED, "run": {"dir": chaos.run}, "tracking": tracking}
@@ -346,14 +355,13 @@ def write_config(chaos: Chaos, images: str | None) -> None:
     Path("job.yaml").write_text(json.dumps(config))
 
 
-def disturb(chaos: Chaos, faults: list[str], grows: bool, minutes: float) -> raytrain.Status:
+def disturb(chaos: Chaos, faults: list[str], grows: bool, limit: float) -> raytrain.Status:
     """The run has no end while the faults strike. It is then stopped, and resumed to a limit just ahead."""
     chaos.random.shuffle(faults)
-    deadline = time.monotonic() + 60 * minutes
     chaos.submit()
     chaos.until_saved()
     for index, fault in enumerate(faults, 1):
-        if time.monotonic() > deadline:
+        if chaos.count >= limit:
             break
         if grows and fault in SHRINKING and len(chaos.cluster.nodes) < NODES:
             chaos.inject("join_node")
@@ -390,7 +398,7 @@ def main() -> None:
     parser.add_argument("--short", action="store_true", help="six faults")
     parser.add_argument("--hosts", action="store_true", help="put each node in namespaces, and add network faults")
     parser.add_argument("--rounds", type=int, default=1, help="how many times each fault's share is injected")
-    parser.add_argument("--minutes", type=float, default=math.inf, help="inject no fault after this long")
+    parser.add_argument("--limit", type=int, default=math.inf, help="end once this many faults have struck")
     options = parser.parse_args()
     if set(options.tasks) - ON_TEXT and not options.images:
         parser.error("The classifier and the GAN need --images.")
@@ -414,7 +422,7 @@ def main() -> None:
                 chaos = Chaos(task, cluster, minio, s3, mlflow, options.seed)
                 write_config(chaos, options.images)
                 faults = list(shares.elements()) * options.rounds
-                status = disturb(chaos, faults, grows=not options.short, minutes=options.minutes)
+                status = disturb(chaos, faults, grows=not options.short, limit=options.limit)
             compare(chaos, status, scratch)
 
 
