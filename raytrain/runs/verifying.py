@@ -31,8 +31,9 @@ def verify_run(run: RunFolder) -> dict[str, Any]:
     for name in run.checkpoints.folders():
         if finding := _verify_checkpoint(run.checkpoints, name, check_frozen):
             findings.append(finding)
-    for folder, finding in _missing(run.checkpoints).items():
-        findings = [*(other for other in findings if other.folder != folder), finding]
+    missing = _missing(run.checkpoints)
+    findings = [finding for finding in findings if finding.folder not in missing]
+    findings += missing.values()
     resume_step = next((finding.step for finding in findings if finding.state == "sound"), None)
     has_damage = any(finding.state in ("damaged", "missing") for finding in findings)
     return {
