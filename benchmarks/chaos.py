@@ -307,7 +307,7 @@ class Chaos:
             raise
 
     def _workers(self) -> list[psutil.Process]:
-        return [worker for node in self.cluster.nodes for worker in _in_training(node)]
+        return [worker for node in self.cluster.nodes for worker in node.in_training()]
 
     def _standbys(self) -> list[psutil.Process]:
         nodes = self.cluster.busy_nodes()
@@ -317,7 +317,7 @@ class Chaos:
     def _sender(self, address: str, port: int) -> psutil.Process | None:
         """Finds the worker at the other end of a connection to S3."""
         for node in self.cluster.nodes:
-            for worker in _in_training(node):
+            for worker in node.in_training():
                 if node.host and node.host.relayed_address == address:
                     return worker
                 if not node.host and port in [connection.laddr.port for connection in worker.net_connections()]:
@@ -335,15 +335,6 @@ class Chaos:
         result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **self.cluster.access})
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
-
-
-def _in_training(node: Node) -> list[psutil.Process]:
-    """Returns the node's one worker, if it has it.
-
-    Two other processes can have a worker's title: a standby in its first second, and a frozen worker in its last five.
-    """
-    awake = [worker for worker in node.workers() if worker.status() != psutil.STATUS_STOPPED]
-    return sorted(awake, key=psutil.Process.create_time)[:1]
 
 
 def write_config(chaos: Chaos, images: str | None) -> None:

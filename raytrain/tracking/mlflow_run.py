@@ -32,9 +32,10 @@ _BATCH_METRICS = 1000
 _BATCH_TAGS = 100
 _MAX_VALUE_LENGTH = 5000
 _STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED", "lost": "FAILED"}
-# With MLflow's own defaults, one call to a dead server blocks for four minutes.
+# With MLflow's own defaults, one call to a dead server blocks for four minutes. One retry, which is made at once, is
+# needed all the same: the server closes a connection that has been idle for 5 s, perhaps as a request leaves on it.
 _ENVIRONMENT = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",

@@ -81,10 +81,10 @@ def test_standbys_take_over_and_a_worker_that_freezes_before_its_function_is_rep
     assert (first.standbys(), len(first.workers())) == ([standby], 1)
     first.workers()[0].kill()
     job.trains(attempt=2)
-    assert job.until(first.workers, "its worker") == [standby]
+    assert job.until(first.in_training, "its worker") == [standby]
 
     job.until(second.standbys, "a new standby")[0].kill()
-    (old,) = second.workers()
+    (old,) = second.in_training()
     old.kill()
     frozen = wait_for(lambda: set(second.workers()) - {old}, "a new worker", pause=0.005).pop()
     frozen.suspend()

@@ -44,6 +44,14 @@ class Node:
     def workers(self):
         return titled("ray::RayTrainWorker", self.processes())
 
+    def in_training(self):
+        """The node's one worker, if it has it.
+
+        A standby has a worker's title too in its first second, and so has a frozen worker in its last five.
+        """
+        awake = [worker for worker in self.workers() if worker.status() != psutil.STATUS_STOPPED]
+        return sorted(awake, key=psutil.Process.create_time)[:1]
+
     def standbys(self):
         return titled("ray::Standby", self.processes())
 

@@ -128,6 +128,22 @@ def steps_on_server(tracked):
     return []
 
 
+def test_a_connection_that_the_server_closes_as_a_request_leaves_is_no_outage(tracked, proxied, capsys):
+    used = set()
+
+    def close_on_reuse(connection):
+        # MLflow never repeats a creation. Each comes straight after a search, so its connection is not idle.
+        if connection in used and not connection.path.endswith("/create"):
+            return HANG_UP
+        used.add(connection)
+
+    proxied.rule = close_on_reuse
+    train(proxied.settings, "train.steps=3")
+    assert "Cannot" not in capsys.readouterr().err
+    assert steps_on_server(tracked) == [1, 2, 3]
+    assert raytrain.sync("run")["metrics_sent"] == 0
+
+
 def test_a_server_that_never_replies_holds_no_step_and_the_last_flush_has_a_limit(proxied, monkeypatch, capsys):
     released = threading.Event()
 
@@ -256,7 +272,7 @@ def test_a_run_ends_in_mlflow_although_its_last_metrics_do_not_arrive(tracked, p
 
 
 def test_the_last_delivery_outlasts_a_short_fault(tracked, proxied, monkeypatch):
-    faults = [HANG_UP] * 2
+    faults = [HANG_UP] * 4
 
     def fail_after_the_end(request):
         return faults.pop() if faults and Path("run/attempts/0001/outcome.json").exists() else None
