@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from raytrain.config.loading import ConfigSource, load_config
 from raytrain.config.parsing import Override
 from raytrain.config.settings import Config
+from raytrain.data.batches.base import UNKNOWN_EPOCH
 from raytrain.errors import InputError
 from raytrain.launch.failures import WorkerFailure
 from raytrain.launch.machine import cores
@@ -80,7 +81,9 @@ def check(
         "exact": runtime.exact,
         "device": runtime.device.type,
         "workers": workers,
-        "steps_per_epoch": preflight.batches_per_epoch / preflight.batches_per_step,
+        "steps_per_epoch": None
+        if preflight.batches_per_epoch == UNKNOWN_EPOCH
+        else preflight.batches_per_epoch / preflight.batches_per_step,
         "first_step": preflight.first_step,
         "steps": preflight.steps,
         "expected_seconds": _expected_seconds(settings, preflight, report, workers, slices),

@@ -78,10 +78,13 @@ def _may_have_changed(store: DataStore, record: RunRecord, origin: DataOrigin | 
 def _prepared(run: RunFolder, record: RunRecord, origin: DataOrigin | None, store: DataStore) -> Iterator[Dataset]:
     """Yields the data that the run was trained on, and prepares it again if it is gone."""
     elsewhere = [Location(origin.location)] if origin else []
-    if dataset := store.find(record.fingerprint, *elsewhere):
-        yield dataset
+    found = store.find(record.fingerprint, *elsewhere)
+    if found and not found.pieces:
+        yield found
         return
     gone = f"The prepared data of {run} is not in {store.location}. Set data.dir to where it is now."
+    if found:
+        gone = f"The data of {run} is read in place, so its files must be as they were, or name others: data.test=FILE."
     with contextlib.ExitStack() as stack:
         try:
             dataset = stack.enter_context(store.staged()).dataset

@@ -14,7 +14,7 @@ from raytrain.engine.evaluation import EvalSplit, Evaluator
 from raytrain.launch.failures import WorkerFailure
 from raytrain.runs.folder import RunFolder
 from raytrain.tracking.terminal import Terminal
-from raytrain.user_dataset.loading import loaders_for
+from raytrain.user_dataset.loaders import loaders_for
 
 
 def evaluate(
@@ -44,7 +44,7 @@ def evaluate(
         sizes = LaneSizes(config.train.batch_size, slice_size, config.eval.max_batches)
         runtime = trained.runtime
         with eval_data(folder, trained, split, split in overridden, terminal.note) as dataset, runtime.applied():
-            lanes = build_lanes(trained.task, dataset, split, sizes)
+            lanes = build_lanes(config, trained.task, dataset, split, sizes)
             eval_split = EvalSplit(split, lanes, loaders_for(config, dataset, [split])[split])
             evaluator = Evaluator(
                 trained.task, trained.mutable, runtime, Group(runtime.device, alone=True), config.run.seed

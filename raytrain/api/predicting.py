@@ -99,7 +99,10 @@ def _image_batches(sources: dict[str, list[Source]], schema: ImageSchema) -> _Ba
     for start in range(0, len(images), _BATCH_ROWS):
         batch = images[start : start + _BATCH_ROWS]
         with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
-            pixels = [to_pixels(file.fetch(Path(scratch)), str(file), schema.shape, schema.levels) for file in batch]
+            pixels = [
+                to_pixels(file.fetch(Path(scratch)), str(file), schema.shape, schema.levels, crop=schema.crop)
+                for file in batch
+            ]
         yield [{"file": str(file)} for file in batch], {"image": np.stack(pixels)}
 
 

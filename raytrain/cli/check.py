@@ -44,9 +44,10 @@ def _size_rows(report: dict[str, Any]) -> dict[str, str]:
         parameters += f", of which {frozen:,} are frozen at first"
     kind = "GPU" if report["memory_device"] == "cuda" else "main"
     total = _size(report["memory_bytes"])
+    per_epoch = report["steps_per_epoch"]
     rows = {
         "parameters": parameters,
-        "steps": f"{report['steps']:,}, with {math.ceil(report['steps_per_epoch']):,} in an epoch",
+        "steps": f"{report['steps']:,}" + (f", with {math.ceil(per_epoch):,} in an epoch" if per_epoch else ""),
         "memory": f"{total} of {kind} memory for each worker, in slices of {report['slice_size']}",
     }
     for part, count in report["memory"].items():

@@ -22,7 +22,7 @@ def prepare(config: ConfigName, overrides: Overrides = None, as_json: AsJson = F
     examples = {name: summary.pop(name) for name in list(summary) if name.endswith("example")}
     rows = {name.replace("_", " "): _text(value) for name, value in summary.items()}
     for split, counts in splits.items():
-        rows[split] = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())
+        rows[split] = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items()) or "a stream"
     print_rows(rows)
     for name, text in examples.items():
         print(f"\nThe first {name.replace('_', ' ')}, with what is trained on between ⟦ and ⟧:\n{printable(text)}")

@@ -62,6 +62,8 @@ class DataSettings(Choice):
     """What the other sections hold for this data, unless the config says otherwise. It overrides the task's."""
     companions: ClassVar[str | None] = None
     """Names a function that finds the other files that a source brings with it, such as its labels."""
+    selection: ClassVar[str | None] = None
+    """If the files are read in place, this names a function that chooses them among those that are found."""
     kind: str = "tokens"
     train: Sources = Field(description="The training data: a file, folder, glob or URL, or a list of them.")
     valid: Sources | None = Field(
@@ -98,6 +100,11 @@ class DataSettings(Choice):
         if task.data_kind and self.kind not in kinds:
             raise SettingError("data.kind", f"must be {' or '.join(map(str, kinds))} for task.kind={task.kind}.")
         return self
+
+    @property
+    def is_preprocessed_by_user(self) -> bool:
+        """Whether the user's code sizes and normalises images, as it would in a plain script."""
+        return False
 
     def given(self) -> dict[str, Any]:
         """Returns the value of each split that is set."""
@@ -251,18 +258,15 @@ def _pair(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else (value, value)
 
 
-class ImageSettings(RowSettings):
-    """Labelled images, from folders, CSV, Parquet, IDX, CIFAR's binary archives or `.npz`."""
+class PictureSettings(RowSettings):
+    """The keys of every kind of data whose images raytrain decodes."""
 
-    target = "raytrain.data.images.preparation:prepare_images"
-    companions = "raytrain.data.images.readers:companions"
     default_task = "classifier"
     replaces: ClassVar = {"train": ("valid", "test", "classes")}
-    kind: Literal["images"] = "images"
     valid_limit: Count = Field(10_000, description="The most examples to hold out.")
     size: Annotated[tuple[Side, Side], BeforeValidator(_pair)] | None = Field(
         None,
-        description="The size that images are stored at, in pixels: one number, or `[height, width]`. Unset: the "
+        description="The size that images are scaled to, in pixels: one number, or `[height, width]`. Unset: the "
         "commonest size, shrunk to 224 at most, and cropped to a square for a model from Hugging Face or timm.",
     )
     channels: Literal[1, 3] | None = Field(
@@ -271,6 +275,33 @@ class ImageSettings(RowSettings):
     classes: Texts | None = Field(
         None, description="The names of the labels 0, 1, 2 and so on: a list, or a file with one name on each line."
     )
+    encoding: Encoding = Field("utf-8", description="The text encoding of a CSV, or of a file of class names.")
+
+    _square: bool = PrivateAttr(False)
+
+    @property
+    def square(self) -> bool:
+        """Whether an unset size is a square. A published model takes one, and its export may crop to no other."""
+        return self._square
+
+    def content_values(self) -> dict[str, Any]:
+        values = super().content_values()
+        if self._square:
+            values["square"] = True
+        return values
+
+    def _squared_for(self, model: ModelSettings) -> Self:
+        completed = self.model_copy()
+        completed._square = model.package is not None and self.size is None
+        return completed
+
+
+class ImageSettings(PictureSettings):
+    """Labelled images, from folders, CSV, Parquet, IDX, CIFAR's binary archives or `.npz`."""
+
+    target = "raytrain.data.images.preparation:prepare_images"
+    companions = "raytrain.data.images.readers:companions"
+    kind: Literal["images"] = "images"
     image_column: Text | None = Field(
         None,
         description="The column of a table, or the array of an `.npz`, that holds the images. Unset: found by its "
@@ -282,25 +313,9 @@ class ImageSettings(RowSettings):
     image_folder: Texts = Field(
         [], description="The folder, or folders, with the images that a CSV of labels names. Unset: beside the CSV."
     )
-    encoding: Encoding = Field("utf-8", description="The text encoding of a CSV, or of a file of class names.")
-
-    _square: bool = PrivateAttr(False)
-
-    @property
-    def square(self) -> bool:
-        """Whether an unset size is a square. A published model takes one, and its export may crop to no other."""
-        return self._square
 
     def completed_for(self, task: TaskSettings, model: ModelSettings) -> Self:
-        completed = super().completed_for(task, model).model_copy()
-        completed._square = model.package is not None and self.size is None
-        return completed
-
-    def content_values(self) -> dict[str, Any]:
-        values = super().content_values()
-        if self._square:
-            values["square"] = True
-        return values
+        return super().completed_for(task, model)._squared_for(model)
 
 
 def _by_tensor_name(value: Any) -> Any:
@@ -350,25 +365,30 @@ class TableSettings(RowSettings):
         return values
 
 
+class LoadingSettings(RowSettings):
+    """The keys of every kind of data whose samples are loaded as training goes."""
+
+    collate: Reference | None = Field(
+        None,
+        description="The `module:name` of a function that joins samples into a batch. Unset: a Dataset's "
+        "`collate_fn` method, or else torch's default.",
+    )
+    loaders: Annotated[int, Field(ge=0, le=256)] = Field(
+        0, description="How many processes load samples for each worker, like a `DataLoader`'s `num_workers`."
+    )
+
+
 SplitArguments = Annotated[Text | Arguments, one_message("should be a path, or a mapping of arguments.")]
 
 
-class CustomDataSettings(RowSettings, Custom):
-    """Your own map-style `Dataset`. Each split is a path to pass as its first argument, or a mapping of more `args`."""
+class CustomDataSettings(LoadingSettings, Custom):
+    """Your own `Dataset` or `IterableDataset`. A split is a path for its first argument, or a mapping of `args`."""
 
     target = "raytrain.user_dataset.preparation:prepare_index"
     default_task = "classifier"
     train: SplitArguments = Field({})  # type: ignore[assignment]
     valid: SplitArguments | None = Field(None)  # type: ignore[assignment]
     test: SplitArguments | None = Field(None)  # type: ignore[assignment]
-    collate: Reference | None = Field(
-        None,
-        description="The `module:name` of a function that joins samples into a batch. Unset: the Dataset's "
-        "`collate_fn` method, or else torch's default.",
-    )
-    loaders: Annotated[int, Field(ge=0, le=256)] = Field(
-        0, description="How many processes load samples for each worker, like a `DataLoader`'s `num_workers`."
-    )
     labelled: bool | None = Field(
         None,
         description="Read each sample's class when the data is prepared. Unset: only if "
@@ -378,6 +398,22 @@ class CustomDataSettings(RowSettings, Custom):
         None,
         description="The key, or the position from 0, of the label in a batch. Unset: found by its name or its values.",
     )
+
+    _needs_length: bool = PrivateAttr(False)
+
+    @property
+    def needs_length(self) -> bool:
+        """Whether only epochs limit the run, so that a stream which states no length must be counted."""
+        return self._needs_length
+
+    @property
+    def is_preprocessed_by_user(self) -> bool:
+        return True
+
+    def with_length_needed(self) -> Self:
+        completed = self.model_copy()
+        completed._needs_length = True
+        return completed
 
     def completed_for(self, task: TaskSettings, model: ModelSettings) -> Self:
         if task.data_kind not in (None, "images"):

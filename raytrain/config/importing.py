@@ -57,6 +57,18 @@ def instantiate(settings: Choice, *positional: Any, optional: Mapping[str, Any])
     return call(factory, settings.kind, positional, {**accepted_arguments(factory, optional), **settings.arguments()})
 
 
+def bound(settings: Choice, optional: Mapping[str, Any]) -> Callable[[Any], Any]:
+    """Builds the user's class, or binds the arguments of the user's function, so that it takes one value."""
+    assert isinstance(settings, Custom)
+    target = implementation(settings)
+    if isinstance(target, type):
+        instance: Callable[[Any], Any] = instantiate(settings, optional=optional)
+        return instance
+    arguments = {**accepted_arguments(target, optional), **settings.arguments()}
+    check_arguments(target, settings.kind, (None,), arguments)
+    return functools.partial(target, **arguments)
+
+
 def accepted_arguments(function: Callable[..., Any], optional: Mapping[str, Any]) -> dict[str, Any]:
     """Keeps those of the keyword arguments that the function's signature names."""
     return {name: value for name, value in optional.items() if name in inspect.signature(function).parameters}

@@ -37,6 +37,13 @@ class ScheduleSettings(Choice):
                 raise SettingError(epochs, f"and {steps} give the same length. Keep one.")
         return self
 
+    def length_in_epochs(self) -> str | None:
+        """The key of a length that is given in epochs, or that is one epoch by default."""
+        given = [key for key in _IN_EPOCHS.values() if getattr(self, key, None)]
+        if getattr(self, "period_steps", 0) is None:
+            given.append("period_steps")
+        return next(iter(given), None)
+
 
 class ConstantSettings(ScheduleSettings):
     """The rate stays as it is."""

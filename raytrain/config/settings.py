@@ -17,9 +17,10 @@ from pydantic import (
 
 from raytrain.config.attacks import AttackSettings
 from raytrain.config.cluster import ClusterSettings
-from raytrain.config.data import DataSettings, TokenSettings
+from raytrain.config.data import CustomDataSettings, DataSettings, TokenSettings
 from raytrain.config.environment import may_use_env, variables_in
 from raytrain.config.fields import LISTED, Count, Positive, Text, Whole, one_message
+from raytrain.config.in_place import InPlaceSettings
 from raytrain.config.init import InitSettings
 from raytrain.config.models import ModelSettings, RecurrentSettings
 from raytrain.config.optimizers import AdamSettings, OptimizerSettings
@@ -262,6 +263,8 @@ class Config(Section):
         model = self.model
         # The class is frozen, so the completed sections go in through __dict__.
         self.__dict__["data"] = self.data.completed_for(task, model)
+        if isinstance(self.data, CustomDataSettings) and self.train.steps is None and self.train.epochs is not None:
+            self.__dict__["data"] = self.data.with_length_needed()
         if task.model_family and model.family not in (None, task.model_family):
             suitable = [kind for kind, other in ModelSettings.kinds().items() if other.family == task.model_family]
             choices = f"one of {', '.join(suitable)}" if suitable else "huggingface"
@@ -279,6 +282,10 @@ class Config(Section):
                 "train.shard_optimizer", "cannot know what your optimizer's state depends on. Remove it."
             )
         return self
+
+    @property
+    def reads_in_place(self) -> bool:
+        return isinstance(self.data, InPlaceSettings)
 
     @model_validator(mode="after")
     def _check_sharding(self) -> Self:

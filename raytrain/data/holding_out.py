@@ -13,13 +13,12 @@ from raytrain.data.batches.shuffle import permutation
 from raytrain.data.notes import Note
 
 
-def hold_out(digests: Array, classes: Array, settings: DataSettings, note: Note) -> Array:
-    """Returns a mask of the rows to hold out. Rows with equal `digests` form a group, which is never divided.
+def hold_out(digests: Array, classes: Array, count: int, note: Note) -> Array:
+    """Returns a mask of about `count` rows to hold out. Rows with equal `digests` form a group, which is never divided.
 
     It takes the first groups that fit, with the same share of each class, and leaves each class a row to train on.
     Of `classes` that are vectors (rows, classes), each row counts for its rarest.
     """
-    count = settings.held_out(len(digests))
     if count <= 0:
         return np.zeros(len(digests), bool)
     if classes.ndim == 2:
@@ -55,7 +54,7 @@ def hold_out_at_random(digests: Array, settings: DataSettings, note: Note) -> Ar
     """Like `hold_out`, in a fixed random order and without classes. It is for rows that may be sorted."""
     order = permutation(len(digests), "held out")
     held = np.zeros(len(digests), bool)
-    held[order] = hold_out(digests[order], np.zeros_like(order), settings, note)
+    held[order] = hold_out(digests[order], np.zeros_like(order), settings.held_out(len(digests)), note)
     return held
 
 

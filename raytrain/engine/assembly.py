@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from raytrain.config.data import CustomDataSettings
 from raytrain.config.settings import Config, scoring_changes
 from raytrain.data.batches.base import LaneSizes
 from raytrain.data.prepared.dataset import Dataset
@@ -19,9 +18,10 @@ from raytrain.engine.runtime import Runtime
 from raytrain.engine.sharding.passes import Passes
 from raytrain.engine.sharding.shards import ModelShards
 from raytrain.engine.step.activation_checkpointing import recompute_blocks
-from raytrain.engine.step.feed import Prefetcher
+from raytrain.engine.step.feed import Feed, Prefetcher
 from raytrain.engine.step.single_row import require_independent_slices
 from raytrain.engine.step.snapshot import MutableState
+from raytrain.engine.step.stream_feed import StreamFeed
 from raytrain.engine.step.update import Updater
 from raytrain.optim.freezing import Freezer
 from raytrain.optim.schedules import Span
@@ -30,7 +30,8 @@ from raytrain.runs.checkpoints import MODEL_FILE
 from raytrain.tasks.modules import TaskModules
 from raytrain.tasks.task import Task
 from raytrain.user_code.code import Code
-from raytrain.user_dataset.loading import loaders_for
+from raytrain.user_dataset.loaders import loaders_for
+from raytrain.user_dataset.stream_batches import StreamBatches
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Training:
     task: Task
     state: TrainingState
     freezer: Freezer
-    prefetcher: Prefetcher
+    feed: Feed
     eval_splits: dict[str, EvalSplit]
     runtime: Runtime
 
@@ -87,12 +88,17 @@ def assemble(
     loaders = loaders_for(config, dataset, dict.fromkeys(["train", *evaluated]))
     sizes = LaneSizes(config.train.batch_size, spec.slice_size, config.eval.max_batches)
     eval_splits = {
-        split: EvalSplit(split, build_lanes(task, dataset, split, sizes), loaders[split]) for split in evaluated
+        split: EvalSplit(split, build_lanes(config, task, dataset, split, sizes), loaders[split]) for split in evaluated
     }
     per_step = max(phase.repeats for phase in task.phases())
-    loader = loaders["train"] if isinstance(config.data, CustomDataSettings) else None
     own_slices = group.share(math.ceil(config.train.batch_size / spec.slice_size), in_turn=is_sharded)
-    prefetcher = Prefetcher(batches, loader, spec.slice_size, own_slices, per_step, group, never_idle=is_sharded)
+    progress = Progress(batches_per_epoch=batches.per_epoch, evaluation="owed" if config.eval.at_start else "none")
+    streams = None
+    if isinstance(batches, StreamBatches):
+        streams = StreamFeed(
+            batches, loaders["train"], spec.slice_size, own_slices, per_step, group, progress, is_sharded
+        )
+    feed = streams or Prefetcher(batches, loaders["train"], spec.slice_size, own_slices, per_step, group, is_sharded)
 
     span = Span(spec.schedule_steps, batches.per_epoch / per_step)
     freezer = build_freezer(config, task)
@@ -100,8 +106,9 @@ def assemble(
         Updater(phase, freezer.parameters[phase.name], mutable, config, runtime, group, spec.slice_size, span, passes)
         for phase in task.phases()
     ]
-    progress = Progress(batches_per_epoch=batches.per_epoch, evaluation="owed" if config.eval.at_start else "none")
-    state = TrainingState(config, dataset.schema, spec.code, mutable, frozen, updaters, progress, group, passes)
+    state = TrainingState(
+        config, dataset.schema, spec.code, mutable, frozen, updaters, progress, group, passes, streams
+    )
     if STATE_FILE in files:
         state.restore(files, warn)
         saved_config = Config.model_validate_json(files[CONFIG_FILE])
@@ -112,7 +119,7 @@ def assemble(
         if MODEL_FILE in files:
             state.task_state.load_with_weights(files, strict=False, read=state.read)
         mutable.broadcast(group, frozen)
-    return Training(task, state, freezer, prefetcher, eval_splits, runtime)
+    return Training(task, state, freezer, feed, eval_splits, runtime)
 
 
 def _shard(modules: TaskModules, frozen: FrozenWeights, group: Group, warn: Callable[[str], None]) -> Passes:

@@ -15,6 +15,7 @@ from raytrain.config.importing import instantiate
 from raytrain.config.section import Choice, Custom, SettingError, suggestion
 from raytrain.config.settings import Config
 from raytrain.data.batches.base import Batches, Lanes, LaneSizes
+from raytrain.data.batches.pieces import PieceRows, trained_pieces
 from raytrain.data.batches.ragged import CollatedBatches, Collation, collated_lanes
 from raytrain.data.batches.rows import WeightedRows, row_weights
 from raytrain.data.prepared.dataset import Dataset
@@ -34,6 +35,7 @@ from raytrain.tasks.modules import HELD, TaskModules
 from raytrain.tasks.pairing import require_readable
 from raytrain.tasks.task import Mode, Task
 from raytrain.user_code.importer import user_code_errors
+from raytrain.user_dataset.stream_batches import StreamBatches, stream_lanes
 
 _FOREVER = 2**62
 
@@ -73,16 +75,22 @@ def build_batches(config: Config, task: Task, dataset: Dataset) -> Batches:
     split = dataset.splits["train"]
     size = config.train.batch_size
     seed = config.run.seed
+    if "train" in dataset.streams:
+        return StreamBatches(config, dataset.streams["train"])
     with locate_setting_errors(config):
         if isinstance(config.data, RowSettings) and config.data.sampling != "shuffled":
             batches: Batches = WeightedRows(split, size, seed, row_weights(config.data, dataset.schema, split))
+        elif dataset.pieces and type(task).batches is Task.batches:
+            batches = PieceRows(split, size, seed, *trained_pieces(dataset.pieces))
         else:
             batches = task.batches(split, size, seed)
     collation = _collation(task, dataset.schema, steady=bool(config.train.compile))
     return CollatedBatches(batches, collation) if collation else batches
 
 
-def build_lanes(task: Task, dataset: Dataset, split: str, sizes: LaneSizes) -> Lanes:
+def build_lanes(config: Config, task: Task, dataset: Dataset, split: str, sizes: LaneSizes) -> Lanes:
+    if split in dataset.streams:
+        return stream_lanes(config, split, dataset.streams[split], sizes)
     lanes = task.lanes(dataset.splits[split], sizes)
     collation = _collation(task, dataset.schema, steady=False)
     return collated_lanes(lanes, collation) if collation else lanes

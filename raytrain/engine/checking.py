@@ -67,7 +67,10 @@ def _evaluation_seconds(spec: TrainingSpec, loop: Loop) -> float | None:
     review = validator.evaluator.score(validator.splits["valid"], loop.progress.step)
     seconds = time.perf_counter() - start
     config = spec.config
-    length = len(spec.dataset.splits["valid"])
+    stream = spec.dataset.streams.get("valid")
+    length = stream.length if stream else len(spec.dataset.splits["valid"])
+    if length is None:
+        return seconds * config.eval.max_batches if config.eval.max_batches else None
     per_batch = config.train.batch_size * (getattr(config.task, "window", 1) if config.data.kind == "tokens" else 1)
     scored = max(1, min(per_batch, length)) if review.metrics else 1
     return seconds * min(length / scored, config.eval.max_batches or math.inf)
@@ -79,7 +82,7 @@ def _learning_rates(loop: Loop, first: int, last: int) -> list[tuple[int, float]
     rates = {}
     for point in range(_LR_POINTS):
         step = first + round(point * length / (_LR_POINTS - 1))
-        batches_ahead = (step - loop.progress.step) * loop.prefetcher.per_step
-        position = loop.prefetcher.batches.after(loop.progress.position, batches_ahead)
+        batches_ahead = (step - loop.progress.step) * loop.feed.per_step
+        position = loop.feed.batches.after(loop.progress.position, batches_ahead)
         rates[step + 1] = optimizer.settings.lr * optimizer.schedule.factor(step, position.epoch)
     return list(rates.items())

@@ -197,7 +197,7 @@ def short_loop(spec: TrainingSpec, files: Files, runtime: Runtime, group: Group)
         "log": config.log.model_copy(update={"every_steps": 1}),
     }
     training = assemble(replace(spec, config=config.model_copy(update=sections)), files, runtime, group, lambda _: None)
-    with contextlib.closing(training.prefetcher):
+    with contextlib.closing(training.feed):
         yield Loop(training, 0, None, SystemMonitor(group, ""), lambda: False)
 
 

@@ -25,6 +25,8 @@ class Job(Record):
     """The run folder. It is absolute, like the data's location, since workers start in other folders."""
     run_id: str
     data: DataOrigin
+    sources: list[str] = Field([], repr=False)
+    """The files that are read in place. Like `folder`, they are relative where each node has its own copy."""
     slice_size: int
     schedule_steps: int
     folder: str

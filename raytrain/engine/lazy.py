@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from raytrain.config.data import CustomDataSettings
 from raytrain.config.settings import Config
 from raytrain.data.batches.base import Batches, Position
 from raytrain.data.prepared.dataset import Dataset
@@ -19,7 +18,8 @@ from raytrain.rng import reseed
 from raytrain.tasks.modules import TaskModules
 from raytrain.tasks.task import Slice, Task
 from raytrain.user_code.importer import user_code_errors
-from raytrain.user_dataset.loading import Request, loaders_for
+from raytrain.user_dataset.loaders import loaders_for
+from raytrain.user_dataset.loading import Request
 
 _MAX_ROWS = 8
 
@@ -64,7 +64,8 @@ def sample_rows(config: Config, dataset: Dataset, batches: Batches, size: int, a
     """Returns the first slice of one of the first `among` batches: that with the most data, since lengths may vary."""
     positions = [batches.after(Position(0, 0), count) for count in range(among)]
     slices = [batches.read(position, 0, min(batches.size(position), size)) for position in positions]
-    if not isinstance(config.data, CustomDataSettings):
+    loader = loaders_for(config, dataset, ["train"])["train"]
+    if not loader.loads_samples:
         return max(slices, key=lambda rows: sum(column.nbytes for column in rows.values()))
-    (samples,) = loaders_for(config, dataset, ["train"])["train"].load([Request(slices[0], positions[0], 0)])
+    (samples,) = loader.load([Request(slices[0], positions[0], 0)])
     return samples

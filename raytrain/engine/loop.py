@@ -45,10 +45,10 @@ class Loop:
         self.progress = state.progress
         self.group = state.group
         self.task = training.task
-        self.prefetcher = training.prefetcher
+        self.feed = training.feed
         self.recorder = recorder
         writer = recorder.writer if recorder else part_writer
-        self.reporter = Reporter(self.task, state, self.prefetcher, recorder, self.last_step)
+        self.reporter = Reporter(self.task, state, self.feed, recorder, self.last_step)
         self.validator = Validator(training, self.reporter, attempt, writer, self._should_stop)
         tolerated = _FP16_TOLERATED_SKIPS if training.runtime.precision == "fp16" else 0
         self._skips = SkipCounter(self.progress, self.config.train, tolerated, self.reporter.warn)
@@ -64,7 +64,7 @@ class Loop:
 
     @property
     def last_step(self) -> int:
-        return self.progress.last_step(self.config, self.prefetcher.per_step)
+        return self.progress.last_step(self.config, self.feed.per_step)
 
     def fit(self, has_rolled_back: bool = False) -> Ending | Literal["diverged"]:
         if has_rolled_back:
@@ -96,7 +96,10 @@ class Loop:
         tracker = self.group.tracker
         tracker.step = progress.step
         tracker.begin("data")
-        batches = self.prefetcher.take(progress.position)
+        batches = self.feed.take(progress.position)
+        while self.feed.messages:
+            kind, text = self.feed.messages.pop(0)
+            self.reporter.log(kind=kind, text=text)
         lr_factors = {}
         for updater in self.state.updaters:
             phase = updater.phase
@@ -107,7 +110,7 @@ class Loop:
                     self._skips.add(phase.name, flags)
             self._pass_on_messages(updater)
         tracker.begin("other")
-        self._advance(len(batches))
+        self._advance()
         self._log(lr_factors)
         self._watch.after_step()
 
@@ -150,12 +153,14 @@ class Loop:
             "after a restart or a resize. To be sure of equal bits, replace that operation and set train.exact=true."
         )
 
-    def _advance(self, batches: int) -> None:
+    def _advance(self) -> None:
         """Counts the step, calls the task's hook, and notes whether a validation or a save has come due."""
         progress = self.progress
         epoch_before = progress.epoch
         progress.step += 1
-        progress.epoch, progress.batch = self.prefetcher.batches.after(progress.position, batches)
+        self.feed.advance(progress)
+        if self.state.streams:  # Its epochs may prove longer or shorter than was thought.
+            self.reporter.last_step = self.last_step
         if getattr(self.task.after_step, "__func__", None) is not Task.after_step:
             reseed(self.group.device, self.config.run.seed, progress.step, "after")
             passes = self.state.passes

@@ -6,11 +6,13 @@ import math
 import platform
 import time
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 import torch._dynamo  # The optimizers would, but launchers import this file early, with the collector paused.
 
 from raytrain.config.settings import Config, show
+from raytrain.data.batches.base import UNKNOWN_EPOCH
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.assembly import Training, TrainingSpec, assemble
 from raytrain.engine.checkpoint.frozen import FrozenFile
@@ -74,6 +76,8 @@ class _Worker:
     deadline: float = math.inf
     diverged: Progress | None = None
     """Where the run stood when it diverged, until it has rolled back."""
+    diverged_streams: dict[str, Any] = field(default_factory=dict)
+    """Where its streams stood then."""
 
     def __post_init__(self) -> None:
         # Its first reading counts from here. Over one quick step, the processor would seem idle.
@@ -81,6 +85,7 @@ class _Worker:
 
     def run(self) -> Ending | None:
         dataset = Dataset.open(Location(self.job.data.location), self.config.data.cache_gb)
+        dataset.sources = [Location.of(name).url for name in self.job.sources]
         with contextlib.ExitStack() as cleanup:
             ending = self._train(self._assemble_soundest(dataset, cleanup), self.context.reason)
             while self.diverged:
@@ -150,7 +155,7 @@ class _Worker:
                 "Restore it from a copy and run the same command, or start again with --fresh."
             ) from None
         return_freed_memory()
-        pass_over(training.state, diverged)
+        pass_over(training.state, diverged, self.diverged_streams)
         self._close_attempt(None)
         self._claim_attempt(self._conditions(), cleanup)
         return training
@@ -184,12 +189,14 @@ class _Worker:
         if self.config.train.shard_model and not recorder:
             writer = PartWriter(self.folder.checkpoints, self.config.checkpoint, attempt)
         with (
-            contextlib.closing(training.prefetcher),
+            contextlib.closing(training.feed),
             contextlib.closing(writer) if writer else contextlib.nullcontext(),
         ):
             loop = Loop(training, attempt, recorder, self.monitor, self._should_leave, writer)
             self._announce(loop, reason)
             result = loop.fit(has_rolled_back=self.diverged is not None)
+            if result == "diverged" and training.state.streams:
+                self.diverged_streams = training.state.streams.state_dict()
         self.diverged = loop.progress if result == "diverged" else None
         if result == "diverged":
             return None
@@ -330,8 +337,10 @@ class _Worker:
         share = f"of which {trained:,} train, " if trained < parameters else ""
         if self.config.train.shard_model:
             workers += ", sharded"
+        epoch = f"{progress.batches_per_epoch:,} to an epoch"
+        if progress.batches_per_epoch == UNKNOWN_EPOCH:
+            epoch = "from a stream of unknown length"
         return (
             f"{count} {device} {workers}: {parameters:,} parameters, {share}"
-            f"batches of {self.config.train.batch_size} in slices of {self.job.slice_size}, "
-            f"{progress.batches_per_epoch:,} to an epoch."
+            f"batches of {self.config.train.batch_size} in slices of {self.job.slice_size}, {epoch}."
         )

@@ -4,7 +4,7 @@ from typing import Any
 
 from PIL.Image import Resampling
 
-from raytrain.config.data import DataSettings, ImageSettings
+from raytrain.config.data import DataSettings, PictureSettings
 from raytrain.data.images.schema import ImageSchema
 from raytrain.errors import InputError
 
@@ -13,7 +13,7 @@ def image_processor(data: DataSettings, schema: ImageSchema, preprocessor: dict[
     """Returns a preprocessor_config.json. `preprocessor` has the size, mean and deviation that the model applies."""
     channels = len(preprocessor["image_mean"])
     side = preprocessor["size"]["height"]
-    if not isinstance(data, ImageSettings):
+    if data.is_preprocessed_by_user or not isinstance(data, PictureSettings):
         # A Dataset's images reach the model as they are, and it stretches them.
         sizing = {"size": preprocessor["size"], "do_center_crop": False, "resample": Resampling.BILINEAR}
     else:
@@ -22,7 +22,7 @@ def image_processor(data: DataSettings, schema: ImageSchema, preprocessor: dict[
         # filter of the last scaling that changes the image.
         resample = Resampling.BICUBIC if schema.shape.height == side else Resampling.BILINEAR
         sizing = {
-            "size": {"shortest_edge": side},
+            "size": {"shortest_edge": round(side / (schema.crop or 1))},
             "do_center_crop": True,
             "crop_size": preprocessor["size"],
             "resample": resample,
@@ -37,7 +37,7 @@ def image_processor(data: DataSettings, schema: ImageSchema, preprocessor: dict[
     }
 
 
-def _require_expressible(data: ImageSettings, schema: ImageSchema, size: dict[str, int], channels: int) -> None:
+def _require_expressible(data: PictureSettings, schema: ImageSchema, size: dict[str, int], channels: int) -> None:
     shape = schema.shape
     if size["height"] != size["width"]:
         step = f"crops images and stretches them to {size['height']} × {size['width']}"

@@ -96,7 +96,10 @@ class Predictor(ABC):
 
     def _pixels(self, files: Iterable[Any]) -> torch.Tensor:
         """Decodes image files as training did, to (batch, height, width, channels)."""
-        images = [to_pixels(bytes(file), "that was sent", self._schema.shape, self._schema.levels) for file in files]
+        schema = self._schema
+        images = [
+            to_pixels(bytes(file), "that was sent", schema.shape, schema.levels, crop=schema.crop) for file in files
+        ]
         return torch.tensor(np.stack(images), device=self._device)
 
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from raytrain.config.importing import code_of
-from raytrain.config.section import Custom
 from raytrain.config.settings import Config
 from raytrain.data.files.sources import scratch_folder
 from raytrain.data.prepared.store import READER_VERSION, DataStore, Prepared
@@ -60,7 +59,7 @@ class Plan:
         stored = self.config.stored_values()
         # Ray may log the job. Workers read no source and reach no tracker, so they need neither's credentials.
         redacted = ["init", "tracking"]
-        if not isinstance(self.config.data, Custom):
+        if not self.config.data.references():
             redacted.append("data")
         return Job(
             launch=launch,
@@ -69,6 +68,7 @@ class Plan:
             run=self.run.location.url,
             run_id=record.id,
             data=DataOrigin(location=data.dataset.location.url, stamp=data.stamp),
+            sources=[as_workers_see(url, os.getcwd()) for url in data.dataset.sources],
             slice_size=slices.size,
             schedule_steps=record.schedule_steps,
             folder=as_workers_see(os.getcwd(), job_folder() or "."),

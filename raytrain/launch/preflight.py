@@ -10,6 +10,7 @@ from raytrain.collector import collector_paused
 from raytrain.config.importing import resolve
 from raytrain.config.settings import Config
 from raytrain.data.prepared.dataset import Dataset
+from raytrain.data.prepared.manifest import StreamManifest
 from raytrain.engine.progress import ARCHITECTURE_FILE, STATE_FILE, Progress, architecture_in
 from raytrain.runs.checkpoints import Checkpoints
 from raytrain.storage.location import Location
@@ -55,6 +56,8 @@ def run_preflight(
         from raytrain.warm_start.initialization import initial_files
 
     _require_splits(config, dataset)
+    if stream := dataset.streams.get("train"):
+        _require_suitable_for_stream(config, stream)
     with generators_restored():
         task = build_task(config, dataset.schema, CPU, _saved_architecture(config, saved), defers=defers)
         batches = build_batches(config, task, dataset)
@@ -92,6 +95,23 @@ def _require_splits(config: Config, dataset: Dataset) -> None:
         for split in getattr(config.eval, key) or ():
             if split not in dataset.splits:
                 raise config.mistake(f"eval.{key}", f"has {split}, and the data has no such split. Set data.{split}.")
+
+
+def _require_suitable_for_stream(config: Config, stream: StreamManifest) -> None:
+    if getattr(config.task, "class_weights", None) == "balanced":
+        raise config.mistake("task.class_weights", "cannot count the classes of a stream. Give the weights by name.")
+    if stream.length:
+        return
+    if config.train.steps is None:
+        raise config.mistake(
+            "train.steps",
+            "must be set, since the stream has no __len__. If it ends, a new run may set train.epochs instead, and "
+            "its samples are then counted once.",
+        )
+    for phase in ("", *config.optimizer.phases):
+        if key := config.optimizer.for_phase(phase).schedule.length_in_epochs():
+            problem = "goes by the length of an epoch, and the stream has no __len__. Give that length in steps."
+            raise config.mistake(f"optimizer.schedule.{key}", problem)
 
 
 def _require_metric(config: Config, dataset: Dataset, has_metric: bool) -> None:

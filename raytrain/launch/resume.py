@@ -9,7 +9,9 @@ from raytrain.config.checking import check_stored
 from raytrain.config.data import SPLITS, STORAGE_KEYS
 from raytrain.config.section import Custom
 from raytrain.config.settings import Changes, Config, differences, scoring_changes, show
+from raytrain.data.files.hub import HUB
 from raytrain.data.files.sources import WEB
+from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.store import READER_VERSION, DataStore, Prepared
 from raytrain.engine.progress import STATE_FILE, Progress
 from raytrain.errors import InputError, StorageError
@@ -25,9 +27,16 @@ from raytrain.user_code.code import Code
 # The prefixes of the keys that a run can never change, and of those that it can with --allow-change.
 # A Dataset's arguments often hold a path, which differs on another machine.
 _FIXED = ("model.", "data.", "train.batch_size", "run.seed", "init.")
-_GUARDED = ("optimizer.", "task.", "data.args.", *(f"data.{split}." for split in SPLITS))
+_GUARDED = (
+    "optimizer.",
+    "task.",
+    "data.args.",
+    "data.transform.",
+    "data.resized_crop",
+    *(f"data.{split}." for split in SPLITS),
+)
 # The splits may be named differently, as long as their content is the same. That is checked by fingerprint.
-_FREE = (*(f"data.{key}" for key in (*STORAGE_KEYS, *SPLITS)), "task.sample_tokens")
+_FREE = (*(f"data.{key}" for key in (*STORAGE_KEYS, *SPLITS)), "data.skip_damaged", "task.sample_tokens")
 # These choose which figures a finished run reports.
 _REPORTING = ("eval.metric", "eval.mode", "eval.splits", "eval.final_splits")
 
@@ -194,8 +203,10 @@ def resumed_data(config: Config, run: ExistingRun, store: DataStore, terminal: T
     """Yields the data that the run began on. A finished run is refused if its files have changed since."""
     renamed = {key: pair for key, pair in run.changes.items() if key.removeprefix("data.") in SPLITS}
     elsewhere = [Location(run.last_attempt.data.location)] if run.last_attempt else []
-    if not renamed and (dataset := store.find(run.record.fingerprint, *elsewhere)):
-        stamp, change = _check_sources(config, run, store, terminal)
+    dataset = store.find(run.record.fingerprint, *elsewhere)
+    if dataset and not renamed and not config.reads_in_place:
+        # Reading a stream again would show little, and may take as long as an epoch.
+        stamp, change = (None, None) if "train" in dataset.streams else _check_sources(config, run, store, terminal)
         if change and run.has_ended:
             raise InputError(f"{run.folder} has finished, and its data files {change}. {run.new_run_advice}")
         if change:
@@ -204,12 +215,26 @@ def resumed_data(config: Config, run: ExistingRun, store: DataStore, terminal: T
         return
     with store.staged() as data:
         if data.dataset.fingerprint != run.record.fingerprint:
+            if dataset and dataset.pieces and not renamed:
+                raise InputError(f"{_change_in_place(dataset, data.dataset, run)} {run.new_run_advice}")
             lost = (
                 f"The prepared data of {run.folder} is not in {store.location} (data.dir), "
                 "and its files now give other rows."
             )
             raise InputError(f"{run.describe(renamed) if renamed else lost} The data is not the same. {NEW_RUN}")
         yield data
+
+
+def _change_in_place(old: Dataset, new: Dataset, run: ExistingRun) -> str:
+    from raytrain.data.in_place.pieces import first_changed
+
+    before, now = (each.manifest.summary["shards"] for each in (old, new))
+    if before != now:
+        return f"{run.folder} began on {before:,} shards, and there are now {now:,}. Name those that it began on."
+    if (shard := first_changed(old, new)) is None:
+        return f"data.transform or data.classes now describes the samples otherwise than when {run.folder} began."
+    way_back = "Name the commit that it began on, as in NAME@COMMIT" if shard.url.startswith(HUB) else "Restore it"
+    return f"{shard} has changed since it was counted for {run.folder}. {way_back} to go on."
 
 
 def _check_sources(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from raytrain.config.data import CustomDataSettings, DataSettings
+from raytrain.config.data import DataSettings
 from raytrain.config.models import TimmSettings
 from raytrain.config.section import SettingError, suggestion
 from raytrain.data.images.schema import ImageSchema
@@ -31,7 +31,7 @@ def timm_model(
         raise SettingError("kind", "can be timm only for labelled images. Wrap it in a model of your own.")
     timm = _import_timm()
     if architecture is None:
-        return _first_built(timm, settings, schema, is_dataset=isinstance(data, CustomDataSettings))
+        return _first_built(timm, settings, schema, is_dataset=data.is_preprocessed_by_user)
     args = {key: value for key, value in architecture["args"].items() if key not in _SOURCE_ARGUMENTS}
     network = timm.create_model(architecture["name"], pretrained_cfg=architecture["cfg"], **args)
     for norm, epsilon in zip(_batch_norms(network), architecture["epsilons"], strict=True):

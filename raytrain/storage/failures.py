@@ -1,6 +1,7 @@
 """Reads why a request failed from the errors of botocore, aiohttp, Azure's client and gcsfs, which share no class."""
 
 import errno
+import re
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ _NETWORK_ERRORS = {
     "ServiceRequestError",
     "ServiceResponseError",
     "TimeoutError",
+    "TransportError",
 }
 _CREDENTIALS_MODULES = ("aiobotocore.credentials", "botocore.credentials", "azure.identity", "gcsfs.credentials")
 _S3_PERMISSIONS = {
@@ -58,6 +60,8 @@ class Failure:
             for name in ("status", "status_code", "code"):  # aiohttp's, Azure's and gcsfs's.
                 if isinstance(status := getattr(error, name, None), int) and status:
                     return status
+            if isinstance(status := getattr(getattr(error, "response", None), "status_code", None), int):  # The hub's.
+                return status
         return None
 
     @property
@@ -94,13 +98,16 @@ class Failure:
     def reason(self) -> str:
         """The library's own words, on one line."""
         text = getattr(self.error, "strerror", None) or str(self.error) or type(self.error).__name__
-        return " ".join(text.partition("\nRequestId:")[0].split()).rstrip(".")  # Azure appends its whole reply.
+        # Azure appends its whole reply, and the hub some paragraphs of advice.
+        return " ".join(re.split(r"\nRequestId:|\(Request ID:|\n\n", text)[0].split()).rstrip(".")
 
     def advice(self, action: str, url: str, store: Store | None) -> str:
         if self.code in _FULL_CODES or getattr(self.error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             return "Free some space, then run the same command again."
         if store:
             return self._advice_for(store, action)
+        if url.startswith("hf://"):
+            return "Check the name and the network. A private or gated dataset needs HF_TOKEN, on every node."
         if "://" in url:
             return "Check the address and the network, or download the file and name its path."
         return "Check the path and its permissions."

@@ -47,6 +47,10 @@ def _filesystem(protocol: str, _key: Hashable) -> Any:
 
     if store := store_of(protocol):
         return _store_filesystem(store, protocol)
+    if protocol == "hf":
+        from raytrain.storage.hub import FileSystem
+
+        return FileSystem(IDLE_TIMEOUT_SECONDS, **_UNCACHED)
     try:
         return fsspec.filesystem(protocol, **_UNCACHED, **_options(protocol))
     except (ValueError, ImportError, TypeError) as error:

@@ -80,7 +80,10 @@ class Location:
     @RETRY_POLICY.retry
     def read_range(self, start: int, stop: int) -> bytes:
         with suppress(FileNotFoundError), storage_errors("read", self.url):
-            return bytes(self._fs.cat_file(self.url, start=start, end=stop))
+            content = bytes(self._fs.cat_file(self.url, start=start, end=stop))
+            if len(content) > stop - start:
+                raise StorageError(f"The server of {self} sends no part of a file. Download it, and name its path.")
+            return content
         raise self._not_found()
 
     @RETRY_POLICY.retry

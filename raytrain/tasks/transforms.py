@@ -1,6 +1,5 @@
 """Converts stored pixels to a model's input, and augments a whole slice at once, on its device."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -8,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from raytrain.config.importing import check_arguments, implementation, instantiate
+from raytrain.config.importing import bound
 from raytrain.config.section import SettingError
 from raytrain.config.tasks import CustomAugmentationSettings
+from raytrain.data.images.cropping import MAX_ASPECT_RATIO
 from raytrain.tasks.task import Slice
 
-_MAX_ASPECT_RATIO = 4 / 3
 _LUMA = (0.299, 0.587, 0.114)
 
 
@@ -50,7 +49,7 @@ def resized_crop(images: Tensor, min_area: float) -> Tensor:
     """Crops a random box of each image, stretched by up to 4:3, and resizes it to the image (Szegedy et al., 2015)."""
     area, stretch, *offsets = torch.rand(4, len(images), device=images.device)
     area = min_area + (1 - min_area) * area
-    aspect = ((2 * stretch - 1) * math.log(_MAX_ASPECT_RATIO)).exp()
+    aspect = ((2 * stretch - 1) * math.log(MAX_ASPECT_RATIO)).exp()
     aspect = aspect.clamp(area, 1 / area)  # So that the box fits.
     sides = torch.stack([area * aspect, area / aspect], 1).sqrt()  # (batch, 2): shares of the width and the height
     centres = (2 * torch.stack(offsets, 1) - 1) * (1 - sides)
@@ -77,16 +76,10 @@ def mixup(inputs: Tensor, labels: Tensor, alpha: float) -> tuple[Tensor, Tensor,
 
 
 def custom_augmentation(settings: CustomAugmentationSettings) -> Callable[[Tensor], Tensor]:
-    """Builds the user's class, or binds the arguments of the user's function."""
     try:
-        target = implementation(settings)
-        if isinstance(target, type):
-            instance: Callable[[Tensor], Tensor] = instantiate(settings, optional={})
-            return instance
-        check_arguments(target, settings.kind, (None,), settings.args)
+        return bound(settings, {})
     except SettingError as error:
         raise SettingError(f"augmentation.{error.key}", error.problem) from None
-    return functools.partial(target, **settings.arguments())
 
 
 def _grayscale(images: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ _REQUIREMENTS = (
     "ruamel.yaml",
     "safetensors",
     "tokenizers",
+    "braceexpand",
     "filelock",
     "fsspec",
     "psutil",

@@ -1,16 +1,17 @@
 """Builds the user's Dataset for a split, and finds its collate function."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any, cast
 
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 from raytrain.config.data import CustomDataSettings
 from raytrain.config.environment import resolve_env
 from raytrain.config.importing import accepted_arguments, call, implementation, resolve_custom
 from raytrain.config.section import SettingError
 from raytrain.rng import CPU, reseed
-from raytrain.user_dataset.samples import Collate
+from raytrain.user_dataset.samples import Collate, Key
 
 
 def origins(settings: CustomDataSettings) -> dict[str, str]:
@@ -43,11 +44,31 @@ def make_dataset(settings: CustomDataSettings, split: str) -> Any:
         raise SettingError(
             split, f"cannot be opened by {settings.kind}: {error}. Every node needs its files."
         ) from None
-    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise SettingError("kind", "must make a Dataset with __len__ and __getitem__. A stream cannot resume exactly.")
+    if is_stream(dataset):
+        return dataset
+    if not _has_index(dataset):
+        raise SettingError("kind", f"must make a Dataset or an IterableDataset, not a {type(dataset).__name__}.")
     if not len(dataset):
         raise SettingError(split, f"has no samples: {settings.kind} has the length 0. Check its arguments.")
     return dataset
+
+
+def is_stream(dataset: Any) -> bool:
+    """A generator counts too. A DataLoader does not, since it gives batches."""
+    can_only_iterate = isinstance(dataset, Iterable) and not _has_index(dataset) and not isinstance(dataset, DataLoader)
+    return isinstance(dataset, IterableDataset) or can_only_iterate
+
+
+def _has_index(dataset: Any) -> bool:
+    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+
+
+def class_names(dataset: Any, label_key: Key | None = None) -> list[str]:
+    """The Dataset's `classes`, or those that a Hugging Face dataset has for the labels under that key."""
+    named = getattr(dataset.dataset if isinstance(dataset, Subset) else dataset, "classes", None)
+    if named is None and label_key is not None and isinstance(features := getattr(dataset, "features", None), dict):
+        named = getattr(features.get(label_key), "names", None)
+    return list(map(str, named)) if isinstance(named, list | tuple) else []
 
 
 def collate_of(settings: CustomDataSettings, dataset: Any) -> Collate:

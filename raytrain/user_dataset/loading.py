@@ -1,24 +1,19 @@
-"""Turns the prepared rows of a slice into what its task is given. For a user's Dataset, that loads the samples."""
+"""Turns the prepared rows of a slice into what its task is given. For an index, that loads the samples."""
 
+import contextlib
 import os
 import signal
-from collections.abc import Generator, Iterable
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
 
-from raytrain.config.data import CustomDataSettings
-from raytrain.config.section import SettingError
-from raytrain.config.settings import Config
-from raytrain.data.arrays import Columns
-from raytrain.data.prepared.dataset import Dataset
+from raytrain.data.arrays import Columns, row_count
+from raytrain.errors import RaytrainError
 from raytrain.rng import CPU, reseed
-from raytrain.user_dataset.datasets import collate_of, make_dataset, origins
-from raytrain.user_dataset.labels import LabelCoding
-from raytrain.user_dataset.samples import Collate, Key, inputs_and_labels
-from raytrain.user_dataset.schema import DatasetSchema
+from raytrain.user_dataset.samples import Collate
 
 _GRACE_SECONDS = 60
 
@@ -28,108 +23,128 @@ class Request(NamedTuple):
 
     rows: Columns
     batch: tuple[int | str, ...]
-    """Names its batch among all of the run's."""
+    """Names its batch among all of the run's: by a position, or in an evaluation first by the split."""
     first: int
     """Its first row's place in that batch."""
+
+    @property
+    def is_training(self) -> bool:
+        return not isinstance(self.batch[0], str)
+
+    @property
+    def split(self) -> str:
+        return "train" if self.is_training else str(self.batch[0])
 
 
 class Loader:
     """A loader gives the data of each request, in order. This one passes prepared rows on as they are."""
 
+    loads_samples = False
+
     def load(self, requests: Iterable[Request]) -> Generator[Any, None, None]:
         return (request.rows for request in requests)
 
 
-@dataclass(frozen=True)
-class SampleLoader(Loader):
-    """Loads and collates the samples of a user's Dataset whose indices the rows hold, each under its own seed."""
+class SeededLoader(Loader, ABC):
+    """Loads each sample under its own seed, in this process or in several others."""
 
-    dataset: Any
-    collate: Collate
-    seed: int
-    processes: int
+    loads_samples = True
+
+    def __init__(self, seed: int, processes: int) -> None:
+        self._seed = seed
+        self._processes = processes
+
+    @abstractmethod
+    def sample(self, request: Request, index: int) -> Any:
+        """Loads the sample of the request's row at `index`."""
+
+    @abstractmethod
+    def collated(self, request: Request, samples: list[Any]) -> Any: ...
 
     def load(self, requests: Iterable[Request]) -> Generator[Any, None, None]:
-        if not self.processes:
-            yield from map(self._in_this_process, requests)
+        if self._processes:
+            with contextlib.closing(from_processes(_CatchingErrors(self), self._processes, requests)) as results:
+                yield from map(_unless_error, results)
             return
-        # Forked, as a Dataset cannot be pickled if it holds a lambda or an open file.
-        loader: DataLoader[Any] = DataLoader(
-            self,  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=requests,
-            num_workers=self.processes,
-            collate_fn=_unchanged,
-            worker_init_fn=_leave_signals_to_the_worker,
-            multiprocessing_context="fork",
-        )
-        yield from loader
+        for request in requests:
+            with one_thread():
+                loaded = self[request]
+            yield loaded
 
     def __getitem__(self, request: Request) -> Any:
         samples = []
-        for place, index in enumerate(request.rows["index"].tolist(), request.first):
-            reseed(CPU, self.seed, "sample", *request.batch, place)
-            samples.append(self.dataset[index])
-        return self.collate(samples)
+        for index in range(row_count(request.rows)):
+            reseed(CPU, self._seed, "sample", *request.batch, request.first + index)
+            samples.append(self.sample(request, index))
+        return self.collated(request, samples)
 
-    def _in_this_process(self, request: Request) -> Any:
-        """Loads with one thread, as a loader process does. More could round differently."""
-        threads = torch.get_num_threads()
-        if threads == 1:
-            return self[request]
-        torch.set_num_threads(1)
+
+class SampleLoader(SeededLoader):
+    """Loads and collates the samples of a user's Dataset whose indices the rows hold."""
+
+    def __init__(self, dataset: Any, collate: Collate, seed: int, processes: int) -> None:
+        super().__init__(seed, processes)
+        self._dataset = dataset
+        self._collate = collate
+
+    def sample(self, request: Request, index: int) -> Any:
+        return self._dataset[int(request.rows["index"][index])]
+
+    def collated(self, request: Request, samples: list[Any]) -> Any:
+        return self._collate(samples)
+
+
+class _CatchingErrors:
+    """Returns raytrain's own errors from a loader process. torch would put a traceback into their messages."""
+
+    def __init__(self, loader: SeededLoader) -> None:
+        self._loader = loader
+
+    def __getitem__(self, request: Request) -> Any:
         try:
-            return self[request]
-        finally:
-            torch.set_num_threads(threads)
+            return self._loader[request]
+        except RaytrainError as error:
+            return error
 
 
-@dataclass(frozen=True)
-class _LabelledCollate:
-    """Collates for a built-in task, which gets the `inputs` by their keys, or one `image`, and the coded `label`."""
+def from_processes(
+    dataset: Any, processes: int, requests: Iterable[Request] | None = None
+) -> Generator[Any, None, None]:
+    """Yields a Dataset's items. It forks, since one that holds a lambda or an open file cannot be pickled."""
+    loader = DataLoader(
+        dataset,
+        batch_size=None,
+        sampler=requests,
+        num_workers=processes,
+        collate_fn=_unchanged,
+        worker_init_fn=_leave_signals_to_the_worker,
+        multiprocessing_context="fork",
+    )
+    items: Any = iter(loader)
+    try:
+        yield from items
+    finally:
+        items._shutdown_workers()  # A traceback would keep them until Python exits, whose SIGTERM they outlast.
 
-    collate: Collate
-    label_key: Key | None
-    coding: LabelCoding
-    as_images: bool
 
-    def __call__(self, samples: list[Any]) -> dict[str, Any]:
-        inputs, labels = inputs_and_labels(self.collate, samples, self.label_key)
-        labels = self.coding.tensor(labels)
-        if not self.as_images:
-            return {"inputs": inputs, "label": labels}
-        # From (rows, channels, height, width) to channels last, as prepared images are.
-        images = next(iter(inputs.values())).permute(0, 2, 3, 1)
-        return {"image": images, "label": labels if labels.ndim == 1 else labels.argmax(1)}
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """Computes with one thread, as a loader process does. More could round differently."""
+    threads = torch.get_num_threads()
+    if threads == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
-def loaders_for(config: Config, prepared: Dataset, splits: Iterable[str]) -> dict[str, Loader]:
-    """A loader for each split. Splits that are read from one Dataset share it, so it is built once."""
-    settings = config.data
-    if not isinstance(settings, CustomDataSettings):
-        return dict.fromkeys(splits, Loader())
-    schema = prepared.schema
-    origin_of = origins(settings)
-    wanted = {split: origin_of[split] for split in splits}
-    loaders = {}
-    for origin in dict.fromkeys(wanted.values()):
-        try:
-            dataset = make_dataset(settings, origin)
-            collate = collate_of(settings, dataset)
-        except SettingError as error:
-            raise config.mistake(f"data.{error.key}", error.problem) from None
-        sharing = [split for split in origin_of if origin_of[split] == origin]
-        indexed = sum(len(rows) for split, rows in prepared.splits.items() if split in sharing)
-        # Data that was prepared for one split alone has only part of the index.
-        if len(dataset) != indexed and len(prepared.splits) >= len(sharing):
-            problem = f"has {len(dataset):,} samples here, and had {indexed:,} when the run began"
-            raise config.mistake(f"data.{origin}", f"{problem}. Restore its files, or use a new run.dir.")
-        if settings.for_built_in_task:
-            assert isinstance(schema, DatasetSchema)
-            coding = LabelCoding(schema.classes or [], schema.multi_label)
-            collate = _LabelledCollate(collate, schema.label_at, coding, as_images=not config.task.takes_any_input)
-        loaders[origin] = SampleLoader(dataset, collate, config.run.seed, settings.loaders)
-    return {split: loaders[origin] for split, origin in wanted.items()}
+def _unless_error(result: Any) -> Any:
+    if isinstance(result, RaytrainError):
+        raise result
+    return result
 
 
 def _unchanged(batch: Any) -> Any:

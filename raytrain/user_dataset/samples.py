@@ -1,10 +1,12 @@
 """Takes a user's samples and batches apart into inputs and a label, and describes what they hold."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 
 Collate = Callable[[list[Any]], Any]
@@ -117,3 +119,17 @@ def _with_lists(item: Any) -> Any:
         return item
     values = {key: _with_lists(value) for key, value in item.items()}
     return list(values.values()) if 0 in values else values
+
+
+def digest_of(sample: Any, index: int) -> bytes:
+    """Hashes a sample's tensors, arrays and plain values. One that holds anything else equals no other sample."""
+    digest = hashlib.blake2b(digest_size=8)
+    for leaf in tree_leaves(sample):
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+            leaf = leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+        if isinstance(leaf, np.ndarray):
+            digest.update(leaf.tobytes())
+        else:
+            is_plain = isinstance(leaf, np.generic | str | bytes | int | float | None)
+            digest.update(repr(leaf if is_plain else index).encode())
+    return digest.digest()

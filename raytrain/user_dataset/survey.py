@@ -1,13 +1,11 @@
 """Reads a Dataset's samples for their labels and for duplicates, and finds which of a sample's items is its label."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Sized
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
 from raytrain.config.data import CustomDataSettings
@@ -17,7 +15,7 @@ from raytrain.data.notes import Note
 from raytrain.rng import generators_restored
 from raytrain.user_dataset.datasets import collate_of
 from raytrain.user_dataset.labels import not_classes
-from raytrain.user_dataset.samples import LABEL_KEYS, Key, items_of, plain, usual_label_key
+from raytrain.user_dataset.samples import LABEL_KEYS, Key, digest_of, items_of, plain, usual_label_key
 
 _PROBES = 8
 
@@ -52,7 +50,7 @@ class Survey:
         digests = bytearray()
         for index in range(len(self._dataset)):
             sample = self._dataset[index]
-            digests += _digest(sample, index)
+            digests += digest_of(sample, index)
             items = self._items(sample) if keys else {}
             for key in keys:
                 columns[key].append(_as_label(items.get(key)))
@@ -184,17 +182,3 @@ def _is_in_memory(dataset: Any) -> bool:
     if type(dataset) is Subset:
         return _is_in_memory(dataset.dataset)
     return type(dataset) in (TensorDataset, list)
-
-
-def _digest(sample: Any, index: int) -> bytes:
-    """Hashes a sample's tensors, arrays and plain values. One that holds anything else equals no other sample."""
-    digest = hashlib.blake2b(digest_size=8)
-    for leaf in tree_leaves(sample):
-        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
-            leaf = leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
-        if isinstance(leaf, np.ndarray):
-            digest.update(leaf.tobytes())
-        else:
-            is_plain = isinstance(leaf, np.generic | str | bytes | int | float | None)
-            digest.update(repr(leaf if is_plain else index).encode())
-    return digest.digest()

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from raytrain.config.checking import check_stored
 from raytrain.config.section import SettingError
-from raytrain.config.settings import Config
+from raytrain.config.settings import Config, differences
 from raytrain.data.notes import Note
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.engine.building import architecture_files, locate_setting_errors
 from raytrain.engine.checkpoint.frozen import FrozenWeights, frozen_parameters, write_frozen
-from raytrain.engine.checkpoint.state import CARRY_FILE, HISTORY_FILES
+from raytrain.engine.checkpoint.state import CARRY_FILE, HISTORY_FILES, STREAMS
 from raytrain.engine.checkpoint.task_state import TaskState
 from raytrain.engine.checkpoint.weights import aliases, load_state, read_state, safetensors_bytes, write_safetensors
 from raytrain.engine.checksum import checksum
@@ -37,6 +38,7 @@ from raytrain.warm_start.sources import Weights, open_checkpoint, read_weights
 from raytrain.warm_start.vectors import load_embedding
 
 Files = dict[str, bytes]
+_STREAM_KEYS = ("data.kind", "data.args", "data.train", "train.batch_size", "train.micro_batch_size", "run.seed")
 
 
 def initial_files(
@@ -149,8 +151,11 @@ def _fork(config: Config, task: Task, dataset: Dataset, scratch: Location, note:
     progress.evaluation = "owed" if config.eval.at_start else "none"
     record = run.record()
     is_same_data = record is not None and record.fingerprint == dataset.fingerprint
+    if "train" in dataset.streams:  # A stream's fingerprint says little of its samples.
+        is_same_data &= not any(key.startswith(_STREAM_KEYS) for key in differences(check_stored(stored, run), config))
     message = f"Forked {weights.name}, with its optimizer state."
     if not is_same_data:
+        setattr(progress, STREAMS, None)
         progress.epoch = 0
         progress.batch = 0
         progress.averages = {phase: {**state, "scores": []} for phase, state in progress.averages.items()}

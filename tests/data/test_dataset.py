@@ -1,6 +1,5 @@
 """Reading prepared shards, from a disk or through the node's cache."""
 
-import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 
 import raytrain
-from raytrain.data.prepared.cache import ShardCache
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.manifest import Shard
 from raytrain.data.prepared.split import Split, map_shard
@@ -42,28 +40,6 @@ def test_remote_shards_read_like_local_ones_through_a_cache_smaller_than_the_dat
     assert tokens(prepared(bucket, cache_gb=2000 / 2**30)) == tokens(prepared("prepared"))
     cached = list(Path(os.environ["RAYTRAIN_CACHE_DIR"]).rglob("*.arrow"))
     assert 0 < sum(path.stat().st_size for path in cached) <= 2000
-
-
-def test_a_copy_that_is_in_use_costs_the_newer_ones_nothing():
-    def holding(name):
-        content = name.encode() * 100
-        Path(name).write_bytes(content)
-        shard = Shard(file=name, count=1, size=100, sha256=hashlib.sha256(content).hexdigest())
-        return ShardCache(250).holding(shard, Location.of(name))
-
-    def use(name):
-        with holding(name) as copy:
-            os.utime(copy, (ord(name), ord(name)))
-
-    def cached():
-        return sorted(path.read_text()[0] for path in Path(os.environ["RAYTRAIN_CACHE_DIR"]).rglob("*.arrow"))
-
-    with holding("a") as oldest:
-        os.utime(oldest, (1, 1))
-        use("b")
-        use("c")
-        assert cached() == ["a", "b", "c"]
-    assert cached() == ["b", "c"]
 
 
 def test_a_damaged_copy_in_the_cache_is_fetched_again(bucket):

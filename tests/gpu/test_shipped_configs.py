@@ -14,6 +14,7 @@ from raytrain.config.loading import load_config, shipped_configs
 from tests.support.finetuning import ON_USERS_FILES, write_files, write_model
 from tests.support.gpus import NEEDS_CUDA
 from tests.support.ranks import require_same_bits
+from tests.support.shards import picture, write_tars
 
 pytestmark = [
     *NEEDS_CUDA,
@@ -35,6 +36,12 @@ def stand_in_data(name):
         pytest.importorskip("peft")
         write_model(family, dtype=torch.bfloat16)
         return {"data": files, "model.name": "tiny"}
+    if load_config(name).data.kind == "webdataset":
+        pytest.importorskip("timm")
+        pytest.importorskip("webdataset")
+        write_tars()
+        picture(0).save("one.png")
+        return {"data": {"train": "shards", "valid": "shards", "loaders": 2}}
     if load_config(name).data.kind == "tokens":
         Path("book.txt").write_text("\n".join(topics[topic] for topic in ("specialnames", "types", "string-methods")))
         data = {"data": {"train": "book.txt", "valid": "book.txt", "test": None, "tokenizer": "char"}}

@@ -1,12 +1,9 @@
 """Pruning and eviction delete only what raytrain wrote."""
 
-import hashlib
 from pathlib import Path
-from types import SimpleNamespace
 
 from raytrain.data.prepared.cache import ShardCache
 from raytrain.storage.disk import cache_folder
-from raytrain.storage.location import Location
 from tests.support.runs import snapshot, train
 
 
@@ -14,9 +11,7 @@ def test_eviction_spares_a_users_files_in_the_cache_folder():
     folder = cache_folder() / "shards"
     folder.mkdir(parents=True)
     (folder / "train-00000.arrow").write_bytes(b"mine")
-    remote = Location.of("shard")
-    remote.write(b"rows")
-    with ShardCache(0).holding(SimpleNamespace(sha256=hashlib.sha256(b"rows").hexdigest()), remote) as copy:
+    with ShardCache(0).holding(f"{'0' * 64}.arrow", 4, lambda path: path.write_bytes(b"rows"), Path.exists) as copy:
         assert copy.read_bytes() == b"rows"
     assert sorted(path.name for path in folder.iterdir()) == ["locks", "train-00000.arrow"]
 

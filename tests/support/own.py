@@ -63,11 +63,6 @@ class Ragged:
         }
 
 
-class Stream(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        return iter([])
-
-
 class Squares:
     classes = COLOURS
 

@@ -17,6 +17,8 @@ from tests.support.ranks import KillAfter, finish_on, train_on
 from tests.support.registry import combinations
 from tests.support.runs import train
 
+NEEDS_TIMM = "imagenet-resnet50"  # tests/vision trains it.
+
 
 def error_of(run):
     """The validation loss. A task that has no such measure is a generator: its mean image should near the data's."""
@@ -47,7 +49,7 @@ def test_it_learns_and_ends_with_the_same_bits_when_killed_and_resumed_on_two_wo
     assert error_of("run") < 0.8 * error_of("untrained")
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_configs() if name not in ON_USERS_FILES])
+@pytest.mark.parametrize("name", [name for name in shipped_configs() if name not in (*ON_USERS_FILES, NEEDS_TIMM)])
 def test_every_shipped_config_builds(name):
     config = load_config(name, [{"model.layers": 2}] if name.startswith(("gpt2", "awd", "llama")) else [])
     images = ImageSchema(Shape(32, 32, 3), list("abcdefghij"), [1] * 10, [0.5] * 3, [0.25] * 3)

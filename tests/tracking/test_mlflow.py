@@ -136,6 +136,7 @@ def test_a_connection_that_the_server_closes_as_a_request_leaves_is_no_outage(tr
         if connection in used and not connection.path.endswith("/create"):
             return HANG_UP
         used.add(connection)
+        return None
 
     proxied.rule = close_on_reuse
     train(proxied.settings, "train.steps=3")

@@ -176,7 +176,6 @@ def test_a_dataset_of_another_length_is_refused():
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("data.kind=tests.support.own:Stream", "A stream cannot resume exactly"),
         ("data.args.count=0", "has no samples"),
         ("data.args.size=3", "data.args do not fit .*unexpected keyword argument 'size'"),
         ("data.collate=absent:collate", "data.collate cannot be imported"),

@@ -10,6 +10,9 @@ import numpy as np
 
 from raytrain.data.arrays import Array, Columns
 
+UNKNOWN_EPOCH = 1 << 40
+"""Stands for the batches in an epoch of a stream whose length is not known."""
+
 
 class Position(NamedTuple):
     """A position names one batch of a run."""

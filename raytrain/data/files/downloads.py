@@ -39,38 +39,40 @@ def require_sha256(path: Path, sha256: str | None, name: str) -> None:
         )
 
 
-@contextlib.contextmanager
-def locked_download(
-    remote: Location, path: Path, lock: FileLock, sha256: str | None, note: Note = lambda _: None
-) -> Iterator[Path]:
-    """Makes `path` a checked copy of `remote`, unless it is one already, and holds `lock` until the block ends."""
-    show = throttled(note, _SECONDS_BETWEEN_NOTES)
-
-    def progress(done: int, size: int | None) -> None:
-        total = f" of {size / 1e6:,.0f}" if size else ""
-        show(f"Downloaded {done / 1e6:,.0f}{total} MB.")
-
-    with lock.acquire(poll_interval=LOCK_POLL_SECONDS):
-        if not path.exists() or (sha256 and file_sha256(path) != sha256):
-            note(f"Downloading {remote}...")
-            draft = path.with_suffix(".partial")
-            try:
-                remote.download(draft, progress)
-                require_sha256(draft, sha256, str(remote))
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
-        yield path
-
-
 def cached_download(remote: Location, version: Any, sha256: str | None, note: Note) -> Path:
     """Downloads a file once for each machine, and again only if the server has another `version` of it."""
     folder = cache_folder() / "downloads"
     path = folder / (sha256 or hashlib.sha256(json.dumps([remote.url, version]).encode()).hexdigest())
     with storage_errors("keep a download in", str(folder)):
         folder.mkdir(parents=True, exist_ok=True)
-        with locked_download(remote, path, FileLock(path.with_suffix(".lock")), sha256, note):
-            return path
+        with FileLock(path.with_suffix(".lock")).acquire(poll_interval=LOCK_POLL_SECONDS):
+            if not path.exists() or (sha256 and file_sha256(path) != sha256):
+                note(f"Downloading {remote}...")
+                with drafted(path) as draft:
+                    download_checked(remote, sha256, draft, note)
+    return path
+
+
+def download_checked(remote: Location, sha256: str | None, path: Path, note: Note = lambda _: None) -> None:
+    show = throttled(note, _SECONDS_BETWEEN_NOTES)
+
+    def progress(done: int, size: int | None) -> None:
+        total = f" of {size / 1e6:,.0f}" if size else ""
+        show(f"Downloaded {done / 1e6:,.0f}{total} MB.")
+
+    remote.download(path, progress)
+    require_sha256(path, sha256, str(remote))
+
+
+@contextlib.contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """Gives a path to write, which becomes `path` if the block succeeds. The caller holds the lock of both."""
+    draft = path.with_suffix(".partial")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def name_and_revision(model: str) -> tuple[str, str | None]:

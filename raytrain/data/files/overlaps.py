@@ -66,9 +66,18 @@ def _lost_files(files: Files) -> dict[Entry, set[Hashable]]:
 
 def _check_shared(split: str, held_out: list[Source], train: list[Source], note: Note) -> None:
     """Refuses files that are still in both splits, unless they hold several splits and each takes its own part."""
+    names = _shared_names(held_out, train)
+    if not splits_among(names, strictly=True) and not any(map(is_archive, names)):
+        require_apart(split, held_out, train, note)
+
+
+def _shared_names(held_out: list[Source], train: list[Source]) -> list[str]:
     trained = {file.identity for file in train}
-    names = [file.relative for file in held_out if file.identity in trained]
-    if not names or splits_among(names, strictly=True) or any(map(is_archive, names)):
+    return [file.relative for file in held_out if file.identity in trained]
+
+
+def require_apart(split: str, held_out: list[Source], train: list[Source], note: Note) -> None:
+    if not (names := _shared_names(held_out, train)):
         return
     if is_named_twice(train, held_out):
         note(NOT_HELD_OUT.format(split))

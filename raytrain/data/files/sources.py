@@ -18,7 +18,9 @@ from typing import Any
 
 from raytrain.config.environment import resolve_env
 from raytrain.config.section import SettingError
+from raytrain.data.files.braces import expand_braces
 from raytrain.data.files.downloads import cached_download, require_sha256
+from raytrain.data.files.hub import HUB, data_among, hub_files
 from raytrain.data.notes import Note
 from raytrain.errors import InputError
 from raytrain.storage.location import Location
@@ -31,9 +33,21 @@ _IGNORED_NAMES = re.compile(
     r"|.*:Zone\.Identifier|Icon\r|#.*#|.*~|~\$.*",
     re.IGNORECASE,
 )
-_VERSION_KEYS = ("size", "mtime", "ino", "ETag", "etag", "Digest", "Content-MD5", "Last-Modified", "LastModified")
+_VERSION_KEYS = (
+    "size",
+    "mtime",
+    "ino",
+    "ETag",
+    "etag",
+    "blob_id",
+    "Digest",
+    "Content-MD5",
+    "Last-Modified",
+    "LastModified",
+)
 _SPLIT_WORDS = {"train": "train|training|data_batch", "valid": "val|valid|validation|dev", "test": "test|testing|t10k"}
 _SPLIT_PATTERNS = {split: re.compile(f"(?<![a-z])({words})(?![a-z])") for split, words in _SPLIT_WORDS.items()}
+_LOOKUPS_AT_ONCE = 32
 _NUMBERING = re.compile(r"[0-9a-f]{8,}|\d+")
 
 
@@ -106,6 +120,16 @@ class Source:
         known = {key: str(self._info[key]) for key in _VERSION_KEYS if self._info.get(key) is not None}
         return known if set(known) - {"size"} else None
 
+    def content_version(self) -> Any:
+        """Like `version`, but the same for a copy elsewhere, if its store knows files by a hash of their content."""
+        if digest := self._info.get("blob_id") or (self.location.url.startswith("s3") and self._info.get("ETag")):
+            return [self.location.name, self.size, digest]
+        return [self.location.url, version] if (version := self.version()) else None
+
+    @property
+    def is_file(self) -> bool:
+        return os.path.isfile(self.location.url) if self.location.is_local else self._info.get("type") == "file"
+
     @property
     def _is_on_web(self) -> bool:
         return self.location.url.startswith(WEB)
@@ -156,7 +180,9 @@ def stamp(sources: Files, settings: dict[str, Any]) -> str | None:
     It is None if some file has no version.
     """
     remote = [file for file in all_files(sources) if not file.location.is_local]
-    with ThreadPoolExecutor(32) as pool:  # A file keeps its store's answer, so the loop below waits for none.
+    with ThreadPoolExecutor(
+        _LOOKUPS_AT_ONCE
+    ) as pool:  # A file keeps its store's answer, so the loop below waits for none.
         list(pool.map(Source.version, remote))
     files = [
         (split, file.entry, file.relative, file.named, file.location.url, file.version())
@@ -171,10 +197,39 @@ def stamp(sources: Files, settings: dict[str, Any]) -> str | None:
 def _find(split: str, name: str) -> list[Source]:
     """The files of one name, which may end in `#sha256=` and the digest that its one file must have."""
     name, mark, digest = resolve_env(name, "The config", split).partition("#sha256=")
-    found = _expand(split, name)
+    found = _on_the_hub(split, name) if name.startswith(HUB) else _with_braces(split, name)
     if mark and (len(found) > 1 or not re.fullmatch("[0-9a-fA-F]{64}", digest)):
         raise SettingError(split, "has a #sha256= that is not 64 hex digits after the name of one file. Correct it.")
     return [replace(found[0], sha256=digest.lower())] if mark else found
+
+
+def _on_the_hub(split: str, address: str) -> list[Source]:
+    root, patterns = hub_files(split, address)
+    if patterns:
+        return [source for pattern in patterns for source in _with_braces(split, (root / pattern).url)]
+    found = _expand(split, root.url)
+    data = set(data_among([source.location for source in found]))
+    if not data:
+        raise SettingError(split, f"finds no data files in {address}. raytrain runs no script from the hub.")
+    return [source for source in found if source.location in data]
+
+
+def _with_braces(split: str, pattern: str) -> list[Source]:
+    """Every name that a brace pattern stands for must exist. A file whose own name has braces is taken as it is."""
+    names = expand_braces(split, pattern)
+    if names == [pattern] or (not pattern.startswith(WEB) and Location.of(pattern).info()):
+        return _expand(split, pattern)
+
+    def files_of(name: str) -> list[Source]:
+        file = Source(Location.of(name), name.partition("?")[0].rpartition("/")[2])
+        return [file] if file.is_file else _expand(split, name)
+
+    with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
+        return [source for found in pool.map(files_of, names) for source in found]
+
+
+def is_clutter(path: str) -> bool:
+    return any(map(_IGNORED_NAMES.fullmatch, path.split("/")))
 
 
 def _expand(split: str, name: str) -> list[Source]:
@@ -191,7 +246,7 @@ def _expand(split: str, name: str) -> list[Source]:
         files = list(dict.fromkeys(file for match in root.matches() for file in match.files()))
         root = Location(root.url[: pattern.start()])
     found = [Source(file, file.url.removeprefix(root.url + "/"), not in_folder) for file in files]
-    found = [source for source in found if not any(map(_IGNORED_NAMES.fullmatch, source.relative.split("/")))]
+    found = [source for source in found if not is_clutter(source.relative)]
     if not found:
         start = f" Relative paths start from {os.getcwd()}." if root.is_local and not os.path.isabs(name) else ""
         raise SettingError(split, f"finds no file at {name}. Correct the path.{start}")

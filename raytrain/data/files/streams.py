@@ -3,13 +3,15 @@
 import contextlib
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from raytrain.errors import InputError
 from raytrain.storage.compression import COMPRESSIONS, UNPACKING_ERRORS, open_unpacked
 from raytrain.storage.location import Location
+
+_RANGE_BYTES = 1 << 24
 
 
 def packed_suffix(name: str) -> str:
@@ -32,6 +34,37 @@ def unpacked(path: Path, name: str) -> Iterator[IO[bytes]]:
             f"Cannot unpack {name}: {error}. If it is unpacked already, or compressed in another way, "
             f"correct the {suffix} in its name. Otherwise download it again."
         ) from None
+
+
+class Ranges(io.RawIOBase):
+    """A file of `size` bytes that can seek, and whose bytes come from a function of their start and stop."""
+
+    def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
+        self._read_range = read_range
+        self._size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._size, self._position + len(buffer))
+        content = self._read_range(self._position, stop) if stop > self._position else b""
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+
+def open_seekable(location: Location, size: int) -> IO[bytes]:
+    """Opens a file where it is, and fetches large ranges of it as they are read."""
+    return io.BufferedReader(Ranges(location.read_range, size), _RANGE_BYTES)
 
 
 class ByteRange(io.BufferedIOBase):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain.config.data import ImageSettings
+from raytrain.config.data import PictureSettings
 from raytrain.config.section import SettingError, suggestion
 from raytrain.data.arrays import Array
 from raytrain.data.files.decoding import read_text
@@ -17,17 +17,17 @@ from raytrain.data.labels import NO_LABEL, as_name, find_multi_label, minus_one_
 from raytrain.errors import InputError
 
 
-def names_files(settings: ImageSettings) -> list[Source]:
+def class_files(settings: PictureSettings, _: Sequence[Source] = ()) -> list[Source]:
     """The one file that `data.classes` names, or none if it is itself the list."""
     if settings.classes and len(settings.classes) == 1:
         return find_sources({"classes": settings.classes})["classes"][:1]
     return []
 
 
-def given_names(settings: ImageSettings, scratch: Path) -> list[str] | None:
+def given_names(settings: PictureSettings, scratch: Path) -> list[str] | None:
     """The names of the classes, if `data.classes` gives them."""
     names = settings.classes
-    if files := names_files(settings):
+    if files := class_files(settings):
         lines = "".join(read_text(files[0].fetch(scratch), str(files[0]), settings.encoding)).splitlines()
         names = [line.strip() for line in lines if line.strip()]
     if names is not None and (len(set(names)) < len(names) or not names):

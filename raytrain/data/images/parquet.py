@@ -17,7 +17,7 @@ def read_parquet(file: Source, context: ReadContext) -> Iterator[Example]:
     settings = context.settings
     with pq.ParquetFile(file.fetch(context.scratch)) as table:
         schema = table.schema_arrow
-        encoded = [field.name for field in schema if _holds_bytes(field.type)]
+        encoded = [field.name for field in schema if holds_bytes(field.type)]
         image = choose_column(schema.names, encoded, "image", settings.image_column, str(file))
         candidates = label_candidates(schema.names, image)
         label = choose_column(schema.names, candidates, "label", settings.label_column, str(file))
@@ -32,7 +32,7 @@ def read_parquet(file: Source, context: ReadContext) -> Iterator[Example]:
             yield Example(name, content, as_label(row[label], name), classes)
 
 
-def _holds_bytes(arrow_type: Any) -> bool:
+def holds_bytes(arrow_type: Any) -> bool:
     if pa.types.is_struct(arrow_type):
         return bool(arrow_type.get_field_index("bytes") >= 0)
     return bool(pa.types.is_binary(arrow_type) or pa.types.is_large_binary(arrow_type))

@@ -47,30 +47,62 @@ def measure(picture: Picture, name: str, white: float = 255) -> tuple[Shape, Val
     with _opened(picture, name) as image:
         values = _value_range(image, name)
         width, height = image.size[::-1] if _orientation(image) in (5, 6, 7, 8) else image.size
-        return Shape(height, width, 1 if _is_grey(image) else 3), values
+        return Shape(height, width, 1 if is_grey(image) else 3), values
 
 
-def to_pixels(picture: Picture, name: str, shape: Shape, levels: Levels | None = None, white: float = 255) -> Array:
-    """Scales the image to cover the shape, and cuts off what sticks out on both sides. `levels` are the schema's."""
+def to_pixels(
+    picture: Picture,
+    name: str,
+    shape: Shape,
+    levels: Levels | None = None,
+    white: float = 255,
+    crop: float | None = None,
+) -> Array:
+    """Scales the image to cover the shape, and cuts off what sticks out on both sides.
+
+    `levels` and `crop` are the schema's.
+    """
     if isinstance(picture, np.ndarray) and picture.dtype != np.uint8:
-        return to_pixels(_eight_bit(picture, levels, white, name), name, shape)
-    if isinstance(picture, np.ndarray) and picture.shape == shape and not levels:
+        return to_pixels(_eight_bit(picture, levels, white, name), name, shape, crop=crop)
+    if isinstance(picture, np.ndarray) and picture.shape == shape and not levels and not crop:
         return picture
     with _opened(picture, name) as image:
-        image.load()
-        if (turn := _TURNS.get(_orientation(image))) is not None:
-            image = image.transpose(turn)
-        if image.mode[0] in _WHITE:
+        image = _turned(image)
+        if is_deep(image):
             image = Image.fromarray(_eight_bit(np.asarray(image), levels, _WHITE[image.mode[0]], name))
         elif levels and levels != SIXTEEN_BITS:
             raise InputError(
                 f"{name} is read with 8 bits, and the training images have values from {levels[0]:g} to {levels[1]:g}. "
                 "Save it as they are."
             )
-        image = _opaque(image).convert("L" if shape.channels == 1 else "RGB")
-        if image.size != (shape.width, shape.height):
-            image = ImageOps.fit(image, (shape.width, shape.height), Image.Resampling.BICUBIC)
+        image = in_channels(image, shape.channels)
+        if image.size != (shape.width, shape.height) or crop:
+            image = ImageOps.fit(image, (shape.width, shape.height), Image.Resampling.BICUBIC, (1 - (crop or 1)) / 2)
         return np.asarray(image).reshape(shape)
+
+
+def upright(picture: Picture, name: str, smallest: bool = False) -> Image.Image:
+    """Decodes an image at its own size. `smallest` lets a JPEG shrink, which is quicker and meets the same damage."""
+    with _opened(picture, name) as image:
+        if smallest:
+            image.draft(None, (1, 1))
+        return _turned(image)
+
+
+def in_channels(image: Image.Image, channels: int) -> Image.Image:
+    mode = "L" if channels == 1 else "RGB"
+    image = _opaque(image)
+    return image if image.mode == mode else image.convert(mode)
+
+
+def is_deep(image: Image.Image) -> bool:
+    return image.mode[0] in _WHITE
+
+
+def _turned(image: Image.Image) -> Image.Image:
+    image.load()
+    turn = _TURNS.get(_orientation(image))
+    return image if turn is None else image.transpose(turn)
 
 
 @contextlib.contextmanager
@@ -99,7 +131,7 @@ def _opened(picture: Picture, name: str) -> Iterator[Image.Image]:
         raise InputError(f"Cannot read the image {name}: {reason}. Save it as PNG or JPEG, or remove it.") from None
 
 
-def _is_grey(image: Image.Image) -> bool:
+def is_grey(image: Image.Image) -> bool:
     if image.mode in ("P", "PA"):
         colours = np.asarray(image.convert("RGB"))
         return bool((colours == colours[..., :1]).all())
@@ -107,7 +139,7 @@ def _is_grey(image: Image.Image) -> bool:
 
 
 def _value_range(image: Image.Image, name: str) -> ValueRange | None:
-    if image.mode[0] in _WHITE:
+    if is_deep(image):
         return ValueRange.of(np.asarray(image), _WHITE[image.mode[0]], name)
     if not any(re.search(r";16[BLN]|, 65535\)", str(tile.args)) for tile in getattr(image, "tile", ())):
         return None

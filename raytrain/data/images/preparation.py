@@ -10,7 +10,7 @@ from itertools import islice
 
 import numpy as np
 
-from raytrain.config.data import ImageSettings
+from raytrain.config.data import ImageSettings, PictureSettings
 from raytrain.config.section import SettingError
 from raytrain.data.arrays import Array, Columns
 from raytrain.data.files.overlaps import NOT_HELD_OUT, is_archive, is_named_twice
@@ -50,7 +50,8 @@ def prepare_images(settings: ImageSettings, sources: Files, staging: Staging, sc
         )
     if known is None:
         train = splits["train"]
-        held = hold_out(train.digests[train.order], train.labels[train.order], settings, staging.note)
+        count = settings.held_out(len(train.order))
+        held = hold_out(train.digests[train.order], train.labels[train.order], count, staging.note)
         if held.any():
             splits["train"] = replace(train, order=train.order[~held])
             splits["valid"] = replace(train, order=train.order[held])
@@ -91,7 +92,7 @@ class _Reader:
             if split != "train":
                 whites |= self._survey_held_out(split)
         measures = list(measured(self.examples("train"), self._staging))
-        shape = _choose_shape(self._settings, Counter(shape for shape, _ in measures), self._note)
+        shape = choose_shape(self._settings, Counter(shape for shape, _ in measures), self._note)
         levels = choose_levels([values for _, values in measures if values], len(measures), whites)
         if levels:
             black, white = levels
@@ -140,7 +141,7 @@ class _Reader:
             self._note(f"Left {left_out:,} images out of data.train, because data.valid or data.test has them.")
 
 
-def _choose_shape(settings: ImageSettings, shapes: Counter[Shape], note: Note) -> Shape:
+def choose_shape(settings: PictureSettings, shapes: Counter[Shape], note: Note) -> Shape:
     """Fills in what the settings leave open from the training images' shapes."""
     most_channels = max((shape.channels for shape in shapes), default=1)
     channels = settings.channels or most_channels

@@ -13,7 +13,7 @@ from raytrain.config.data import ImageSettings
 from raytrain.config.section import SettingError
 from raytrain.data.files.sources import Source
 from raytrain.data.images.cifar import names_beside, read_cifar_archive, read_cifar_batch
-from raytrain.data.images.classes import names_files
+from raytrain.data.images.classes import class_files
 from raytrain.data.images.examples import Example, ReadContext
 from raytrain.data.images.folders import read_folders
 from raytrain.data.images.idx import is_labels, labels_beside, read_idx
@@ -74,7 +74,7 @@ def read_examples(files: list[Source], context: ReadContext) -> Iterator[Example
 
 def companions(settings: ImageSettings, files: list[Source]) -> list[Source]:
     """The other files that reading these will open."""
-    found = names_files(settings)
+    found = class_files(settings)
     for file in _containers(files):
         reader = _reader(file)
         if reader is read_listing:

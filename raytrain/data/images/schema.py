@@ -31,6 +31,8 @@ class ImageSchema(Schema):
     deviation: list[float]
     levels: Levels | None = None
     multi_label: MultiLabel | None = None
+    crop: float | None = None
+    """The share of each side that is kept around an image's centre, if it is not all that fits."""
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -60,4 +62,5 @@ class ImageSchema(Schema):
             values["deviation"],
             levels,
             MultiLabel.from_json(values.get("multi_label")),
+            values.get("crop"),
         )

@@ -22,6 +22,10 @@ class Dataset:
         self.fingerprint = manifest.fingerprint
         cache = ShardCache(cache_gb * 2**30)
         self.splits = {name: self._split(split, cache) for name, split in manifest.splits.items()}
+        self.streams = {name: split.stream for name, split in manifest.splits.items() if split.stream}
+        self.pieces = self._split(manifest.pieces, cache) if manifest.pieces else None
+        self.sources: list[str] = []
+        """The addresses of the files that are read in place. They may move, so the manifest does not have them."""
 
     @classmethod
     def find(cls, location: Location, cache_gb: float = 20) -> "Dataset | None":
@@ -55,6 +59,6 @@ class Dataset:
     def _split(self, split: SplitManifest, cache: ShardCache) -> Split:
         keep_open = MAX_OPEN_SHARDS
         if not self.location.is_local:  # An evicted shard still takes disk space while it is mapped.
-            largest = max(shard.size for shard in split.shards)
+            largest = max((shard.size for shard in split.shards), default=1)
             keep_open = int(min(keep_open, max(1, cache.limit // largest)))
         return Split(functools.partial(open_shard, self.location, cache), split.shards, keep_open, split.corpora)

@@ -6,6 +6,8 @@ from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError, Record, SealedRecord
 
 MANIFEST = "manifest.json"
+PIECES = "pieces"
+"""The table that is written beside the splits of data that is read in place."""
 
 
 class Shard(Record):
@@ -17,6 +19,14 @@ class Shard(Record):
     sha256: str
 
 
+class StreamManifest(Record):
+    """This is what is known of a split that is an IterableDataset. It has no shards."""
+
+    length: int | None = None
+    is_stated: bool = False
+    """Whether the length is the Dataset's own, and not counted."""
+
+
 class SplitManifest(Record):
     """This lists one split's shards, in the order of their rows."""
 
@@ -25,6 +35,7 @@ class SplitManifest(Record):
     shards: list[Shard]
     corpora: list[int] | None = None
     """The lengths of the texts that are to be mixed, which lie one after another."""
+    stream: StreamManifest | None = None
 
 
 class DataManifest(SealedRecord):
@@ -37,6 +48,10 @@ class DataManifest(SealedRecord):
     summary: dict[str, Any]
     """What `prepare` reports: the vocabulary's size, or the classes and the pixels' mean and deviation."""
     splits: dict[str, SplitManifest]
+    pieces: SplitManifest | None = None
+
+    def shards(self) -> list[Shard]:
+        return [shard for table in (*self.splits.values(), self.pieces) if table for shard in table.shards]
 
 
 def damaged(folder: Location, file: str) -> DamagedError:

@@ -7,13 +7,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from raytrain.data.arrays import Array, Columns
-from raytrain.data.files.downloads import ChecksumError, file_sha256
+from raytrain.data.files.downloads import ChecksumError, download_checked, file_sha256
 from raytrain.data.prepared.cache import ShardCache
 from raytrain.data.prepared.manifest import Shard, damaged
 from raytrain.storage.location import Location
@@ -25,13 +26,18 @@ _OPENED_AT_ONCE = 8
 def open_shard(folder: Location, cache: ShardCache, shard: Shard) -> Columns:
     """Checks a shard against its SHA-256 and maps it. A remote one is first copied to the node's cache."""
     file = folder / shard.file
+
+    def is_sound(path: Path) -> bool:
+        return path.is_file() and file_sha256(path) == shard.sha256
+
     if file.is_local:
-        path = Path(file.url)
-        if path.is_file() and file_sha256(path) == shard.sha256:
-            return map_shard(path)
+        if is_sound(Path(file.url)):
+            return map_shard(Path(file.url))
         raise damaged(folder, shard.file)
     try:
-        with cache.holding(shard, file) as copy:
+        with cache.holding(
+            f"{shard.sha256}.arrow", shard.size, partial(download_checked, file, shard.sha256), is_sound
+        ) as copy:
             return map_shard(copy)
     except ChecksumError:
         raise damaged(folder, shard.file) from None

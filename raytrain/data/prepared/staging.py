@@ -11,7 +11,7 @@ from typing import Any
 from raytrain.data.arrays import Columns, row_count
 from raytrain.data.notes import Note, throttled
 from raytrain.data.prepared.dataset import Dataset
-from raytrain.data.prepared.manifest import MANIFEST, DataManifest, Shard, SplitManifest
+from raytrain.data.prepared.manifest import MANIFEST, PIECES, DataManifest, Shard, SplitManifest, StreamManifest
 from raytrain.data.prepared.schema import SCHEMA_FILE, Schema
 from raytrain.data.prepared.shards import Digest, ShardWriter, WrittenShard, total_rows
 from raytrain.storage.location import Location
@@ -34,6 +34,8 @@ class Staging:
     shard_mb: float
     note: Note
     parallel: Map = map
+    streams: dict[str, StreamManifest] = field(default_factory=dict)
+    """The splits that have no rows to add."""
     _writers: dict[str, ShardWriter] = field(default_factory=dict)
 
     @property
@@ -59,6 +61,9 @@ class Staging:
         """Commits the examples that were added. The other arguments add to what `prepare` reports."""
         shards = {split: writer.close() for split, writer in self._writers.items()}
         counts = {split: {"examples": total_rows(shards[split]), **more_counts.get(split, {})} for split in shards}
+        for split, stream in self.streams.items():
+            shards[split] = []
+            counts[split] = {"examples": stream.length} if stream.length else {}
         return self.commit(schema, shards, counts, summary or schema.summary())
 
     def commit(
@@ -74,7 +79,10 @@ class Staging:
         splits = {}
         for split, written in shards.items():
             splits[split] = SplitManifest(
-                counts=counts[split], shards=[], corpora=corpora if split == "train" else None
+                counts=counts[split],
+                shards=[],
+                corpora=corpora if split == "train" else None,
+                stream=self.streams.get(split),
             )
             for index, shard in enumerate(written):
                 # The digest keeps two jobs with different shard sizes from overwriting each other's files.
@@ -83,9 +91,10 @@ class Staging:
                 splits[split].shards.append(Shard(file=name, count=shard.count, size=shard.size, sha256=shard.sha256))
         content = schema.to_bytes()
         manifest = DataManifest(
-            fingerprint=_fingerprint(schema, shards, corpora),
+            fingerprint=_fingerprint(schema, shards, corpora, self.streams),
             schema_sha256=hashlib.sha256(content).hexdigest(),
             summary=summary,
+            pieces=splits.pop(PIECES, None),
             splits=splits,
         )
         return write_dataset(self.store / manifest.fingerprint, files, content, manifest)
@@ -104,8 +113,13 @@ def write_dataset(target: Location, shards: dict[str, Location], schema: bytes, 
     return Dataset.open(target)
 
 
-def _fingerprint(schema: Schema, shards: dict[str, list[WrittenShard]], corpora: list[int] | None) -> str:
-    digests = {split: _column_digests(written) for split, written in shards.items()}
+def _fingerprint(
+    schema: Schema, shards: dict[str, list[WrittenShard]], corpora: list[int] | None, streams: dict[str, StreamManifest]
+) -> str:
+    digests = {
+        split: streams[split].model_dump() if split in streams else _column_digests(written)
+        for split, written in shards.items()
+    }
     identity = [hashlib.sha256(schema.identity()).hexdigest(), digests, corpora]
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:20]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from raytrain.config.data import SPLITS
-from raytrain.config.importing import resolve
+from raytrain.config.importing import code_of, resolve
 from raytrain.config.section import Custom, SettingError
 from raytrain.config.settings import Config
 from raytrain.data.files.overlaps import without_overlaps
@@ -62,6 +62,8 @@ class DataStore:
         if isinstance(self._settings, Custom):
             return None  # Only the user's code knows which files it reads.
         reading = {key: value for key, value in self._settings.content_values().items() if key not in files}
+        if self._settings.references():  # A transform decides the schema.
+            reading["code"] = code_of(self._config).digest
         with self._translating_errors():
             return stamp(files, {**reading, "version": READER_VERSION})
 
@@ -87,10 +89,10 @@ class DataStore:
         """
         current = self.stamp()
         if dataset := self._known(current):
-            yield Prepared(dataset, current)
+            yield Prepared(self._located(dataset, self._files), current)
             return
         self._note("Preparing the data...")
-        for text in self._overlap_notes:
+        for text in dict.fromkeys(self._overlap_notes):
             self._note(text)
         sources = {split: self._files[split] for split in self._settings.sources()}
         if self.is_large():
@@ -102,19 +104,21 @@ class DataStore:
     def read(self, split: str, schema: Schema) -> contextlib.AbstractContextManager[Dataset]:
         """Prepares one split for a trained model, in a scratch folder that lasts as long as the block."""
         with self._translating_errors():
-            return self._in_scratch(find_sources({split: self._settings.sources().get(split, [])}), schema)
+            files = find_sources({split: self._settings.sources().get(split, [])})
+            return self._in_scratch(self._selected(files, self._note), schema)
 
     def publish(self, prepared: Prepared) -> Prepared:
         """Copies the data into the store, unless it is there."""
         staged = prepared.dataset
         target = self.location / staged.fingerprint
         if staged.location != target:
-            names = [shard.file for split in staged.manifest.splits.values() for shard in split.shards]
-            shards = {name: staged.location / name for name in names}
+            shards = {shard.file: staged.location / shard.file for shard in staged.manifest.shards()}
             write_dataset(target, shards, staged.schema_bytes(), staged.manifest)
         if prepared.stamp and not self._known(prepared.stamp):
             (self.location / "sources" / prepared.stamp).write(f"{staged.fingerprint}\n".encode())
-        return Prepared(Dataset.open(target, self._settings.cache_gb), prepared.stamp)
+        published = Dataset.open(target, self._settings.cache_gb)
+        published.sources = staged.sources
+        return Prepared(published, prepared.stamp)
 
     @functools.cached_property
     def _files(self) -> Files:
@@ -122,8 +126,19 @@ class DataStore:
         settings = self._settings
         with self._translating_errors():
             files = without_overlaps(find_sources(settings.sources()), self._overlap_notes.append)
+            files = self._selected(files, self._overlap_notes.append)
             companions = resolve(settings.companions)(settings, all_files(files)) if settings.companions else []
         return {**files, "companions": companions}
+
+    def _selected(self, files: Files, note: Note) -> Files:
+        selection = self._settings.selection
+        return dict(resolve(selection)(self._settings, files, note)) if selection else files
+
+    def _located(self, dataset: Dataset, files: Files) -> Dataset:
+        """Tells data that is read in place where its files are now."""
+        if dataset.pieces:
+            dataset.sources = [file.location.url for split in SPLITS for file in files.get(split, [])]
+        return dataset
 
     def _known(self, current: str | None) -> Dataset | None:
         """The data that the index has for this stamp."""
@@ -151,7 +166,7 @@ class DataStore:
                 # Another job may have finished the same data, and cleared the folder that both were working in.
                 if (finished := self._known(current)) is None:
                     raise
-                dataset = finished
+                dataset = self._located(finished, sources)
         prepared = self.publish(Prepared(dataset, current))
         with contextlib.suppress(StorageError):
             work.remove()
@@ -176,7 +191,7 @@ class DataStore:
         """Calls the function that prepares this kind of data."""
         with self._translating_errors():
             dataset: Dataset = resolve(self._settings.target)(self._settings, sources, staging, schema)
-        return dataset
+        return self._located(dataset, sources)
 
     @contextlib.contextmanager
     def _translating_errors(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ wherever it was killed.
 import itertools
 import math
 import statistics
+from typing import Any
 
 from raytrain.engine.checkpoint.state import TrainingState
 from raytrain.engine.progress import Health, LossHistory, Progress
@@ -114,7 +115,7 @@ def default_interval(step: int) -> int:
     return min(max(power_of_two, _MIN_INTERVAL), _MAX_INTERVAL)
 
 
-def pass_over(state: TrainingState, diverged: Progress) -> None:
+def pass_over(state: TrainingState, diverged: Progress, streams: dict[str, Any]) -> None:
     """Moves a state that was loaded from the anchor to the step and the batch at which the run had diverged.
 
     The step never goes back, so a batch stays a function of it, and every curve has one value for each.
@@ -133,6 +134,8 @@ def pass_over(state: TrainingState, diverged: Progress) -> None:
     progress.closing_best = None
     progress.rollbacks = [*diverged.rollbacks, rollback]
     progress.health.anchors = diverged.health.anchors[:1]
+    if state.streams:
+        state.streams.load_state_dict(streams)
     for updater in state.updaters:
         updater.carry.clear()
         updater.metrics.clear()

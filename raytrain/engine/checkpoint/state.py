@@ -28,6 +28,7 @@ from raytrain.runs.pieces import weights_digest
 from raytrain.runs.saving import Serialize
 from raytrain.user_code.code import Code
 
+STREAMS = "streams"
 CARRY_FILE = "carry.safetensors"
 HISTORY_FILES = ("norms.safetensors", "window.safetensors")
 
@@ -63,6 +64,8 @@ class TrainingState:
     group: Group
     passes: Passes | None = None
     """They run the model, if it is sharded."""
+    streams: Stateful | None = None
+    """The places in the training data, if it is an IterableDataset."""
 
     def __post_init__(self) -> None:
         self.model = self.mutable.root.model
@@ -72,6 +75,8 @@ class TrainingState:
             "model": ModelState(self.model, self.group.device, self.frozen),
             "progress": self.progress,
         }
+        if self.streams:
+            self.parts[STREAMS] = self.streams
         for updater in self.updaters:
             of_phase: dict[str, Stateful | None] = {
                 "optimizer": updater.shards or updater.optimizer,

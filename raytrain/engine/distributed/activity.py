@@ -34,7 +34,10 @@ class ActivityTracker:
             yield
         finally:
             self.activity = "waiting"
-            self.beats += 1
+            self.beat()
+
+    def beat(self) -> None:
+        self.beats += 1
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ import torch
 
 from raytrain.engine.checkpoint.state import TrainingState
 from raytrain.engine.monitoring.inspection import graph, histograms, inspected
-from raytrain.engine.step.feed import Prefetcher
+from raytrain.engine.step.feed import Feed
 from raytrain.engine.step.sums import means_of
 from raytrain.engine.step.update import Updater
 from raytrain.runs.journal import Entry
@@ -48,7 +48,7 @@ class Reporter:
 
     task: Task
     state: TrainingState
-    prefetcher: Prefetcher
+    feed: Feed
     recorder: Recorder | None
     last_step: int
 
@@ -175,7 +175,7 @@ class Reporter:
         now = time.perf_counter()
         seconds = now - self._clock
         rate = (units_seen - self._units_seen) / seconds
-        waited = self.prefetcher.seconds_waited
+        waited = self.feed.seconds_waited
         speed = {f"{self.task.unit}_per_second": rate, "data_wait": (waited - self._seconds_waited) / seconds}
         if self._peak_speed:
             speed["flop_utilisation"] = rate / self._peak_speed

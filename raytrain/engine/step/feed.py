@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from typing import Any
 
 from raytrain.data.batches.base import Batches, Position
 from raytrain.engine.distributed.group import Group
+from raytrain.engine.progress import Progress
 from raytrain.user_dataset.loading import Loader, Request
 
 # Where batches are small, this reads far enough ahead to hide the fetch of a shard.
@@ -33,31 +35,55 @@ class Batch:
     """This rank's slices in host memory, by their index in the batch."""
 
 
-@dataclass
-class Prefetcher:
-    """Reads batches in a background thread, from the first position that it is asked for.
+class Feed(ABC):
+    """Gives the loop each step's batches, and moves the run's position past them."""
 
-    Prepared rows are used as they are. A `loader` is given only for a user's Dataset, whose rows are its indices.
-    """
-
-    batches: Batches
-    loader: Loader | None
-    slice_size: int
-    own: range
-    """The indices of this rank's slices."""
-    per_step: int
-    group: Group
-    never_idle: bool = False
-    """Whether to read slice 0 of a batch that has no slice for this rank. A sharded model runs on all ranks."""
-
-    def __post_init__(self) -> None:
+    def __init__(self, batches: Batches, per_step: int) -> None:
+        self.batches = batches
+        self.per_step = per_step
         self.seconds_waited = 0.0
         """How long the steps after the first have waited for their data."""
+        self.messages: list[tuple[str, str]] = []
+        """The kind and the text of each. They wait here until the loop reports them."""
+
+    @abstractmethod
+    def take(self, position: Position) -> list[Batch]:
+        """Returns the batches of the step that starts at `position`, one for each repeat. Steps must come in order."""
+
+    def advance(self, progress: Progress) -> None:
+        progress.epoch, progress.batch = self.batches.after(progress.position, self.per_step)
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Prefetcher(Feed):
+    """Reads batches in a background thread, from the first position that it is asked for."""
+
+    def __init__(
+        self,
+        batches: Batches,
+        loader: Loader,
+        slice_size: int,
+        own: range,
+        per_step: int,
+        group: Group,
+        never_idle: bool,
+    ) -> None:
+        """`own` are the indices of this rank's slices.
+
+        With `never_idle` it reads slice 0 of a batch that has no slice for this rank. A sharded model needs that.
+        """
+        super().__init__(batches, per_step)
+        self.loader = loader
+        self.slice_size = slice_size
+        self.own = own
+        self.group = group
+        self.never_idle = never_idle
         self._reader = ThreadPoolExecutor(1, "raytrain-read")
         self._stream: Generator[Batch, None, None] | None = None
 
     def take(self, position: Position) -> list[Batch]:
-        """Returns the batches of the step that starts at `position`, one for each repeat. Steps must come in order."""
         is_first = self._stream is None
         start = time.perf_counter()
         self._stream = self._stream or self._open(position)
@@ -75,7 +101,8 @@ class Prefetcher:
     def _open(self, start: Position) -> Generator[Batch, None, None]:
         batches = self._read_ahead(start)
         has_slices = bool(self.own) and self.own.start * self.slice_size < self.batches.size(Position(0, 0))
-        return self._load_samples(batches, self.loader) if self.loader and (has_slices or self.never_idle) else batches
+        loads = self.loader.loads_samples and (has_slices or self.never_idle)
+        return self._load_samples(batches, self.loader) if loads else batches
 
     def _read_ahead(self, start: Position) -> Generator[Batch, None, None]:
         reads = (self._reader.submit(self._read, self.batches.after(start, count)) for count in itertools.count())
@@ -101,7 +128,7 @@ class Prefetcher:
         return Batch(position, epoch, rows, len(starts), self.batches.rate_factor(position), slices)
 
     def _load_samples(self, batches: Iterator[Batch], loader: Loader) -> Generator[Batch, None, None]:
-        """Replaces each slice's indices with the Dataset's samples."""
+        """Replaces each slice's rows of the index with the samples."""
         # A loader with processes of its own runs through its copy of the batches ahead of this one.
         batches, ahead = itertools.tee(batches)
         requests = (

@@ -115,6 +115,9 @@ def _check_data(job: Job) -> str | None:
     if (dataset := Dataset.find(Location(job.data.location))) is None:
         return f"does not see the data in {job.data.location}. Put data.dir on S3, or on a disk that every node mounts."
     _ = dataset.schema  # It is read from the store on first use.
+    for name in (*job.sources[:1], *job.sources[-1:]):
+        if (shard := Location.of(name if "://" in name else os.path.join(job.folder, name))).info() is None:
+            return f"does not see {shard}. Put the data on S3, or on a disk that every node mounts."
     return None
 
 

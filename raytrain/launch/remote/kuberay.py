@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from raytrain.config.cluster import ClusterSettings
-from raytrain.config.data import CustomDataSettings
+from raytrain.config.data import LoadingSettings
 from raytrain.config.settings import Config
 from raytrain.errors import InputError
 from raytrain.launch.remote.controllers import QUEUE_LABEL, fit_to_kuberay, fit_to_kueue
@@ -55,7 +55,7 @@ def manifests(
     changes: dict[str, Any] = {"cluster": {"gpus_per_worker": gpus}}
     if not prepare:
         cluster = _within_slices(config, gpus, options, note)
-        loaders = config.data.loaders if isinstance(config.data, CustomDataSettings) else 0
+        loaders = config.data.loaders if isinstance(config.data, LoadingSettings) else 0
         groups = worker_groups(cluster, gpus, loaders, options, volume, note)
         _add_workers(job["spec"]["rayClusterSpec"], groups, options)
         if config.cluster.workers != "auto":
