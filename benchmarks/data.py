@@ -205,7 +205,7 @@ def fetching(_: argparse.Namespace) -> None:
 
 
 def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+    return "{:,g} ({:,g} to {:,g})".format(*(float(f"{pick(values):.3g}") for pick in (statistics.median, min, max)))
 
 
 def main() -> None:

@@ -7,12 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from raytrain.data.in_place.pieces import PieceReader
-from raytrain.data.in_place.samples import Piece
 from raytrain.user_dataset.loading import Request
 
 _BATCHES_AHEAD = 16
 _SHARE_OF_CACHE_AHEAD = 0.25
-_FETCHES_AT_ONCE = 16
+_FETCHES_AT_ONCE = 8
 _BATCHES_BETWEEN_USES = 64  # A piece that is still needed after so many is marked as used again.
 
 
@@ -40,7 +39,7 @@ class _Pending(NamedTuple):
 def fetched_ahead(requests: Iterator[Request], reader: PieceReader) -> Generator[Request, None, None]:
     """Yields each request once its pieces are in the cache."""
     pool = ThreadPoolExecutor(_FETCHES_AT_ONCE, "raytrain-fetch")
-    recent: OrderedDict[Piece, _Fetch] = OrderedDict()
+    recent: OrderedDict[bytes, _Fetch] = OrderedDict()
     pending: deque[_Pending] = deque()
     room = reader.cache.limit * _SHARE_OF_CACHE_AHEAD
     try:
@@ -48,11 +47,11 @@ def fetched_ahead(requests: Iterator[Request], reader: PieceReader) -> Generator
             while recent and next(iter(recent.values())).batch < batch - _BATCHES_BETWEEN_USES:
                 recent.popitem(last=False)
             for request in slices:
-                pieces = list(filter(reader.needs_copy, dict.fromkeys(request.rows["piece"])))
-                new = [piece for piece in pieces if piece not in recent]
-                recent.update((piece, _Fetch(batch, pool.submit(reader.fetch, piece))) for piece in new)
-                size = sum(piece.extent.stop - piece.extent.start for piece in new)
-                pending.append(_Pending(batch, request, [recent[piece] for piece in pieces], size))
+                pieces = {piece.extent.sha256: piece for piece in request.rows["piece"]}
+                new = {key: piece for key, piece in pieces.items() if key not in recent and reader.needs_copy(piece)}
+                recent.update((key, _Fetch(batch, pool.submit(reader.fetch, piece))) for key, piece in new.items())
+                size = sum(piece.extent.stop - piece.extent.start for piece in new.values())
+                pending.append(_Pending(batch, request, [recent[key] for key in pieces if key in recent], size))
                 room -= size
                 while pending and (pending[0].batch <= batch - _BATCHES_AHEAD or room < 0):
                     room += pending[0].size

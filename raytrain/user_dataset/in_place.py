@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import random
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.utils.data import default_collate
 from raytrain.config.importing import bound, resolve_custom
 from raytrain.config.in_place import InPlaceSettings
 from raytrain.config.section import SettingError
-from raytrain.data.arrays import Columns
+from raytrain.data.arrays import Array, Columns
 from raytrain.data.images.cropping import random_crop
 from raytrain.data.images.pixels import in_channels, is_deep, to_pixels, upright
 from raytrain.data.images.schema import ImageSchema
@@ -23,10 +24,15 @@ from raytrain.data.in_place.pieces import PieceReader
 from raytrain.data.in_place.samples import Fields, Row, image_field, label_field, value_at, with_images
 from raytrain.data.labels import as_name
 from raytrain.errors import InputError
+from raytrain.storage.location import Location
 from raytrain.user_code.importer import user_code_errors
 from raytrain.user_dataset.fetching import fetched_ahead
 from raytrain.user_dataset.loading import Request, SeededLoader
 from raytrain.user_dataset.samples import Collate, plain
+
+_PIPED_BYTES = 1 << 19
+
+_shown = functools.lru_cache(maxsize=1 << 12)(Location.__str__)  # Hiding credentials takes as long as a small image.
 
 
 class InPlaceLoader(SeededLoader):
@@ -46,6 +52,7 @@ class InPlaceLoader(SeededLoader):
         self._images = images
         self._locate = locate
         self._takes_any_input = takes_any_input
+        self._runs_users_code = bool(settings.references())
         self._reader = PieceReader(settings)
         self._collate: Collate | None = resolve_custom(settings.collate, "collate") if settings.collate else None
         self._transform = functools.cache(self._bind_transform)
@@ -55,12 +62,19 @@ class InPlaceLoader(SeededLoader):
         with contextlib.closing(fetched_ahead(located, self._reader)) as fetched:
             yield from super().load(fetched)
 
+    def reseed(self, seed: int) -> None:
+        """raytrain's own crop draws only from Python's generator, and seeding the others would take longer."""
+        if self._runs_users_code:
+            super().reseed(seed)
+        else:
+            random.seed(seed)
+
     def sample(self, request: Request, index: int) -> Any:
         rows = request.rows
         piece = rows["piece"][index]
         stored = self._reader.read(piece, Row._make(int(rows[name][index]) for name in Row._fields))
         fields = stored.decode()
-        name = f"{piece.shard}, {stored.key},"
+        name = f"{_shown(piece.shard)}, {stored.key},"
         main = image_field(fields, self._settings.image_column)
         if self._images and main:
             pixels = self._pixels(fields.pop(main).content, name, self._images, request.is_training)
@@ -80,12 +94,12 @@ class InPlaceLoader(SeededLoader):
         if not self._settings.for_built_in_task:
             with user_code_errors(self._settings.collate or "Collating the samples"):
                 return (self._collate or (default_collate if self._settings.transform else _stacked))(samples)
-        labels = torch.tensor(request.rows["label"])
+        labels = request.rows["label"]
         if self._images:
-            return {"image": torch.from_numpy(np.stack(samples)), "label": labels}
+            return {"image": _joined_pixels(samples), "label": labels}
         if len(shapes := {tuple(sample.shape) for sample in samples}) > 1:
             raise InputError(f"data.transform gives inputs of the shapes {sorted(shapes)[:2]}. Give them one size.")
-        inputs = torch.stack(samples)
+        inputs = default_collate(samples)
         if self._takes_any_input:
             return {"inputs": {0: inputs}, "label": labels}
         return {"image": inputs.permute(0, 2, 3, 1), "label": labels}
@@ -124,6 +138,14 @@ class InPlaceLoader(SeededLoader):
                 "input: a tensor, an array or a PIL image, alone or in a pair with the label."
             )
         return torch.as_tensor(result)
+
+
+def _joined_pixels(images: list[Array]) -> Array | Tensor:
+    """A loader process sends an array through a pipe. Shared memory, as for a tensor, pays only if it is large."""
+    if len(images) * images[0].nbytes < _PIPED_BYTES:
+        return np.stack(images)
+    joined: Tensor = default_collate([image.copy() for image in images])  # torch takes no read-only array.
+    return joined
 
 
 def _decoded(fields: Fields, name: str) -> Fields:

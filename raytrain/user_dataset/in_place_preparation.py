@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+import torch
+
 from raytrain.config.in_place import InPlaceSettings
 from raytrain.data.files.sources import Files, all_files
 from raytrain.data.images.schema import ImageSchema, Shape
@@ -54,6 +56,6 @@ def _schema(settings: InPlaceSettings, survey: ShardSurvey, index: IndexWriter) 
         (batch,) = loader.load([Request(index.first, (0, 0), 0)])
     if settings.for_built_in_task:
         classes = classes or ["0"]
-        batch = batch["inputs"][0], batch["label"]
+        batch = batch["inputs"][0], torch.from_numpy(batch["label"])
     fields = tensor_fields(items_of(batch if isinstance(batch, Mapping | tuple | list) else [batch]))
     return DatasetSchema(fields, classes, counts if classes else None, False, multi_label)

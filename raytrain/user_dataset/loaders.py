@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from raytrain.config.data import CustomDataSettings
@@ -10,7 +9,7 @@ from raytrain.config.in_place import InPlaceSettings
 from raytrain.config.section import SettingError
 from raytrain.config.settings import Config
 from raytrain.data.images.schema import ImageSchema
-from raytrain.data.in_place.pieces import with_pieces
+from raytrain.data.in_place.pieces import PieceTable
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.errors import InputError
 from raytrain.user_dataset.datasets import collate_of, make_dataset, origins
@@ -60,7 +59,7 @@ def loaders_for(config: Config, prepared: Dataset, splits: Iterable[str]) -> dic
             return {split: loaders[origin] for split, origin in wanted.items()}
         if isinstance(settings, InPlaceSettings):
             images = prepared.schema if isinstance(prepared.schema, ImageSchema) else None
-            locate = partial(with_pieces, dataset=prepared)
+            locate = PieceTable(prepared).with_pieces
             loader = InPlaceLoader(settings, images, locate, config.run.seed, config.task.takes_any_input)
             return dict.fromkeys(splits, loader)
     except SettingError as error:

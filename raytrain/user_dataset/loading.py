@@ -11,8 +11,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from raytrain.data.arrays import Columns, row_count
+from raytrain.data.batches.shuffle import derive_seed
 from raytrain.errors import RaytrainError
-from raytrain.rng import CPU, reseed
+from raytrain.heap import keep_freed_memory
+from raytrain.rng import CPU, seed_generators
 from raytrain.user_dataset.samples import Collate
 
 _GRACE_SECONDS = 60
@@ -61,6 +63,9 @@ class SeededLoader(Loader, ABC):
     @abstractmethod
     def collated(self, request: Request, samples: list[Any]) -> Any: ...
 
+    def reseed(self, seed: int) -> None:
+        seed_generators(CPU, seed)
+
     def load(self, requests: Iterable[Request]) -> Generator[Any, None, None]:
         if self._processes:
             with contextlib.closing(from_processes(_CatchingErrors(self), self._processes, requests)) as results:
@@ -74,7 +79,7 @@ class SeededLoader(Loader, ABC):
     def __getitem__(self, request: Request) -> Any:
         samples = []
         for index in range(row_count(request.rows)):
-            reseed(CPU, self._seed, "sample", *request.batch, request.first + index)
+            self.reseed(derive_seed(self._seed, "sample", *request.batch, request.first + index))
             samples.append(self.sample(request, index))
         return self.collated(request, samples)
 
@@ -117,7 +122,7 @@ def from_processes(
         sampler=requests,
         num_workers=processes,
         collate_fn=_unchanged,
-        worker_init_fn=_leave_signals_to_the_worker,
+        worker_init_fn=_start_loader,
         multiprocessing_context="fork",
     )
     items: Any = iter(loader)
@@ -151,7 +156,12 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _leave_signals_to_the_worker(_: int) -> None:
+def _start_loader(_: int) -> None:
+    keep_freed_memory()
+    _leave_signals_to_the_worker()
+
+
+def _leave_signals_to_the_worker() -> None:
     """A signal to the process group must not take the loaders from a worker that has yet to save."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_GRACE_SECONDS))

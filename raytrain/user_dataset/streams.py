@@ -51,6 +51,10 @@ class Place(NamedTuple):
     state: State | None
     upcoming: list[str]
 
+    def is_before(self, chunks: list[Chunk]) -> bool:
+        """Whether these chunks, from its own on, have the samples that it expects."""
+        return digests_of(chunks, self.offset) == self.upcoming
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -85,22 +89,16 @@ class Stream:
             yield from self._read(0, None)
             return
         found: list[tuple[list[Chunk], Iterator[Chunk]]] = []
-        for state in [place.state, None] if place.state else [None]:
-            chunks = self._read(place.chunk - 1 if state else 0, state)
-            ahead: list[Chunk] = []
-            for chunk in chunks:
-                if chunk.number < place.chunk:
-                    yield Chunk(chunk.number, [])
-                    continue
-                ahead.append(chunk)
-                if len(ahead) * self.chunk_size >= place.offset + CHECKED_SAMPLES:
-                    break
-            if digests_of(ahead, place.offset) == place.upcoming:
-                yield from itertools.chain(ahead, chunks)
-                return
-            found.append((ahead, chunks))
-        yield Chunk(place.chunk, [], is_astray=True)
-        yield from itertools.chain(*found[0], [Chunk(place.chunk, [], is_last=True)])
+        if place.state:
+            with contextlib.suppress(Exception):  # A fault that is not the state's shows again without it.
+                found.append((yield from self._read_up_to(place, place.chunk - 1, place.state)))
+        if not found or not place.is_before(found[0][0]):
+            found.append((yield from self._read_up_to(place, 0, None)))
+        if place.is_before(found[-1][0]):
+            yield from itertools.chain(*found[-1])
+        else:
+            yield Chunk(place.chunk, [], is_astray=True)
+            yield from itertools.chain(*found[0], [Chunk(place.chunk, [], is_last=True)])
 
     def divides_itself(self, count: int) -> bool:
         """Whether the Dataset gives each of `count` shares samples of its own."""
@@ -112,6 +110,21 @@ class Stream:
         except Exception:  # webdataset raises if it has too few shards. Any other fault shows again in the whole.
             return False
         return bool(last) and last != digests_of([next(first.chunks())])
+
+    def _read_up_to(
+        self, place: Place, first: int, state: State | None
+    ) -> Generator[Chunk, None, tuple[list[Chunk], Iterator[Chunk]]]:
+        """Yields an empty chunk for each that it passes. Returns those with the place's samples, and the rest."""
+        chunks = self._read(first, state)
+        ahead: list[Chunk] = []
+        for chunk in chunks:
+            if chunk.number < place.chunk:
+                yield Chunk(chunk.number, [])
+                continue
+            ahead.append(chunk)
+            if len(ahead) * self.chunk_size >= place.offset + CHECKED_SAMPLES:
+                break
+        return ahead, chunks
 
     def _read(self, first: int, state: State | None) -> Iterator[Chunk]:
         """The first chunk always has the seed of chunk 0, so that what a generator draws as it starts is the same."""

@@ -111,7 +111,7 @@ def _opened(picture: Picture, name: str) -> Iterator[Image.Image]:
     if isinstance(picture, np.ndarray):
         yield Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture)
         return
-    too_large = InputError(f"{name} has over {MAX_PIXELS:,} pixels. Scale it down.")
+    too_large = f"{name} has over {MAX_PIXELS:,} pixels. Scale it down."
     Image.init()
     formats = [form for form in _FORMATS if form in Image.OPEN]
     try:
@@ -120,10 +120,10 @@ def _opened(picture: Picture, name: str) -> Iterator[Image.Image]:
             Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture, formats=formats) as image,
         ):
             if image.width * image.height > MAX_PIXELS:
-                raise too_large
+                raise InputError(too_large)
             yield image
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise InputError(too_large) from None
     except MemoryError:
         raise InputError(f"{name} is too large for this machine's memory. Scale it down.") from None
     except _DAMAGE as error:

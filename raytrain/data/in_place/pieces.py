@@ -17,6 +17,7 @@ from raytrain.data.prepared.dataset import Dataset
 from raytrain.storage.location import Location
 
 _OPEN_ROW_GROUPS = 64
+_REMEMBERED_PIECES = 1 << 13
 
 
 def piece_at(pieces: Columns, index: int, shard: Location) -> Piece:
@@ -24,13 +25,21 @@ def piece_at(pieces: Columns, index: int, shard: Location) -> Piece:
     return Piece(shard, Extent._make(value.tobytes() if value.ndim else int(value) for value in values))
 
 
-def with_pieces(rows: Columns, dataset: Dataset) -> Columns:
-    """Puts each row's Piece in the place of its number."""
-    assert dataset.pieces is not None
-    numbers, places = np.unique(rows["piece"], return_inverse=True)
-    table = dataset.pieces.take(numbers)
-    pieces = (piece_at(table, index, Location(dataset.sources[shard])) for index, shard in enumerate(table["shard"]))
-    return {**rows, "piece": np.fromiter(pieces, object)[places]}
+class PieceTable:
+    """This finds pieces by their numbers in a data set's index, and remembers those in use."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self._piece = functools.lru_cache(_REMEMBERED_PIECES)(self._look_up)
+
+    def with_pieces(self, rows: Columns) -> Columns:
+        """Puts each row's Piece in the place of its number."""
+        return {**rows, "piece": np.fromiter(map(self._piece, rows["piece"].tolist()), object)}
+
+    def _look_up(self, number: int) -> Piece:
+        assert self._dataset.pieces is not None
+        row = self._dataset.pieces.take(np.array([number]))
+        return piece_at(row, 0, Location(self._dataset.sources[row["shard"][0]]))
 
 
 def first_changed(old: Dataset, new: Dataset) -> Location | None:

@@ -1,5 +1,6 @@
 """Tar shards in the WebDataset format: neighbouring files whose names agree up to the first dot are one sample."""
 
+import contextlib
 import gzip
 import hashlib
 import io
@@ -28,6 +29,10 @@ PIECE_SAMPLES = 256
 MAX_SAMPLE_BYTES = 1 << 30
 
 _NAME = re.compile(r"(?!__[^/]*__(?:$|/))((?:.*/)?[^./]+)\.([^/]*)")
+# The fields of a tar header.
+_PATH = slice(0, 100)
+_SIZE = slice(124, 136)
+_TYPE = slice(156, 157)
 _DAMAGE = (ValueError, OSError, EOFError, RecursionError, zlib.error, zipfile.BadZipFile)
 # By extension, as the webdataset library decodes them. A pickle stays bytes, like all that is not named here.
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
@@ -73,12 +78,29 @@ def copy_piece(piece: Piece, path: Path) -> None:
 
 def sample_in(content: bytes, piece: Piece, row: Row) -> StoredSample | None:
     """The sample that these bytes hold, or None if it is not the one that was counted."""
-    try:
-        with tarfile.TarFile(fileobj=io.BytesIO(content)) as tar:
-            members = list(_members(tar))
-    except (tarfile.TarError, InputError):
-        return None
-    return _stored(members, piece.shard.url, row) if members and _checksum(members) == row.checksum else None
+    for parse in (_plain_members, _any_members):
+        with contextlib.suppress(tarfile.TarError, InputError, ValueError):
+            if (members := list(parse(content))) and _checksum(members) == row.checksum:
+                return _stored(members, piece.shard.url, row)
+    return None
+
+
+def _plain_members(content: bytes) -> Iterator[_Member]:
+    """Reads only each header's name and size. tarfile takes longer than a small image takes to decode."""
+    start = 0
+    while start < len(content):
+        header = content[start : start + tarfile.BLOCKSIZE]
+        size = abs(int(header[_SIZE].rstrip(b"\0"), 8))
+        first = start + tarfile.BLOCKSIZE
+        stop = first + size + -size % tarfile.BLOCKSIZE
+        if header[_TYPE] == tarfile.REGTYPE and (parts := _NAME.fullmatch(header[_PATH].rstrip(b"\0").decode())):
+            yield _Member(parts[1], parts[2].lower(), content[first : first + size], start, stop)
+        start = stop
+
+
+def _any_members(content: bytes) -> Iterator[_Member]:
+    with tarfile.TarFile(fileobj=io.BytesIO(content)) as tar:
+        yield from _members(tar)
 
 
 def _scan(stream: IO[bytes], name: str, is_cut: bool) -> Iterator[StoredSample | Extent]:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sqlite3
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -35,6 +36,7 @@ class ShardCache:
         self.folder = cache_folder() / "shards"
         self._locks = self.folder / "locks"
         self._index = self._locks / "index.sqlite"
+        self._turn = threading.Lock()  # Threads wait here, since each would poll a lock file.
 
     @contextlib.contextmanager
     def holding(
@@ -68,7 +70,7 @@ class ShardCache:
         return FileLock(self._locks / name[:3])
 
     def _update(self, change: Callable[[sqlite3.Connection], None]) -> None:
-        with FileLock(self._locks / "evicting").acquire(poll_interval=LOCK_POLL_SECONDS):
+        with self._turn, FileLock(self._locks / "evicting").acquire(poll_interval=LOCK_POLL_SECONDS):
             try:
                 self._commit(change)
             except sqlite3.DatabaseError:  # It has no tables yet, or it is damaged.
