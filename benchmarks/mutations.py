@@ -38,6 +38,8 @@ CHAT = "tests/tasks/test_chat.py"
 LORA = "tests/models/test_lora.py"
 DIVERGENCE = "tests/engine/test_divergence.py"
 PIECES = "tests/sharding/test_checkpoints.py"
+IN_PLACE = "tests/data/test_in_place.py"
+STREAMS = "tests/user_dataset/test_streams.py"
 AWD = "tests/models/test_awd.py"
 
 
@@ -99,6 +101,18 @@ REPLACEMENTS = {
         " and file_sha256(path) == shard.sha256",
         "",
         Tests("tests/data/test_dataset.py", "test_a_damaged"),
+    ),
+    "a tar sample's checksum skipped": Replacement(
+        "data/in_place/tars.py", " and _checksum(members) == row.checksum", "", Tests(IN_PLACE, "changes_during")
+    ),
+    "a stream's state believed": Replacement(
+        "user_dataset/streams.py",
+        "return digests_of(chunks, self.offset) == self.upcoming",
+        "return True",
+        Tests(STREAMS, "leaves_something_out"),
+    ),
+    "a stream taken back by a rollback": Replacement(
+        "engine/checkpoint/rollback.py", "if state.streams:", "if False:", Tests(STREAMS, "a_rollback")
     ),
     "a resumed position off by one": Replacement(
         "engine/progress.py",
@@ -205,6 +219,8 @@ HELD_SETTINGS = {
     Tests(DIVERGENCE, "whole_state_of_the_anchor"): "train.rollbacks",
     Tests(DIVERGENCE, "between_anchors"): "train.rollback_every_steps",
     Tests(COMPILE, "same_bits"): "train.compile",
+    Tests(IN_PLACE, "random_crops"): "data[webdataset].resized_crop data[webdataset].center_crop",
+    Tests(IN_PLACE, "stated_number"): "data[webdataset].skip_damaged data[webdataset].transform",
     Tests(ENGINE, "each_split_is_evaluated"): "eval.every_steps eval.at_start eval.splits eval.final_splits",
     Tests(ENGINE, "limit_on_batches"): "eval.max_batches",
     Tests(ENGINE, "decide_the_best"): "eval.metric eval.mode",

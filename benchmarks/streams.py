@@ -152,7 +152,8 @@ def seconds_for_webdataset(pattern: str, side: int, count: int) -> float:
 
 
 def speed(options: argparse.Namespace) -> None:
-    for name, (size, side, shards, each) in SETS.items():
+    for name in options.images:
+        size, side, shards, each = SETS[name]
         files = jpegs(options.photos, size)
         pattern = write_shards(name, files, shards, each)
         count = shards * each
@@ -217,6 +218,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--photos", type=os.path.abspath, required=True)
     parser.add_argument("--repeats", type=int, default=REPEATS)
+    parser.add_argument("--images", nargs="+", choices=SETS, default=SETS)
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))
     options = parser.parse_args()
     torch.set_num_threads(1)

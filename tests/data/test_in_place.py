@@ -130,6 +130,9 @@ def test_killed_and_resized_at_random_an_epoch_has_each_sample_once_in_the_unbro
 def test_random_crops_resume_exactly_on_other_workers_and_loaders():
     settings = {"data.resized_crop": 0.3, "data.center_crop": 0.875, "task.flip": True}
     status = require_same_bits(settings, config=SHARDS, kill_after=9, then=["data.loaders=2"])
+    whole = train(settings, "data.center_crop=null", "run.dir=a", config=SHARDS)
+    assert whole.weights_sha256 == status.weights_sha256
+    assert whole.metrics["valid/loss"] != status.metrics["valid/loss"]
     assert status.weights_sha256 != train(settings, "data.resized_crop=null", "run.dir=b", config=SHARDS).weights_sha256
 
 

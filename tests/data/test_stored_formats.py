@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 
 import raytrain
+from raytrain.config.loading import load_config
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.storage.location import Location
+from raytrain.user_dataset.loaders import loaders_for
+from raytrain.user_dataset.loading import Request
 from tests.support.runs import ROOT
 
 TEMPLATE = {"train": "rows.csv", "template": "{town}:{age}", "loss_on": "age", "tokenizer": "byte"}
@@ -34,3 +37,16 @@ def test_format_1(kind):
     _, expected = KINDS[kind]
     rows = split.take(np.arange(len(split)))
     assert {name: rows[name].tolist() for name in expected} == expected
+
+
+@pytest.mark.parametrize(("kind", "file"), [("webdataset", "rows.tar"), ("parquet", "rows.parquet")])
+def test_an_index_of_data_in_place_reads_its_files_and_they_still_get_its_fingerprint(kind, file):
+    """A resume finds its files by counting them again, so another fingerprint would lock a run out."""
+    fixtures = ROOT / "tests/fixtures/in-place"
+    data = {"kind": kind, "train": str(fixtures / file), "valid_fraction": 0, "collate": "builtins:list"}
+    config = load_config({"data": data, "task": "tests.support.own:Separating"})
+    dataset = Dataset.open(Location.of(fixtures / "prepared" / raytrain.prepare(config.values())["fingerprint"]))
+    dataset.sources = [data["train"]]
+    request = Request(dataset.splits["train"].take(np.arange(2)), (0, 0), 0)
+    (samples,) = loaders_for(config, dataset, ["train"])["train"].load([request])
+    assert [(sample["txt"], sample["cls"]) for sample in samples] == [("York", 1), ("Bath", 0)]

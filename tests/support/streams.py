@@ -83,6 +83,13 @@ class Stateful(Sized):
         self.done = int(state["done"])
 
 
+class Forgetting(Stateful):
+    """Its state is always one sample ahead."""
+
+    def state_dict(self):
+        return {"done": self.done + 1}
+
+
 def endless(split):
     numbers = itertools.count() if split == "train" else range(11)
     return (sample(number) for number in numbers)

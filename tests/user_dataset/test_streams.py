@@ -82,6 +82,13 @@ def test_a_state_spares_reading_up_to_the_place():
     assert len(Path("read.txt").read_text()) < 100
 
 
+def test_a_state_that_leaves_something_out_is_passed_over():
+    unbroken = train("run.dir=unbroken", config=streamed("Forgetting"))
+    train("train.steps=4", config=streamed("Forgetting"))
+    assert train(config=streamed("Forgetting")).weights_sha256 == unbroken.weights_sha256
+    assert not warnings()
+
+
 @pytest.mark.parametrize("kind", ["Uneven", "Whole"])
 def test_a_sharded_model_trains_on_a_stream(kind):
     require_same_bits(

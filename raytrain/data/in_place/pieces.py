@@ -61,6 +61,7 @@ class PieceReader:
         self._is_parquet = settings.kind == "parquet"
         self._image_column = settings.image_column
         self.cache = ShardCache(settings.cache_gb * 2**30)
+        self._copy_of = functools.lru_cache(_REMEMBERED_PIECES)(self._path_in_cache)
         self._row_group = functools.lru_cache(_OPEN_ROW_GROUPS)(self._open_row_group)
 
     def needs_copy(self, piece: Piece) -> bool:
@@ -70,13 +71,15 @@ class PieceReader:
         """Makes sure that the cache has the piece, and marks it as just used."""
         fill = functools.partial(parquet.copy_piece if self._is_parquet else tars.copy_piece, piece)
         is_sound = parquet.is_sound if self._is_parquet else Path.exists
-        with self.cache.holding(self._copy_of(piece).name, piece.extent.stop - piece.extent.start, fill, is_sound):
+        with self.cache.holding(
+            self._copy_of(piece.extent.sha256).name, piece.extent.stop - piece.extent.start, fill, is_sound
+        ):
             pass
 
     def read(self, piece: Piece, row: Row) -> StoredSample:
         if self._is_parquet:
             return self._row_group(piece)[row.offset]
-        copy = self._copy_of(piece)
+        copy = self._copy_of(piece.extent.sha256)
         if self.needs_copy(piece) and (content := _read(copy, row.offset, row.size)) is not None:
             if sample := tars.sample_in(content, piece, row):
                 return sample
@@ -85,8 +88,8 @@ class PieceReader:
             return sample
         raise piece.changed()
 
-    def _copy_of(self, piece: Piece) -> Path:
-        return self.cache.folder / f"{piece.extent.sha256.hex()}.piece"
+    def _path_in_cache(self, sha256: bytes) -> Path:
+        return self.cache.folder / f"{sha256.hex()}.piece"
 
     def _from_shard(self, piece: Piece, row: Row) -> bytes:
         if packed_suffix(piece.shard.url):
@@ -99,7 +102,7 @@ class PieceReader:
 
     def _open_row_group(self, piece: Piece) -> parquet.RowGroup:
         try:
-            return parquet.RowGroup.mapped(self._copy_of(piece), piece.extent, self._image_column)
+            return parquet.RowGroup.mapped(self._copy_of(piece.extent.sha256), piece.extent, self._image_column)
         except FileNotFoundError:  # The cache is too small to have kept it.
             with scratch_folder() as scratch:
                 parquet.copy_piece(piece, scratch / "piece")

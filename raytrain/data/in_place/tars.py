@@ -23,9 +23,10 @@ from raytrain.data.files.streams import open_seekable, packed_suffix, unpacked
 from raytrain.data.images.pixels import SUFFIXES
 from raytrain.data.in_place.samples import DamagedSample, EncodedImage, Extent, Fields, Piece, Row, StoredSample
 from raytrain.errors import InputError
+from raytrain.storage.location import Location
 
 PIECE_BYTES = 4 << 20
-PIECE_SAMPLES = 256
+PIECE_SAMPLES = 1024
 MAX_SAMPLE_BYTES = 1 << 30
 
 _NAME = re.compile(r"(?!__[^/]*__(?:$|/))((?:.*/)?[^./]+)\.([^/]*)")
@@ -62,7 +63,7 @@ def scan(file: Source) -> Iterator[StoredSample | Extent]:
             yield from _scan(stream, str(file), is_cut=True)
         return
     with scratch_folder() as scratch:
-        _unpack(file, scratch / "shard")
+        _unpack(file.location, scratch / "shard")
         with (scratch / "shard").open("rb") as stream:
             for found in _scan(stream, str(file), is_cut=False):
                 yield found._replace(start=0, stop=file.size) if isinstance(found, Extent) else found
@@ -71,7 +72,7 @@ def scan(file: Source) -> Iterator[StoredSample | Extent]:
 def copy_piece(piece: Piece, path: Path) -> None:
     """Writes a piece as plain tar. Its samples are checked as they are read."""
     if packed_suffix(piece.shard.url):
-        _unpack(Source(piece.shard, piece.shard.name), path)
+        _unpack(piece.shard, path)
     else:
         path.write_bytes(piece.shard.read_range(piece.extent.start, piece.extent.stop))
 
@@ -197,6 +198,10 @@ def _decode(members: list[_Member], url: str) -> Fields:
     return fields
 
 
-def _unpack(file: Source, path: Path) -> None:
-    with scratch_folder() as scratch, unpacked(file.fetch(scratch), str(file)) as stream, path.open("wb") as copy:
-        shutil.copyfileobj(stream, copy)
+def _unpack(shard: Location, path: Path) -> None:
+    with scratch_folder() as scratch:
+        packed = Path(shard.url) if shard.is_local else scratch / "packed"
+        if not shard.is_local:
+            shard.download(packed)
+        with unpacked(packed, str(shard)) as stream, path.open("wb") as copy:
+            shutil.copyfileobj(stream, copy)
