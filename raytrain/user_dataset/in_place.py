@@ -80,7 +80,10 @@ class InPlaceLoader(SeededLoader):
             pixels = self._pixels(fields.pop(main).content, name, self._images, request.is_training)
             if self._settings.for_built_in_task:
                 return pixels
-            return {"label": rows["label"][index], **_decoded(fields, name), "image": pixels}
+            sample = {**_decoded(fields, name), "image": pixels}
+            if self._settings.needs_labels or "label" not in sample:
+                sample["label"] = rows["label"][index]
+            return sample
         sample = _decoded(fields, name)
         if main and not is_deep(sample[main]):
             sample[main] = in_channels(sample[main], self._settings.channels or 3)

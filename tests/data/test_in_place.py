@@ -368,6 +368,17 @@ def test_held_out_samples_come_from_few_pieces_and_take_their_copies_with_them(m
     assert len({number // 10 for number in held}) <= 16
 
 
+def test_an_own_task_gets_classes_only_if_they_are_plain_or_asked_for():
+    pq.write_table(pa.table({"image": [encoded(picture(1))] * 2, "label": ["cat", "dog"], "y": [4, 2]}), "a.parquet")
+    pq.write_table(pa.table({"y": [4, 2]}), "train.parquet")
+    pq.write_table(pa.table({"y": [9]}), "valid.parquet")
+    numbers = {"data": {"kind": "parquet", "train": "train.parquet", "valid": "valid.parquet"}}
+    assert len(raytrain.prepare(SHARDS, OWN_TASK, numbers)["classes"]) == 10
+    named = {"data": {"kind": "parquet", "train": "a.parquet"}}, "data.transform=null"
+    assert [sample["label"] for sample in samples_of(*named)] == ["cat", "dog"]
+    assert [sample["label"] for sample in samples_of(*named, "data.label_column=label")] == [0, 1]
+
+
 def test_eval_scores_other_shards_with_the_runs_classes():
     write_parquet()
     train(PARQUET, "train.steps=2", config=SHARDS)

@@ -73,7 +73,9 @@ class ShardSurvey:
                 raise SettingError(name, "has no samples. In a tar shard, a sample's files are named KEY.EXTENSION.")
         self.is_labelled = settings.needs_labels or not any("" in split.labels for split in self.splits.values())
         if self.is_labelled and not self.classes.names:
-            self._fit_classes(next(iter(self.splits.values())).labels)
+            # Labels that nobody has asked for must not get another split refused.
+            deciding = list(self.splits.values())[: 1 if settings.needs_labels else None]
+            self._fit_classes({label: place for split in deciding for label, place in split.labels.items()})
 
     @property
     def has_images(self) -> bool:
