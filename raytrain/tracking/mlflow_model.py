@@ -29,7 +29,6 @@ _REQUIREMENTS = (
     "ruamel.yaml",
     "safetensors",
     "tokenizers",
-    "braceexpand",
     "filelock",
     "fsspec",
     "psutil",

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tests.support import shards
+from tests.support.own import Squares
 
 COUNT = 53
 
@@ -154,3 +155,9 @@ class Points(IterableDataset):
         return iter(
             self.points[index] for index in range(get_worker_info().id, len(self.points), get_worker_info().num_workers)
         )
+
+
+def squares(split, streamed):
+    """Labelled images, which are a stream in one split and have an index in the other."""
+    images = Squares(split == "train")
+    return (images[index] for index in range(len(images))) if split == streamed else images

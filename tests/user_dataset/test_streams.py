@@ -146,6 +146,24 @@ def test_the_classifier_finds_a_streams_classes():
         train(CLASSIFIER, "train.steps=40", "run.dir=named", config=streamed("Labelled", count=301, named=True))
 
 
+@pytest.mark.parametrize("split", ["train", "valid"])
+def test_one_split_may_be_a_stream_and_the_other_have_an_index(split):
+    status = train(
+        {"task": "classifier", "model": "softmax"}, "train.steps=2", config=streamed("squares", streamed=split)
+    )
+    assert status.metrics["valid/count"] == 61
+
+
+def test_a_step_of_several_batches_resumes_exactly_across_the_end_of_a_stream():
+    gan = {
+        "task": {"kind": "gan", "repeats": {"discriminator": 3}},
+        "model": "dcgan",
+        "train.steps": 7,
+        "train.micro_batch_size": 4,
+    }
+    assert require_same_bits(gan, config=streamed("squares", streamed="train"), kill_after=5).epoch == 2
+
+
 def test_check_tries_a_stream_and_estimates_its_memory():
     found = raytrain.check(streamed("Uneven"), "train.micro_batch_size=auto")
     assert (found["sound"], found["steps_per_epoch"], found["steps"]) == (True, None, 14)

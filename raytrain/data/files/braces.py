@@ -3,8 +3,6 @@
 import itertools
 import re
 
-from braceexpand import braceexpand
-
 from raytrain.config.section import SettingError
 
 MAX_NAMES = 1_000_000
@@ -12,6 +10,10 @@ MAX_NAMES = 1_000_000
 
 def expand_braces(split: str, name: str) -> list[str]:
     """The names that a pattern stands for, in its order. Any other name stands for itself."""
+    if "{" not in name:
+        return [name]
+    from braceexpand import braceexpand
+
     too_many = SettingError(split, f"is {name}, which stands for over {MAX_NAMES:,} files. Name fewer.")
     # The library would build each range whole before it gave the first name.
     ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)", name)
