@@ -97,14 +97,14 @@ def test_a_sharded_model_trains_on_a_stream(kind):
 
 
 def test_a_rollback_goes_on_with_the_samples_after_those_that_diverged():
-    settings = {"data.kind": "tests.support.streams:Points", "train.rollbacks": 1, "train.steps": 70}
+    settings = {"data.kind": "tests.support.streams:Points", "train.rollbacks": 1, "train.steps": 95}
     settings["checkpoint.every_steps"] = 4
     unbroken = train(settings, "run.dir=unbroken", config=poisoned())
     assert train_on(1, settings, config=poisoned(), setup=KillAfter(50)) == [None]
     status = finish_on(2, settings, config=poisoned())
     assert status.weights_sha256 == unbroken.weights_sha256
     manifest = RunFolder.open("run").checkpoints.load_latest(print).manifest
-    assert (len(manifest.rollbacks), manifest.epoch, manifest.batch) == (1, 1, 20)
+    assert (len(manifest.rollbacks), manifest.epoch, manifest.batch) == (1, 1, 45)
 
 
 def test_a_fork_goes_on_in_the_same_stream_and_begins_another():
