@@ -93,12 +93,9 @@ def assemble(
     per_step = max(phase.repeats for phase in task.phases())
     own_slices = group.share(math.ceil(config.train.batch_size / spec.slice_size), in_turn=is_sharded)
     progress = Progress(batches_per_epoch=batches.per_epoch, evaluation="owed" if config.eval.at_start else "none")
-    streams = None
-    if isinstance(batches, StreamBatches):
-        streams = StreamFeed(
-            batches, loaders["train"], spec.slice_size, own_slices, per_step, group, progress, is_sharded
-        )
-    feed = streams or Prefetcher(batches, loaders["train"], spec.slice_size, own_slices, per_step, group, is_sharded)
+    feeding = loaders["train"], spec.slice_size, own_slices, per_step, group, is_sharded
+    streams = StreamFeed(batches, *feeding, progress) if isinstance(batches, StreamBatches) else None
+    feed = streams or Prefetcher(batches, *feeding)
 
     span = Span(spec.schedule_steps, batches.per_epoch / per_step)
     freezer = build_freezer(config, task)

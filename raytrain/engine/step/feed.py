@@ -35,12 +35,21 @@ class Batch:
     """This rank's slices in host memory, by their index in the batch."""
 
 
+@dataclass
 class Feed(ABC):
     """Gives the loop each step's batches, and moves the run's position past them."""
 
-    def __init__(self, batches: Batches, per_step: int) -> None:
-        self.batches = batches
-        self.per_step = per_step
+    batches: Batches
+    loader: Loader
+    slice_size: int
+    own: range
+    """The indices of this rank's slices."""
+    per_step: int
+    group: Group
+    never_idle: bool
+    """Whether to read slice 0 of a batch that has no slice for this rank. A sharded model runs on all ranks."""
+
+    def __post_init__(self) -> None:
         self.seconds_waited = 0.0
         """How long the steps after the first have waited for their data."""
         self.messages: list[tuple[str, str]] = []
@@ -60,26 +69,8 @@ class Feed(ABC):
 class Prefetcher(Feed):
     """Reads batches in a background thread, from the first position that it is asked for."""
 
-    def __init__(
-        self,
-        batches: Batches,
-        loader: Loader,
-        slice_size: int,
-        own: range,
-        per_step: int,
-        group: Group,
-        never_idle: bool,
-    ) -> None:
-        """`own` are the indices of this rank's slices.
-
-        With `never_idle` it reads slice 0 of a batch that has no slice for this rank. A sharded model needs that.
-        """
-        super().__init__(batches, per_step)
-        self.loader = loader
-        self.slice_size = slice_size
-        self.own = own
-        self.group = group
-        self.never_idle = never_idle
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._reader = ThreadPoolExecutor(1, "raytrain-read")
         self._stream: Generator[Batch, None, None] | None = None
 
@@ -102,7 +93,7 @@ class Prefetcher(Feed):
         batches = self._read_ahead(start)
         has_slices = bool(self.own) and self.own.start * self.slice_size < self.batches.size(Position(0, 0))
         loads = self.loader.loads_samples and (has_slices or self.never_idle)
-        return self._load_samples(batches, self.loader) if loads else batches
+        return self._load_samples(batches) if loads else batches
 
     def _read_ahead(self, start: Position) -> Generator[Batch, None, None]:
         reads = (self._reader.submit(self._read, self.batches.after(start, count)) for count in itertools.count())
@@ -127,7 +118,7 @@ class Prefetcher(Feed):
         epoch = position.epoch + position.batch / self.batches.per_epoch
         return Batch(position, epoch, rows, len(starts), self.batches.rate_factor(position), slices)
 
-    def _load_samples(self, batches: Iterator[Batch], loader: Loader) -> Generator[Batch, None, None]:
+    def _load_samples(self, batches: Iterator[Batch]) -> Generator[Batch, None, None]:
         """Replaces each slice's rows of the index with the samples."""
         # A loader with processes of its own runs through its copy of the batches ahead of this one.
         batches, ahead = itertools.tee(batches)
@@ -136,6 +127,6 @@ class Prefetcher(Feed):
             for batch in ahead
             for index, rows in batch.slices.items()
         )
-        with contextlib.closing(loader.load(requests)) as samples:
+        with contextlib.closing(self.loader.load(requests)) as samples:
             for batch in batches:
                 yield replace(batch, slices={index: next(samples) for index in batch.slices})

@@ -3,18 +3,17 @@
 import itertools
 import math
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from raytrain.data.batches.base import Position
 from raytrain.deferred import computed
-from raytrain.engine.distributed.group import Group
 from raytrain.engine.progress import Progress
 from raytrain.engine.step.feed import Batch, Feed
 from raytrain.errors import InputError
 from raytrain.nested import pack, unpack
-from raytrain.user_dataset.loading import Loader, Request
+from raytrain.user_dataset.loading import Request
 from raytrain.user_dataset.stream_batches import StreamBatches
 from raytrain.user_dataset.stream_buffers import StreamBuffers, for_another_process, from_another_process
 from raytrain.user_dataset.streams import Place, as_rows
@@ -23,6 +22,7 @@ Samples = dict[int, list[Any]]
 """By the index of their slice or stream."""
 
 
+@dataclass
 class StreamFeed(Feed):
     """Each slice has a stream of its own, if the Dataset divides itself. Otherwise every rank reads the one whole.
 
@@ -31,28 +31,13 @@ class StreamFeed(Feed):
     """
 
     batches: StreamBatches
+    progress: Progress
 
-    def __init__(
-        self,
-        batches: StreamBatches,
-        loader: Loader,
-        slice_size: int,
-        own: range,
-        per_step: int,
-        group: Group,
-        progress: Progress,
-        never_idle: bool,
-    ) -> None:
-        super().__init__(batches, per_step)
-        self._loader = loader
-        self._slice_size = slice_size
-        self._own = own
-        self._group = group
-        self._progress = progress
-        self._never_idle = never_idle
-        self._sizes = self._slice_sizes(batches.batch_size)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._sizes = self._slice_sizes(self.batches.batch_size)
         self._position = Position(0, 0)
-        self._per_epoch = batches.per_epoch
+        self._per_epoch = self.batches.per_epoch
         self._samples_done = 0
         self._passes_done = 0
         self._is_divided: bool | None = None
@@ -65,7 +50,7 @@ class StreamFeed(Feed):
         is_first = self._buffers is None
         start = time.perf_counter()
         self._position = position
-        with self._group.tracker.doing("working"):
+        with self.group.tracker.doing("working"):
             batches = [self._next_batch() for _ in range(self.per_step)]
         if not is_first:
             self.seconds_waited += time.perf_counter() - start
@@ -84,12 +69,12 @@ class StreamFeed(Feed):
         """Gives every rank the places of all streams. All ranks must call it."""
         places = self._places
         if self._buffers:
-            with self._group.tracker.doing("working"):
+            with self.group.tracker.doing("working"):
                 places = self._gathered(self._buffers.places())
         state = {
             "position": self._position,
             "counts": (self._per_epoch, self._samples_done, self._passes_done),
-            "slice_size": self._slice_size,
+            "slice_size": self.slice_size,
             "is_divided": self._is_divided,
             "places": places,
         }
@@ -100,17 +85,17 @@ class StreamFeed(Feed):
         if "values" not in saved:
             return
         state = unpack(saved["values"], {name: computed(tensor) for name, tensor in saved.get("tensors", {}).items()})
-        if state["is_divided"] and state["slice_size"] != self._slice_size:
+        if state["is_divided"] and state["slice_size"] != self.slice_size:
             raise InputError(
                 f"This run's stream is divided among slices of {state['slice_size']} rows, and would give other "
-                f"samples to slices of {self._slice_size}. Set train.micro_batch_size={state['slice_size']}."
+                f"samples to slices of {self.slice_size}. Set train.micro_batch_size={state['slice_size']}."
             )
         self.close()
         self._position = Position(*state["position"])
         self._per_epoch, self._samples_done, self._passes_done = state["counts"]
         self._is_divided = state["is_divided"]
         self._places = {index: Place(*place) for index, place in state["places"].items()}
-        self.advance(self._progress)
+        self.advance(self.progress)
 
     def _next_batch(self) -> Batch:
         position = self._position
@@ -120,9 +105,9 @@ class StreamFeed(Feed):
         rows, samples, has_more = self._draw(self._buffers, int(min(self.batches.batch_size, left)))
         if not rows:
             raise InputError(f"The stream has no samples left for epoch {position.epoch + 1}. Check its files.")
-        slices = {index: self._collated(as_rows(samples[index]), index) for index in self._own if samples.get(index)}
-        if self._never_idle and not slices:
-            slices = {0: self._collated(self.batches.read(position, 0, min(rows, self._slice_size)), 0)}
+        slices = {index: self._collated(as_rows(samples[index]), index) for index in self.own if samples.get(index)}
+        if self.never_idle and not slices:
+            slices = {0: self._collated(self.batches.read(position, 0, min(rows, self.slice_size)), 0)}
         epoch = position.epoch + position.batch / self._per_epoch
         self._count_batch(rows, ends_epoch=rows == left or not has_more)
         if not has_more:
@@ -133,7 +118,7 @@ class StreamFeed(Feed):
             self._say(
                 "note", "The stream has more samples than its length, so each epoch goes on where the last ended."
             )
-        return Batch(position, epoch, rows, math.ceil(rows / self._slice_size), 1.0, slices)
+        return Batch(position, epoch, rows, math.ceil(rows / self.slice_size), 1.0, slices)
 
     def _count_batch(self, rows: int, ends_epoch: bool) -> None:
         """An epoch is taken to be as long as the last, or as it has proved to be so far."""
@@ -146,24 +131,24 @@ class StreamFeed(Feed):
         whole = replace(self.batches.whole, passes_done=self._passes_done)
         count = len(self._sizes)
         if self._is_divided is None:
-            is_divided = self._group.rank == 0 and whole.divides_itself(count)
-            with self._group.tracker.waiting():
-                self._is_divided = self._group.broadcast_object(is_divided)
+            is_divided = self.group.rank == 0 and whole.divides_itself(count)
+            with self.group.tracker.waiting():
+                self._is_divided = self.group.broadcast_object(is_divided)
         streams = [whole]
         if self._is_divided:
-            streams = [replace(whole, index=index, count=count, chunk_size=self._sizes[index]) for index in self._own]
-        elif self._group.world_size > 1:
+            streams = [replace(whole, index=index, count=count, chunk_size=self._sizes[index]) for index in self.own]
+        elif self.group.world_size > 1:
             self._say(
                 "note",
                 f"The Dataset does not give {count} slices samples of their own, so every worker reads all of it. It "
                 "would be quicker if it divided itself by get_worker_info(), and had a shard for each slice.",
             )
-        return StreamBuffers(streams, self._places, whole.settings.loaders, self._group.tracker.beat)
+        return StreamBuffers(streams, self._places, whole.settings.loaders, self.group.tracker.beat)
 
     def _draw(self, buffers: StreamBuffers, wanted: int) -> tuple[int, Samples, bool]:
         """Returns the batch's rows, the samples of this rank's slices, and whether any stream has more."""
         quotas = self._slice_sizes(wanted) if self._is_divided else [wanted]
-        own = self._own if self._is_divided else [0]
+        own = self.own if self._is_divided else [0]
         while True:
             answers = self._gathered(
                 {index: (buffers.ready(index, quotas[index] + 1), buffers.is_astray) for index in own}
@@ -203,19 +188,19 @@ class StreamFeed(Feed):
 
     def _slice_sizes(self, rows: int) -> list[int]:
         """The rows of each slice of a full batch, if the batch has only so many."""
-        starts = range(0, self.batches.batch_size, self._slice_size)
-        return [max(0, min(self._slice_size, rows - start)) for start in starts]
+        starts = range(0, self.batches.batch_size, self.slice_size)
+        return [max(0, min(self.slice_size, rows - start)) for start in starts]
 
     def _collated(self, rows: Any, index: int) -> Any:
-        (collated,) = self._loader.load([Request(rows, self._position, index * self._slice_size)])
+        (collated,) = self.loader.load([Request(rows, self._position, index * self.slice_size)])
         return collated
 
     def _gathered(self, own: dict[int, Any]) -> dict[int, Any]:
         """Joins what the ranks know of their streams. An undivided one is known to all."""
         if not self._is_divided:
             return own
-        with self._group.tracker.waiting():
-            return {index: value for part in self._group.all_gather_object(own) for index, value in part.items()}
+        with self.group.tracker.waiting():
+            return {index: value for part in self.group.all_gather_object(own) for index, value in part.items()}
 
     def _say(self, kind: str, text: str) -> None:
         if text not in self._said:
