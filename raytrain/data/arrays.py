@@ -11,7 +11,7 @@ Columns = dict[str, Array]
 """Arrays by name, whose first axes are the same rows. A ragged column is an array of objects: a vector for each row."""
 
 
-def ragged(rows: Iterable[Array]) -> Array:
+def ragged(rows: Iterable[Any]) -> Array:
     return np.fromiter(rows, object)
 
 

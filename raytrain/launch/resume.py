@@ -203,8 +203,8 @@ def resumed_data(config: Config, run: ExistingRun, store: DataStore, terminal: T
     """Yields the data that the run began on. A finished run is refused if its files have changed since."""
     renamed = {key: pair for key, pair in run.changes.items() if key.removeprefix("data.") in SPLITS}
     elsewhere = [Location(run.last_attempt.data.location)] if run.last_attempt else []
-    dataset = store.find(run.record.fingerprint, *elsewhere)
-    if dataset and not renamed and not config.reads_in_place:
+    dataset = None if renamed else store.find(run.record.fingerprint, *elsewhere)
+    if dataset and not config.reads_in_place:
         # Reading a stream again would show little, and may take as long as an epoch.
         stamp, change = (None, None) if "train" in dataset.streams else _check_sources(config, run, store, terminal)
         if change and run.has_ended:
@@ -215,7 +215,7 @@ def resumed_data(config: Config, run: ExistingRun, store: DataStore, terminal: T
         return
     with store.staged() as data:
         if data.dataset.fingerprint != run.record.fingerprint:
-            if dataset and dataset.pieces and not renamed:
+            if dataset and dataset.pieces:
                 raise InputError(f"{_change_in_place(dataset, data.dataset, run)} {run.new_run_advice}")
             lost = (
                 f"The prepared data of {run.folder} is not in {store.location} (data.dir), "

@@ -50,7 +50,7 @@ def fetched_ahead(requests: Iterator[Request], reader: PieceReader) -> Generator
                 pieces = {piece.extent.sha256: piece for piece in request.rows["piece"]}
                 new = {key: piece for key, piece in pieces.items() if key not in recent and reader.needs_copy(piece)}
                 recent.update((key, _Fetch(batch, pool.submit(reader.fetch, piece))) for key, piece in new.items())
-                size = sum(piece.extent.stop - piece.extent.start for piece in new.values())
+                size = sum(piece.extent.size for piece in new.values())
                 pending.append(_Pending(batch, request, [recent[key] for key in pieces if key in recent], size))
                 room -= size
                 while pending and (pending[0].batch <= batch - _BATCHES_AHEAD or room < 0):

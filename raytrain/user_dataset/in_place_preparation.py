@@ -1,13 +1,12 @@
 """Prepares tar shards and Parquet: counts them, writes their index, and describes what a slice of them holds."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 
 from raytrain.config.in_place import InPlaceSettings
 from raytrain.data.files.sources import Files, all_files
-from raytrain.data.images.schema import ImageSchema, Shape
+from raytrain.data.images.schema import ImageSchema
 from raytrain.data.in_place.indexing import IndexWriter
 from raytrain.data.in_place.survey import ShardSurvey
 from raytrain.data.prepared.dataset import Dataset
@@ -16,13 +15,14 @@ from raytrain.data.prepared.staging import Staging
 from raytrain.rng import generators_restored
 from raytrain.user_dataset.in_place import InPlaceLoader
 from raytrain.user_dataset.loading import Request
-from raytrain.user_dataset.samples import items_of, tensor_fields
+from raytrain.user_dataset.samples import tensor_fields
 from raytrain.user_dataset.schema import DatasetSchema
 
 
 def prepare_in_place(settings: InPlaceSettings, sources: Files, staging: Staging, schema: Schema | None) -> Dataset:
     """With a `schema`, the samples take its classes."""
-    survey = ShardSurvey(settings, sources, staging, _known_classes(schema))
+    known = schema if isinstance(schema, ImageSchema | DatasetSchema) else None
+    survey = ShardSurvey(settings, sources, staging, known)
     index = IndexWriter(settings, survey, staging)
     index.write(holds_out=schema is None)
     if isinstance(schema, ImageSchema):
@@ -30,13 +30,6 @@ def prepare_in_place(settings: InPlaceSettings, sources: Files, staging: Staging
     schema = schema or _schema(settings, survey, index)
     damaged = {name: {"damaged": split.damaged} for name, split in survey.splits.items() if split.damaged}
     return staging.finish(schema, damaged, {**schema.summary(), "shards": len(all_files(sources))})
-
-
-def _known_classes(schema: Schema | None) -> ImageSchema | None:
-    """Gives a Dataset's classes in the form that ClassMap takes."""
-    if isinstance(schema, DatasetSchema) and schema.classes:
-        return ImageSchema(Shape(0, 0, 0), schema.classes, [], [], [], multi_label=schema.multi_label)
-    return schema if isinstance(schema, ImageSchema) else None
 
 
 def _schema(settings: InPlaceSettings, survey: ShardSurvey, index: IndexWriter) -> Schema:
@@ -57,5 +50,4 @@ def _schema(settings: InPlaceSettings, survey: ShardSurvey, index: IndexWriter) 
     if settings.for_built_in_task:
         classes = classes or ["0"]
         batch = batch["inputs"][0], torch.from_numpy(batch["label"])
-    fields = tensor_fields(items_of(batch if isinstance(batch, Mapping | tuple | list) else [batch]))
-    return DatasetSchema(fields, classes, counts if classes else None, False, multi_label)
+    return DatasetSchema(tensor_fields(batch), classes, counts if classes else None, False, multi_label)

@@ -1,6 +1,5 @@
 """Writes the index of a user's Dataset: each sample's number, and its class and weight where they are needed."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +18,7 @@ from raytrain.rng import CPU, generators_restored, reseed
 from raytrain.user_code.importer import user_code_errors
 from raytrain.user_dataset.datasets import class_names, collate_of, is_stream, make_dataset, origins
 from raytrain.user_dataset.labels import LabelCoding, find_coding
-from raytrain.user_dataset.samples import Key, all_fields, inputs_and_labels, items_of, tensor_fields
+from raytrain.user_dataset.samples import Key, all_fields, inputs_and_labels, tensor_fields
 from raytrain.user_dataset.schema import DatasetSchema
 from raytrain.user_dataset.stream_survey import StreamSurvey
 from raytrain.user_dataset.survey import Survey, attribute
@@ -110,9 +109,7 @@ def _with_fields(schema: DatasetSchema, settings: CustomDataSettings, dataset: A
     reseed(CPU, "description")
     collate = collate_of(settings, dataset)
     if not (settings.for_built_in_task and schema.multi_label):  # torch's collate takes no set of classes.
-        batch = collate([dataset[0]])
-        items = items_of(batch if isinstance(batch, Mapping | tuple | list) else [batch])
-        schema = replace(schema, fields=tensor_fields(items))
+        schema = replace(schema, fields=tensor_fields(collate([dataset[0]])))
     if not settings.for_built_in_task:
         return schema
     inputs = all_fields(inputs_and_labels(collate, [dataset[0]], key)[0])

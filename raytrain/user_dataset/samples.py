@@ -63,8 +63,9 @@ def plain(value: Any) -> Any:
     return value
 
 
-def tensor_fields(items: Mapping[Key, Any]) -> list[Field]:
+def tensor_fields(batch: Any) -> list[Field]:
     """Describes the tensors among a batch's own items."""
+    items = items_of(batch if isinstance(batch, Mapping | tuple | list) else [batch])
     return [
         {"key": key, **_tensor(item)}
         for key, item in items.items()

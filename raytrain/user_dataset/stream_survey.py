@@ -40,7 +40,8 @@ class StreamSurvey:
             raise SettingError(split, f"has no samples: {settings.kind} ends at once. Check its arguments.")
         self.facts = StreamManifest()
         with contextlib.suppress(TypeError, NotImplementedError):
-            self.facts = StreamManifest(length=len(self._dataset) or None, is_stated=bool(len(self._dataset)))
+            if length := len(self._dataset):
+                self.facts = StreamManifest(length=length, is_stated=True)
         self.labels: list[Any] | None = None
         self.label_key: Key | None = None
         self.class_names: list[str] = []

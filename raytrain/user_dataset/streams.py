@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.data._utils import worker
 
 from raytrain.config.data import CustomDataSettings
-from raytrain.data.arrays import Columns
+from raytrain.data.arrays import Columns, ragged
 from raytrain.data.batches.shuffle import derive_seed
 from raytrain.nested import Tensors, UnsavableError, pack, unpack
 from raytrain.rng import CPU, reseed
@@ -170,7 +170,7 @@ class StreamLoader(Loader):
 
 
 def as_rows(samples: Iterable[Any]) -> Columns:
-    return {"samples": np.fromiter(samples, object)}
+    return {"samples": ragged(samples)}
 
 
 def digests_of(chunks: Iterable[Chunk], offset: int = 0) -> list[str]:

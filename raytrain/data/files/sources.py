@@ -180,9 +180,8 @@ def stamp(sources: Files, settings: dict[str, Any]) -> str | None:
     It is None if some file has no version.
     """
     remote = [file for file in all_files(sources) if not file.location.is_local]
-    with ThreadPoolExecutor(
-        _LOOKUPS_AT_ONCE
-    ) as pool:  # A file keeps its store's answer, so the loop below waits for none.
+    # A file keeps its store's answer, so the loop below waits for none.
+    with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
         list(pool.map(Source.version, remote))
     files = [
         (split, file.entry, file.relative, file.named, file.location.url, file.version())

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -12,8 +13,7 @@ from raytrain.data.arrays import Array
 from raytrain.data.files.decoding import read_text
 from raytrain.data.files.sources import Source, find_sources
 from raytrain.data.images.examples import Example, Label, as_label, without_label
-from raytrain.data.images.schema import ImageSchema
-from raytrain.data.labels import NO_LABEL, as_name, find_multi_label, minus_one_is_a_class, multi_hot
+from raytrain.data.labels import NO_LABEL, MultiLabel, as_name, find_multi_label, minus_one_is_a_class, multi_hot
 from raytrain.errors import InputError
 
 
@@ -35,15 +35,25 @@ def given_names(settings: PictureSettings, scratch: Path) -> list[str] | None:
     return names
 
 
+class KnownClasses(Protocol):
+    """This is a trained model's schema, of whatever kind."""
+
+    @property
+    def classes(self) -> list[str] | None: ...
+
+    @property
+    def multi_label(self) -> MultiLabel | None: ...
+
+
 class ClassMap:
     """Learns the classes from the training split, unless they are `known` to a trained model."""
 
-    def __init__(self, given: Sequence[str] | None, known: ImageSchema | None, multi_label: bool | None) -> None:
+    def __init__(self, given: Sequence[str] | None, known: KnownClasses | None, multi_label: bool | None) -> None:
         self._given = given
         self._wants_multi_label = multi_label
         self._numbered: Sequence[str] | None = given
         """Names for the labels 0, 1, 2..., from the config or from the first file that has some."""
-        self.names = list(known.classes if known else ())
+        self.names = list(known.classes or ()) if known else []
         self.multi_label = known.multi_label if known else None
 
     def label(self, example: Example) -> Label:

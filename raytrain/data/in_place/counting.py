@@ -36,7 +36,7 @@ from raytrain.storage.location import Location
 from raytrain.storage.records import Record
 
 _MEASURE_EVERY = 16
-_MAX_GUESSED_CLASS = 100_000
+MAX_NUMBERED_CLASSES = 100_000
 # Each is one number for each sample. `digest` is the same for copies, and `label` is a place in the shard's labels.
 _COLUMNS = {"piece": "i", "offset": "q", "size": "I", "checksum": "I", "label": "i", "digest": "Q"}
 
@@ -169,7 +169,7 @@ class _Counter:
             self._label_field = label_field(fields, self._settings.label_column)
         value = value_at(fields, self._label_field)
         if not self._settings.needs_labels:
-            return value if type(value) is int and 0 <= value < _MAX_GUESSED_CLASS else ""
+            return value if type(value) is int and 0 <= value < MAX_NUMBERED_CLASSES else ""
         if isinstance(value, np.ndarray):
             value = value.tolist()
         if not isinstance(value, int | float | str | bytes | list) or value != value or value == "":

@@ -10,12 +10,11 @@ import numpy as np
 
 from raytrain.config.in_place import InPlaceSettings
 from raytrain.config.section import SettingError
-from raytrain.data.arrays import Array, Columns, concatenate_rows, row_count, select_rows
+from raytrain.data.arrays import Array, Columns, concatenate_rows, ragged, row_count, select_rows
 from raytrain.data.batches.shuffle import permutation
 from raytrain.data.holding_out import hold_out
 from raytrain.data.in_place.counting import Count, Counting
 from raytrain.data.in_place.pieces import piece_at
-from raytrain.data.in_place.samples import Piece
 from raytrain.data.in_place.survey import CountedSplit, ShardSurvey
 from raytrain.data.labels import class_counts, is_labelled, note_unlabelled
 from raytrain.data.prepared.manifest import PIECES
@@ -59,7 +58,7 @@ class IndexWriter:
         self._staging.add(PIECES, {**count.pieces, "shard": np.full(piece_count, self._shards), "trained": trained})
         if self.first is None and row_count(rows):
             piece = piece_at(count.pieces, rows["piece"][0], counting.shard.location)
-            self.first = {**select_rows(rows, slice(1)), "piece": _as_column(piece)}
+            self.first = {**select_rows(rows, slice(1)), "piece": ragged([piece])}
         if name == "train":
             self.class_counts += class_counts(rows["label"][~is_held], len(self.class_counts))
         rows["piece"] = rows["piece"] + self._pieces
@@ -110,7 +109,3 @@ def _counts(shards: list[Counting]) -> Iterator[tuple[Counting, Count]]:
     with ThreadPoolExecutor(_READ_AT_ONCE) as pool:
         while some := list(itertools.islice(remaining, _READ_AT_ONCE)):
             yield from zip(some, pool.map(Counting.result, some), strict=True)
-
-
-def _as_column(piece: Piece) -> Array:
-    return np.fromiter([piece], object)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from raytrain.config.in_place import InPlaceSettings
-from raytrain.data.arrays import Columns
+from raytrain.data.arrays import Columns, ragged
 from raytrain.data.files.sources import scratch_folder
 from raytrain.data.files.streams import packed_suffix
 from raytrain.data.in_place import parquet, tars
@@ -34,7 +34,7 @@ class PieceTable:
 
     def with_pieces(self, rows: Columns) -> Columns:
         """Puts each row's Piece in the place of its number."""
-        return {**rows, "piece": np.fromiter(map(self._piece, rows["piece"].tolist()), object)}
+        return {**rows, "piece": ragged(map(self._piece, rows["piece"].tolist()))}
 
     def _look_up(self, number: int) -> Piece:
         assert self._dataset.pieces is not None
@@ -71,9 +71,7 @@ class PieceReader:
         """Makes sure that the cache has the piece, and marks it as just used."""
         fill = functools.partial(parquet.copy_piece if self._is_parquet else tars.copy_piece, piece)
         is_sound = parquet.is_sound if self._is_parquet else Path.exists
-        with self.cache.holding(
-            self._copy_of(piece.extent.sha256).name, piece.extent.stop - piece.extent.start, fill, is_sound
-        ):
+        with self.cache.holding(self._copy_of(piece.extent.sha256).name, piece.extent.size, fill, is_sound):
             pass
 
     def read(self, piece: Piece, row: Row) -> StoredSample:

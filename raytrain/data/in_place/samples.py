@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from raytrain.data.images.examples import IMAGE_COLUMNS, known_columns
+from raytrain.data.images.examples import IMAGE_COLUMNS, LABEL_COLUMNS, known_columns
 from raytrain.data.images.pixels import SUFFIXES
 from raytrain.errors import InputError
 from raytrain.storage.location import Location
 
 Fields = dict[str, Any]
-_LABEL_FIELDS = ("cls", "label", "finelabel", "class", "classname", "category", "target", "y")
+_LABEL_FIELDS = ("cls", *LABEL_COLUMNS)
 
 
 class EncodedImage(NamedTuple):
@@ -42,6 +42,10 @@ class Extent(NamedTuple):
     first: int = 0
     footer: int = 0
     end: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
 
 
 class Piece(NamedTuple):

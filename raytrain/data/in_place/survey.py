@@ -9,11 +9,11 @@ from raytrain.config.in_place import InPlaceSettings
 from raytrain.config.section import SettingError
 from raytrain.data.arrays import Array
 from raytrain.data.files.sources import Files
-from raytrain.data.images.classes import ClassMap, given_names
+from raytrain.data.images.classes import ClassMap, KnownClasses, given_names
 from raytrain.data.images.examples import Example, Label
 from raytrain.data.images.preparation import choose_shape
 from raytrain.data.images.schema import ImageSchema, Shape
-from raytrain.data.in_place.counting import Counting, Findings, summarize
+from raytrain.data.in_place.counting import MAX_NUMBERED_CLASSES, Counting, Findings, summarize
 from raytrain.data.labels import note_look_alikes
 from raytrain.data.prepared.staging import Staging
 from raytrain.errors import InputError
@@ -22,7 +22,6 @@ from raytrain.errors import InputError
 _DAMAGE_TO_REPORT = 1000
 _NAMED_IN_AN_ERROR = 5
 _NAMED_IN_NOTES = 100
-_MAX_NUMBERED_CLASSES = 100_000
 # Two builds of a decoder may differ in a pixel, and must give one fingerprint.
 _DECIMALS = 2
 
@@ -45,12 +44,11 @@ class CountedSplit:
 class ShardSurvey:
     """Keeps only totals, so that its memory does not grow with the samples."""
 
-    def __init__(self, settings: InPlaceSettings, sources: Files, staging: Staging, known: ImageSchema | None) -> None:
+    def __init__(self, settings: InPlaceSettings, sources: Files, staging: Staging, known: KnownClasses | None) -> None:
         """`known` has a trained model's classes."""
         self._settings = settings
         self._staging = staging
-        self._given = given_names(settings, staging.scratch)
-        self.classes = ClassMap(self._given, known, settings.multi_label)
+        self.classes = ClassMap(given_names(settings, staging.scratch), known, settings.multi_label)
         folder = staging.store / "counted"
         self.splits = {
             split: CountedSplit([Counting(file, settings, folder) for file in files])
@@ -130,7 +128,8 @@ class ShardSurvey:
 
     def _labelled(self, counting: Counting, findings: Findings) -> list[tuple[Label, str]]:
         """A shard's labels, by their names if it has any, and where each first occurs."""
-        places = [f"{counting.shard}, {key}," for key in findings.label_keys]
+        shard = str(counting.shard)  # Hiding its credentials takes long, and it may have thousands of labels.
+        places = [f"{shard}, {key}," for key in findings.label_keys]
         examples = (
             Example(place, b"", label, findings.classes) for label, place in zip(findings.labels, places, strict=True)
         )
@@ -139,7 +138,7 @@ class ShardSurvey:
     def _fit_classes(self, labels: dict[Label, str]) -> None:
         """A task of the user's reads the stored numbers, so there every number up to the highest is a class."""
         numbers = [label for label in labels if isinstance(label, int) and label >= 0]
-        is_numbered = len(numbers) == len(labels) and max(numbers) < _MAX_NUMBERED_CLASSES
+        is_numbered = len(numbers) == len(labels) and max(numbers) < MAX_NUMBERED_CLASSES
         if is_numbered and not self._settings.for_built_in_task:
             labels = dict.fromkeys(range(max(numbers)), "") | labels
         self.classes.fit(labels)
