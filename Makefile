@@ -53,6 +53,7 @@ setup: .venv/installed .tools/bin/minio .tools/bin/azurite-blob
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps torchattacks==3.5.1  # It asks for torchvision, and does not import it.
 	touch $@
 
 # PyPI's torchvision needs the CUDA build of one release of torch. All other packages come from .venv, by a .pth file.
@@ -60,7 +61,7 @@ setup: .venv/installed .tools/bin/minio .tools/bin/azurite-blob
 	$(PYTHON) -m venv .tools/vision
 	$(VISION)/pip install --quiet torch==2.14.1 torchvision==0.29.1
 	$(BIN)/python $(SITE_PACKAGES) > "$$($(VISION)/python $(SITE_PACKAGES))/main.pth"
-	$(VISION)/pip install --quiet timm
+	$(VISION)/pip install --quiet timm torch-fidelity
 	touch $@
 
 .tools/bin/minio:

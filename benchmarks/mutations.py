@@ -32,6 +32,9 @@ OPTIMIZER = "tests/optim/test_options.py"
 SAMPLING = "tests/data/test_sampling.py"
 TASKS = "tests/tasks/test_options.py"
 ADVERSARIAL = "tests/tasks/test_adversarial.py"
+ROBUSTNESS = "tests/tasks/test_robustness.py"
+FIDELITY = "tests/tasks/test_fidelity.py"
+CALLBACKS = "tests/engine/test_callbacks.py"
 GAN = "tests/tasks/test_gan.py"
 MODELS = "tests/models/test_options.py"
 CHAT = "tests/tasks/test_chat.py"
@@ -287,6 +290,12 @@ HELD_SETTINGS = {
         eval.attack eval.attack.epsilon eval.attack.norm eval.attack.step_size eval.attack.random_start
         eval.attack[pgd].steps""",
     Tests(ADVERSARIAL, "restarts_keep"): "eval.attack.restarts",
+    Tests(ROBUSTNESS, "with_its_settings"): "eval.attack[apgd].steps eval.attack[apgd].loss",
+    Tests(ROBUSTNESS, "plug_in"): "eval.attack[module:name].args",
+    Tests(FIDELITY, "decides_the_best"): "eval.features eval.features[module:name].args",
+    Tests(FIDELITY, "from_transformers"): "eval.features[huggingface].name",
+    Tests("tests/vision/test_inception.py", "saved_images"): "eval.features[inception].weights",
+    Tests(CALLBACKS, "lands_on_its_step"): "train.callbacks train.callbacks[module:name].args",
     Tests(GAN, "fisher"): "task[gan].loss task[gan].rho",
     Tests(GAN, "three_losses"): "task[gan].real_smoothing",
     Tests(GAN, "optimizer_and_repeats"): "task[gan].repeats",

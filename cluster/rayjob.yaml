@@ -103,6 +103,7 @@ data:
       skip_spikes: null
       rollbacks: 0
       rollback_every_steps: null
+      callbacks: {}
     eval:
       every_steps: null
       max_batches: null
@@ -114,6 +115,7 @@ data:
       final_splits: null
       weights: averaged
       attack: null
+      features: null
     log:
       every_steps: 10
       histogram_steps: 500

@@ -14,14 +14,20 @@ if TYPE_CHECKING:
     from raytrain.api.exporting import export
     from raytrain.api.inference import generate, load_model
     from raytrain.api.language import load_language_model, score
+    from raytrain.api.listing import list_runs
+    from raytrain.api.logs import logs
     from raytrain.api.predicting import predict
+    from raytrain.api.sweeping import sweep
     from raytrain.api.training import prepare, train
     from raytrain.api.watching import status, stop, sync, verify
     from raytrain.runs.status import Status
+    from raytrain.tasks.callback import Callback, Event
     from raytrain.tasks.metrics import auroc
     from raytrain.tasks.task import Loss, Phase, Review, Slice, Task
 
 __all__ = [
+    "Callback",
+    "Event",
     "InputError",
     "Interrupted",
     "Loss",
@@ -39,14 +45,17 @@ __all__ = [
     "export",
     "generate",
     "k8s",
+    "list_runs",
     "load_language_model",
     "load_model",
+    "logs",
     "predict",
     "prepare",
     "score",
     "status",
     "stop",
     "submit",
+    "sweep",
     "sync",
     "train",
     "verify",
@@ -60,6 +69,10 @@ _LAZY_EXPORTS = {
     "api.exporting": ("export",),
     "api.inference": ("generate", "load_model"),
     "api.language": ("load_language_model", "score"),
+    "api.listing": ("list_runs",),
+    "api.logs": ("logs",),
+    "api.sweeping": ("sweep",),
+    "tasks.callback": ("Callback", "Event"),
     "api.predicting": ("predict",),
     "api.training": ("prepare", "train"),
     "api.watching": ("status", "stop", "sync", "verify"),
@@ -70,8 +83,7 @@ _LAZY_EXPORTS = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "eval":
-        name = "evaluate"
+    name = {"eval": "evaluate", "list": "list_runs"}.get(name, name)
     for module, names in _LAZY_EXPORTS.items():
         if name in names:
             return getattr(importlib.import_module(f"raytrain.{module}"), name)

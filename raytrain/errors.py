@@ -30,6 +30,10 @@ class TrainingError(RaytrainError):
     """Training began, or was ready to, and could not go on."""
 
 
+class NoRoomError(TrainingError):
+    """The cluster has not had room for the workers in time."""
+
+
 class SupersededError(TrainingError):
     """A newer attempt owns the run."""
 

@@ -17,6 +17,7 @@ from raytrain.api import training
 from raytrain.cli import app
 from raytrain.config.loading import load_config, shipped_configs
 from raytrain.config.settings import Config
+from raytrain.config.space import asks_for_sweep, load_sweep
 from tests.support.docs import PAGES, anchors, blocks, calls, prose
 from tests.support.finetuning import write_files, write_model
 from tests.support.images import coloured
@@ -95,7 +96,11 @@ def run(arguments):
 def parse(arguments):
     command = typer.main.get_command(app).commands[arguments[0]]
     given = command.make_context(arguments[0], arguments[1:]).params
-    return load_config(given["config"], given["overrides"] or ()) if "config" in given else given
+    if "config" not in given:
+        return given
+    overrides = given["overrides"] or ()
+    is_sweep = arguments[0] == "sweep" or given.get("sweep") or asks_for_sweep(overrides)
+    return (load_sweep if is_sweep else load_config)(given["config"], overrides)
 
 
 def has_commands(page):
@@ -117,7 +122,7 @@ def test_the_commands_of_a_page_run_in_order(page, bucket, mlflow_server):
         if language != "sh":
             continue
         for arguments in calls(text):
-            if arguments[0] == "submit":  # tests/clusters submits jobs.
+            if arguments[0] in ("submit", "sweep"):  # tests/clusters submits jobs, and tests/sweeps runs sweeps.
                 parse(arguments)
             else:
                 run(arguments)

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from raytrain.config.loading import ConfigSource, load_config
+from raytrain.api.stored_run import settings_of
+from raytrain.config.loading import ConfigSource
 from raytrain.config.parsing import Origins, Override, parse_file
-from raytrain.launch.remote.job_bundle import yaml_text
+from raytrain.config.space import asks_for_sweep, load_sweep
+from raytrain.launch.remote.job_bundle import Work, yaml_text
 from raytrain.launch.remote.kuberay import manifests
 from raytrain.launch.remote.options import ManifestOptions
 from raytrain.launch.remote.patches import patched
@@ -29,15 +31,17 @@ def submit(
     retries: int = 0,
     fresh: bool = False,
     allow_change: bool = False,
+    sweep: bool = False,
+    trust: bool = False,
     quiet: bool = False,
 ) -> Submitted:
     """Trains or resumes a run as a job on the Ray cluster whose dashboard is at `address`.
 
     It sends the settings, the files that they name and the modules that they import, and all of `working_dir` if given.
     It shows the job's progress and returns the run's status, with `job_id`. An interrupt leaves the job running.
-    A driver that is killed or lost is started again, up to `retries` times.
+    A driver that is killed or lost is started again, up to `retries` times. With `sweep`, the job is a sweep.
     """
-    settings = load_config(config, overrides)
+    settings = _work(config, overrides, sweep, trust)
     environment: dict[str, Any] = functools.reduce(patched, map(dict, _mappings(runtime_env)), {})
     folder = None if working_dir is None else Path(working_dir)
     return submit_job(
@@ -51,15 +55,23 @@ def k8s(
     patch: Layers = None,
     prepare: bool = False,
     allow_change: bool = False,
+    sweep: bool = False,
+    trust: bool = False,
     quiet: bool = False,
     **options: Any,
 ) -> str:
     """Returns the YAML of a RayJob and its ConfigMap. Further keywords are the command's options, such as `image`."""
-    settings = load_config(config, overrides)
+    settings = _work(config, overrides, sweep, trust)
     objects = manifests(
         settings, ManifestOptions.of(options), _mappings(patch), prepare, allow_change, Terminal(quiet).note
     )
     return yaml_text(*objects)
+
+
+def _work(config: ConfigSource, overrides: Sequence[Override], sweep: bool, trust: bool) -> Work:
+    return (
+        load_sweep(config, overrides) if sweep or asks_for_sweep(overrides) else settings_of(config, overrides, trust)
+    )
 
 
 def _mappings(given: Layers) -> list[Mapping[str, Any]]:

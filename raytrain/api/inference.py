@@ -9,6 +9,7 @@ from typing import Any
 from PIL.Image import Image
 from torch import nn
 
+from raytrain.api.drawing import write_samples
 from raytrain.config.parsing import Override
 from raytrain.data.text.tokenizers.base import Tokenizer
 from raytrain.engine.checkpoint.trained import ON_CPU, Trained, open_trained, require_average, weights_override
@@ -16,6 +17,8 @@ from raytrain.engine.step.transfer import on_device
 from raytrain.errors import InputError
 from raytrain.rng import reseed
 from raytrain.runs.folder import RunFolder
+from raytrain.storage.destination import Destination
+from raytrain.storage.location import Location
 from raytrain.tasks.gan import Generation
 from raytrain.tasks.generation import ChatModel
 from raytrain.tasks.pairing import language_model_of
@@ -24,6 +27,7 @@ from raytrain.tasks.task import Slice
 from raytrain.tracking.terminal import Terminal
 
 _MAX_IMAGES = 10_000
+_MAX_FILES = 1_000_000
 
 
 @contextlib.contextmanager
@@ -34,11 +38,21 @@ def open_run(
     trust: bool,
     *overrides: Override,
     as_stored: bool = False,
+    reads_data: bool = False,
 ) -> Iterator[Trained]:
-    """Rebuilds a run's task from one of its checkpoints, with the raw or the averaged weights."""
+    """Rebuilds a run's task from one of its checkpoints, with the raw or the averaged weights.
+
+    `reads_data` says that the caller will read new inputs with the run's own code, if it has any.
+    """
     settings = [*overrides, *weights_override(weights)]
     with open_trained(
-        RunFolder.open(run), checkpoint, settings, trust, Terminal().warn, as_stored=as_stored
+        RunFolder.open(run),
+        checkpoint,
+        settings,
+        trust,
+        Terminal().warn,
+        "inputs" if reads_data else "model",
+        as_stored,
     ) as trained:
         require_average(trained.files, weights)
         yield trained
@@ -68,6 +82,8 @@ def generate(
     count: int = 100,
     label: str | int | None = None,
     seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     checkpoint: str | int = "best",
     weights: str | None = None,
     trust: bool = False,
@@ -76,12 +92,14 @@ def generate(
 
     The text is the prompt and at most `tokens` more. It ends where the model ends its document, unless `stop` is false.
     A chat model or a text-to-text model gives only its answer to the prompt, and the former takes a `system` prompt.
+    With `out`, a GAN writes each image to a file of its own in that folder, whose name it returns.
     """
     for name, value, minimum in (("tokens", tokens, 1), ("temperature", temperature, 0), ("top-k", top_k, 1)):
         if value is not None and not minimum <= value < math.inf:
             raise InputError(f"--{name} cannot be {value}. Use {minimum} or more.")
-    if not 1 <= count <= _MAX_IMAGES:
-        raise InputError(f"--count cannot be {count}. Use 1 to {_MAX_IMAGES:,}.")
+    if not 1 <= count <= (most := _MAX_FILES if out else _MAX_IMAGES):
+        raise InputError(f"--count cannot be {count}. Use 1 to {most:,}.")
+    folder = Destination(Location.of(out), overwrite, is_folder=True) if out else None
     if top_p is not None and not 0 < top_p <= 1:
         raise InputError(f"--top-p cannot be {top_p}. Use more than 0, and at most 1.")
     with open_run(run, checkpoint, weights, trust) as trained, trained.runtime.applied(), trained.runtime.autocast():
@@ -90,6 +108,8 @@ def generate(
         model = language_model_of(task, trained.config, trained.schema)
         if label is not None and (model or isinstance(task, Seq2Seq)):
             raise InputError(f"{run} is a language model, which has no classes. Use --prompt, not --label.")
+        if folder and not isinstance(task, Generation):
+            raise InputError(f"{run} is not a GAN, so it draws no images for the folder {out}. Remove it.")
         if isinstance(model, ChatModel):
             return model.generate(prompt, tokens, temperature, top_k, top_p, stop, system)
         if system:
@@ -104,8 +124,17 @@ def generate(
         if isinstance(task, Generation):
             if prompt:
                 raise InputError(f"{run} is a GAN, which takes no prompt. A conditional one takes --label.")
-            return task.grid(count, None if label is None else task.class_index(str(label)))
+            index = None if label is None else task.class_index(str(label))
+            if folder is None:
+                return task.grid(count, index)
+            write_samples(task, count, index, folder, trained.runtime.device)
+            return str(folder.location)
     raise InputError(f"{run} is neither a language model nor a GAN. Use `raytrain predict` or `raytrain eval`.")
+
+
+def draws_images(run: str | os.PathLike[str]) -> bool:
+    record = RunFolder.open(run).record()
+    return record is not None and record.config["task"]["kind"] in ("gan", "gan_encoder")
 
 
 def warn_of_unknown_words(tokenizer: Tokenizer, text: str) -> None:

@@ -1,8 +1,10 @@
 """Trains a run, and prepares its data."""
 
+import contextlib
 import functools
 from typing import Any
 
+from raytrain.api.stored_run import first_folder, settings_of, stored_run
 from raytrain.config.importing import code_of
 from raytrain.config.loading import ConfigSource, load_config
 from raytrain.config.parsing import Override
@@ -15,21 +17,33 @@ from raytrain.user_code.importer import importable
 
 
 def train(
-    config: ConfigSource, *overrides: Override, fresh: bool = False, allow_change: bool = False, quiet: bool = False
+    config: ConfigSource,
+    *overrides: Override,
+    fresh: bool = False,
+    allow_change: bool = False,
+    trust: bool = False,
+    quiet: bool = False,
 ) -> Status:
     """Trains a run to its end, or resumes it.
 
-    `config` is a path, a shipped config's name or a mapping. An override is "key=value", or a mapping such as
-    {"optimizer.lr": 0.1}. Ctrl-C and SIGTERM save, and then raise `Interrupted`.
+    `config` is a path, a shipped config's name, a mapping, or a run folder, whose code runs only with `trust`. An
+    override is "key=value", or a mapping such as {"optimizer.lr": 0.1}. Ctrl-C and SIGTERM save, and then raise
+    `Interrupted`.
     """
-    settings = load_config(config, overrides)
+    settings = settings_of(config, overrides, trust) if stored_run(config) else load_config(config, overrides)
     from raytrain.launch.driver import drive, is_first_rank
 
     terminal = Terminal(quiet or not is_first_rank())
-    status = drive(settings, fresh, allow_change, terminal)
+    run = RunFolder(Location.of(settings.run.dir))
+    with contextlib.ExitStack() as undo:
+        if folder := first_folder(config, settings, overrides):
+            terminal.note(f"Working in {folder}, where the paths of the run's data start.")
+            settings = settings.model_copy(update={"run": settings.run.model_copy(update={"dir": run.location.url})})
+            undo.enter_context(contextlib.chdir(folder))
+        status = drive(settings, fresh, allow_change, terminal)
     if is_first_rank():
-        _abort_dead_uploads(RunFolder(Location.of(settings.run.dir)), terminal)
-    return status
+        _abort_dead_uploads(run, terminal)
+    return status.model_copy(update={"run": str(run)})
 
 
 def _abort_dead_uploads(run: RunFolder, terminal: Terminal) -> None:

@@ -19,10 +19,12 @@ from raytrain.runs.attempts import Attempt, AttemptRecord
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.journal import JournalReader
 from raytrain.runs.status import Status, read_status
+from raytrain.runs.sweeps import SweepFolder
 from raytrain.runs.verifying import verify_run
 from raytrain.storage.location import Location
 from raytrain.storage.retries import RETRY_POLICY
 from raytrain.tracking.address import TrackingAddress
+from raytrain.tracking.mlflow_sweep import sync_sweep
 from raytrain.tracking.mlflow_sync import sync_run
 from raytrain.tracking.terminal import Terminal
 
@@ -77,7 +79,9 @@ def verify(run: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def sync(run: str | os.PathLike[str], *overrides: Override) -> dict[str, Any]:
-    """Sends MLflow whatever it lacks of a run. Overrides such as "tracking.uri=..." name another server."""
+    """Sends MLflow whatever it lacks of a run or a sweep. Overrides such as "tracking.uri=..." name another server."""
+    if sweep := SweepFolder.find(run):
+        return _sync_sweep(sweep, overrides)
     folder = RunFolder.open(run)
     address, settings = tracking_settings(folder, overrides)
     attempt, record = _newest_attempt(folder)
@@ -86,14 +90,45 @@ def sync(run: str | os.PathLike[str], *overrides: Override) -> dict[str, Any]:
     return {"run": str(folder), **sync_run(address, folder, settings)}
 
 
+def _sync_sweep(folder: SweepFolder, overrides: tuple[Override, ...]) -> dict[str, Any]:
+    record = folder.record()
+    assert record is not None
+    address, settings = _tracking_in(record.config, folder, overrides)
+    view = sync_sweep(address, folder, settings)
+    runs = [run for run in map(folder.run_of, record.trials) if run.attempts.newest()]
+    ended = [run for run in runs if read_status(run).state != "running"]
+    sent = [sync_run(address, run, settings.model_copy(update={"name": None})) for run in ended]
+    return {
+        "run": str(folder),
+        "trials": len(sent),
+        "metrics_sent": sum(each["metrics_sent"] for each in sent),
+        "view": view,
+    }
+
+
+def sweep_status(name: str | os.PathLike[str]) -> dict[str, Any] | None:
+    """Returns what `raytrain.sweep` would, for the sweep in this folder as it stands, or None if it holds none."""
+    folder = SweepFolder(Location.of(name))
+    if (record := folder.record()) is None:
+        return None
+    from raytrain.sweeps.report import sweep_report
+
+    return sweep_report(folder, record)
+
+
 def tracking_settings(folder: RunFolder, overrides: Iterable[Override]) -> tuple[TrackingAddress, TrackingSettings]:
     """Returns where and how the run has logged, with the overrides applied."""
-    _, record = _newest_attempt(folder)
+    return _tracking_in(_newest_attempt(folder)[1].config, folder, overrides)
+
+
+def _tracking_in(
+    values: dict[str, Any], folder: object, overrides: Iterable[Override]
+) -> tuple[TrackingAddress, TrackingSettings]:
     origins = Origins()
     changes = parse_overrides(overrides, origins)
     if other := changes.keys() - {"tracking"}:
         raise InputError(f"This command takes only tracking settings, and {min(other)} is not one. Remove it.")
-    stored = check_stored(record.config, folder).values()
+    stored = check_stored(values, folder).values()
     own_uri = redact_settings(stored["tracking"]["uri"] or "")
     # A password is never stored, and a stranger's folder must not send this machine's variables anywhere.
     is_partial = is_masked(own_uri) or bool(variables_in(own_uri))

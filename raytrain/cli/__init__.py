@@ -15,12 +15,15 @@ from raytrain.cli import (
     export,
     generate,
     k8s,
+    list,
+    logs,
     predict,
     prepare,
     score,
     status,
     stop,
     submit,
+    sweep,
     sync,
     train,
     verify,
@@ -29,7 +32,11 @@ from raytrain.cli.output import reporting_errors
 from raytrain.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for module in (train, check, prepare, submit, k8s, status, stop, verify, sync, eval, generate, score, predict, export):
+for module in (
+    *(train, sweep, check, prepare, submit, k8s),
+    *(list, status, logs, stop, verify, sync),
+    *(eval, generate, score, predict, export),
+):
     command = getattr(module, module.__name__.rpartition(".")[2])  # It has the name of its file.
     app.command()(reporting_errors(command))
 

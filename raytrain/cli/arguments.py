@@ -5,6 +5,10 @@ from typing import Annotated
 import typer
 
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a shipped config.")]
+ConfigOrRun = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A YAML file, the name of a shipped config, or a run folder.")
+]
+AsSweep = Annotated[bool, typer.Option("--sweep", help="Run `raytrain sweep`, so that KEY=[A,B] lists choices.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run folder: a path or a URL.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

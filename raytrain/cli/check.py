@@ -7,7 +7,7 @@ import typer
 
 from raytrain.cli.arguments import AsJson, ConfigName, Overrides
 from raytrain.cli.output import print_json, print_rows
-from raytrain.tracking.formatting import duration_text, plot_text
+from raytrain.tracking.formatting import duration_text, plot_text, size_text
 
 
 def check(
@@ -43,7 +43,7 @@ def _size_rows(report: dict[str, Any]) -> dict[str, str]:
     if frozen := report["parameters"] - report["trained_parameters"]:
         parameters += f", of which {frozen:,} are frozen at first"
     kind = "GPU" if report["memory_device"] == "cuda" else "main"
-    total = _size(report["memory_bytes"])
+    total = size_text(report["memory_bytes"])
     per_epoch = report["steps_per_epoch"]
     rows = {
         "parameters": parameters,
@@ -51,15 +51,15 @@ def _size_rows(report: dict[str, Any]) -> dict[str, str]:
         "memory": f"{total} of {kind} memory for each worker, in slices of {report['slice_size']}",
     }
     for part, count in report["memory"].items():
-        rows[f"  {part}"] = "unknown, as the task does not run on zeros" if count is None else _size(count)
+        rows[f"  {part}"] = "unknown, as the task does not run on zeros" if count is None else size_text(count)
     rows["  copy to save"] = rows.pop("  checkpoint") + (", in main memory" if kind == "GPU" else "")
     if report["device_bytes"] is None:
         rows["fits"] = "pass --memory with a GPU's gigabytes to find out"
     elif advice := report["memory_advice"]:
-        rows["fits"] = f"NO, not in {_size(report['device_bytes'])}. {advice}"
+        rows["fits"] = f"NO, not in {size_text(report['device_bytes'])}. {advice}"
     else:
-        rows["fits"] = f"yes, in {_size(report['device_bytes'])}"
-    return rows | {"checkpoint": _size(report["checkpoint_bytes"])}
+        rows["fits"] = f"yes, in {size_text(report['device_bytes'])}"
+    return rows | {"checkpoint": size_text(report["checkpoint_bytes"])}
 
 
 def _trial_rows(report: dict[str, Any]) -> dict[str, str]:
@@ -81,7 +81,3 @@ def _trial_rows(report: dict[str, Any]) -> dict[str, str]:
         f"{duration_text(report['expected_seconds'])} on {report['workers']}, plus starting, exchanging and saving",
         "resume": resume,
     }
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"

@@ -15,11 +15,14 @@ def export(
     format: Annotated[
         str | None,
         typer.Option(
-            metavar="safetensors|npz|huggingface|adapter|mlflow", help="By default safetensors, or as --out ends."
+            metavar="safetensors|npz|onnx|huggingface|adapter|mlflow", help="By default safetensors, or as --out ends."
         ),
     ] = None,
     checkpoint: Which = "best",
     weights: Weights = None,
+    classes: Annotated[
+        str | None, typer.Option(metavar="FILE|data", help="Name the classes, by a file's lines or as the data does.")
+    ] = None,
     register: Annotated[str | None, typer.Option(metavar="NAME", help="Add it to MLflow's model registry.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
     trust: Trust = False,
@@ -38,11 +41,16 @@ def export(
         format=format,
         checkpoint=checkpoint,
         weights=weights,
+        classes=classes,
         register=register,
         overwrite=overwrite,
         trust=trust,
     )
     if as_json:
         print_json(report)
-    else:
-        print_rows(report)
+        return
+    for key in report.keys() & {"inputs", "outputs"}:
+        report[key] = "\n".join(f"{name} ({', '.join(map(str, shape))})" for name, shape in report[key].items())
+    if "difference" in report:
+        report["difference"] = f"{report['difference']:.2g} at most, between onnxruntime and torch"
+    print_rows(report)

@@ -21,7 +21,12 @@ def generate(
     stop: Annotated[bool, typer.Option(help="Stop where the model ends its document.")] = True,
     count: Annotated[int, typer.Option(help="How many images a GAN draws.")] = 100,
     label: Annotated[str | None, typer.Option(help="The class for a conditional GAN to draw.")] = None,
-    out: Annotated[str | None, typer.Option(help="The file to write. For a GAN, RUN-samples.png by default.")] = None,
+    out: Annotated[
+        str | None,
+        typer.Option(
+            help="The file to write. For a GAN a PNG grid, by default RUN-samples.png, or a folder of images."
+        ),
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output.")] = False,
     seed: Annotated[int, typer.Option(help="The same seed gives the same result.")] = 0,
     checkpoint: Which = "best",
@@ -29,16 +34,19 @@ def generate(
     trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write text with a language model, or draw a PNG with a GAN.
+    """Write text with a language model, or draw images with a GAN.
 
     Example: raytrain generate runs/demo --prompt 'The "for" statement'
     """
     from raytrain.api import inference
+    from raytrain.data.images.pixels import SUFFIXES
     from raytrain.storage.destination import Destination
     from raytrain.storage.location import Location
     from raytrain.tasks.pictures import png_bytes
 
-    destination = Destination(Location.of(out), overwrite) if out else None
+    is_image = bool(out) and Location.of(out or "").name.lower().endswith(SUFFIXES)
+    folder = out if out and not is_image and inference.draws_images(run) else None
+    destination = Destination(Location.of(out), overwrite) if out and not folder else None
     result = inference.generate(
         run,
         prompt,
@@ -51,22 +59,26 @@ def generate(
         count=count,
         label=label,
         seed=seed,
+        out=folder,
+        overwrite=overwrite,
         checkpoint=checkpoint,
         weights=weights,
         trust=trust,
     )
-    if isinstance(result, str):
+    if folder:
+        key = "folder"
+    elif isinstance(result, str):
         if destination:
             destination.write(result.encode())
         key = "text"
     else:
         destination = destination or Destination(Location.of(f"{Location.of(run).name}-samples.png"), overwrite)
         if not destination.location.name.lower().endswith(".png"):
-            raise InputError(f"--out cannot be {out}: a GAN's samples are a PNG. End the name with .png.")
+            raise InputError(f"--out cannot be {out}: a GAN's grid is a PNG. End it with .png, or name a folder.")
         destination.write(png_bytes(result))
         key = "file"
         result = str(destination.location)
     if as_json:
         print_json({key: result})
     else:
-        print(printable(result))
+        print(printable(str(result)))

@@ -4,13 +4,13 @@ from typing import Annotated
 
 import typer
 
-from raytrain.cli.arguments import AllowChange, AsJson, ConfigName, Overrides
+from raytrain.cli.arguments import AllowChange, AsJson, AsSweep, ConfigOrRun, Overrides, Trust
 from raytrain.cli.output import print_json
 from raytrain.version import __version__
 
 
 def k8s(
-    config: ConfigName,
+    config: ConfigOrRun,
     overrides: Overrides = None,
     image: Annotated[str, typer.Option(help="For every pod.")] = f"raytrain:{__version__}",
     name: Annotated[str | None, typer.Option(help="The RayJob's name. By default the run folder's.")] = None,
@@ -50,6 +50,8 @@ def k8s(
     ] = None,
     prepare: Annotated[bool, typer.Option("--prepare", help="A job without GPUs that prepares the data.")] = False,
     allow_change: AllowChange = False,
+    sweep: AsSweep = False,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Print a KubeRay RayJob that trains this config.
@@ -66,6 +68,8 @@ def k8s(
         patch=patch,
         prepare=prepare,
         allow_change=allow_change,
+        sweep=sweep,
+        trust=trust,
         image=image,
         name=name,
         namespace=namespace,

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from raytrain.cli.arguments import AsJson, RunName
-from raytrain.cli.output import print_status
+from raytrain.cli.output import print_status, print_sweep
 
 
 def stop(
@@ -16,10 +16,14 @@ def stop(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Ask a run to save and stop, and wait until it has.
+    """Ask a run or a sweep to save and stop, and wait until it has.
 
     Example: raytrain stop runs/demo
     """
     from raytrain.api import watching
 
-    print_status(watching.stop(run, address), as_json)
+    status = watching.stop(run, address)
+    if not status.attempts and (report := watching.sweep_status(run)):
+        print_sweep(report, as_json)
+    else:
+        print_status(status, as_json)

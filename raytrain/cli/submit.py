@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from raytrain.cli.arguments import AllowChange, AsJson, ConfigName, Fresh, Overrides
-from raytrain.cli.output import print_json, print_rows, print_status
+from raytrain.cli.arguments import AllowChange, AsJson, AsSweep, ConfigOrRun, Fresh, Overrides, Trust
+from raytrain.cli.output import print_json, print_rows, print_status, print_sweep
 
 
 def submit(
-    config: ConfigName,
+    config: ConfigOrRun,
     overrides: Overrides = None,
     address: Annotated[
         str | None, typer.Option(metavar="URL", help="The Ray dashboard. By default RAY_API_SERVER_ADDRESS.")
@@ -25,6 +25,8 @@ def submit(
     retries: Annotated[int, typer.Option(help="How often a driver that is killed or lost is started again.")] = 0,
     fresh: Fresh = False,
     allow_change: AllowChange = False,
+    sweep: AsSweep = False,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Train as a job on a Ray cluster. The same command resumes it.
@@ -43,8 +45,12 @@ def submit(
         retries=retries,
         fresh=fresh,
         allow_change=allow_change,
+        sweep=sweep,
+        trust=trust,
     )
-    if job.attempts:
+    if job.sweep:
+        print_sweep({**job.sweep, "job_id": job.job_id, "job_status": job.job_status}, as_json)
+    elif job.attempts:
         print_status(job, as_json)
     elif as_json:
         print_json(job.model_dump(include={"run", "state", "job_id", "job_status"}))

@@ -1,14 +1,15 @@
 """The `raytrain train` command."""
 
-from raytrain.cli.arguments import AllowChange, AsJson, ConfigName, Fresh, Overrides
+from raytrain.cli.arguments import AllowChange, AsJson, ConfigOrRun, Fresh, Overrides, Trust
 from raytrain.cli.output import print_status
 
 
 def train(
-    config: ConfigName,
+    config: ConfigOrRun,
     overrides: Overrides = None,
     fresh: Fresh = False,
     allow_change: AllowChange = False,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Train a model. The same command resumes it.
@@ -17,7 +18,7 @@ def train(
     """
     from raytrain.api import training
 
-    status = training.train(config, *overrides or (), fresh=fresh, allow_change=allow_change)
+    status = training.train(config, *overrides or (), fresh=fresh, allow_change=allow_change, trust=trust)
     from raytrain.launch.driver import is_first_rank
 
     if is_first_rank():

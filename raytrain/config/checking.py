@@ -1,9 +1,10 @@
 """Checks a tree of values, and reports every mistake with its file, line and key."""
 
+import copy
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -12,11 +13,13 @@ from raytrain.config.data import DataSettings
 from raytrain.config.optimizers import OptimizerSettings
 from raytrain.config.parsing import Key, Origins, shortened
 from raytrain.config.section import Choice, Section, SettingError, merge, suggestion
-from raytrain.config.settings import Config, show
+from raytrain.config.settings import VARIED_PREFIXES, Config, show
 from raytrain.config.tasks import TaskSettings
 from raytrain.errors import InputError
 
 _MAX_PROBLEMS = 10
+
+_Section = TypeVar("_Section", bound=Section)
 
 # What other trainers call our settings.
 _SYNONYMS = {
@@ -44,19 +47,36 @@ def check(values: dict[str, Any], origins: Origins) -> Config:
     """Fills in the defaults and returns the Config, or raises an InputError that lists the mistakes."""
     values = merge(Config, {}, values)
     values = merge(Config, _defaults(values), values)
+    values = with_spellings(values, origins)
+    _require_none(_all_problems(values), origins)
+    config = Config.model_validate(values)
+    config._origins = origins
+    return config
+
+
+def check_section(section: type[_Section], values: Any, key: Key, origins: Origins) -> _Section:
+    """Checks a section that is no part of the Config, and stands under `key`."""
+    _require_none(_problems(section, values, key), origins)
+    return section.model_validate(values)
+
+
+def with_spellings(values: dict[str, Any], origins: Origins) -> dict[str, Any]:
+    """Returns the values with the text that was typed, wherever YAML read a number and the key takes text."""
+    values = copy.deepcopy(values)
     for error in _errors(Config, values):
         if error["type"] == "string_type" and error["input"] is not None and "[key]" not in error["loc"]:
             _restore_spelling(values, error["loc"], origins)
+    return values
+
+
+def _require_none(found: Iterator[tuple[Key, str]], origins: Origins) -> None:
     # Wording a problem takes a search for what was meant, so only those that are shown are worded.
-    problems = list(itertools.islice(_all_problems(values), _MAX_PROBLEMS + 1))
+    problems = list(itertools.islice(found, _MAX_PROBLEMS + 1))
     if problems:
         lines = [origins.describe(key, problem) for key, problem in problems[:_MAX_PROBLEMS]]
         if len(problems) > _MAX_PROBLEMS:
             lines.append(f"These are the first {_MAX_PROBLEMS} mistakes, and there are more. Is this a config?")
         raise InputError("\n".join(map(shortened, lines)))
-    config = Config.model_validate(values)
-    config._origins = origins
-    return config
 
 
 def _all_problems(values: dict[str, Any]) -> Iterator[tuple[Key, str]]:
@@ -132,7 +152,11 @@ def _wrong_value(error: ErrorDetails) -> str:
     if error["type"] in ("model_type", "dict_type"):
         return f"should hold keys and values, not {given}."
     expected = re.sub(r"^\w+ (?=should)|, unable to .*|, got a .*| after validation.*", "", error["msg"])
-    return f"{expected.replace('valid ', '').replace('a integer', 'an integer')}, not {given}."
+    problem = f"{expected.replace('valid ', '').replace('a integer', 'an integer')}, not {given}."
+    is_choices = isinstance(error["input"], list) and error["type"] in ("float_type", "int_type", "bool_type")
+    if is_choices and f"{'.'.join(map(str, error['loc']))}.".startswith(VARIED_PREFIXES):
+        problem += " To try each, use `raytrain sweep`, or --sweep with `submit` and `k8s`."
+    return problem
 
 
 def _unknown_key(root: type[Section], values: Any, key: Key, prefix: Key) -> str:

@@ -28,6 +28,7 @@ def _number(value: Any) -> Any:
 
 
 _NUMBER = BeforeValidator(_number)
+Number = Annotated[float, Field(allow_inf_nan=False), _NUMBER]
 Count = Annotated[int, Field(ge=1), _NUMBER]
 Whole = Annotated[int, Field(ge=0), _NUMBER]
 Positive = Annotated[float, Field(gt=0), _NUMBER]

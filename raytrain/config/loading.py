@@ -17,6 +17,7 @@ from raytrain.config.settings import Config, flatten, show
 from raytrain.errors import InputError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+Values = dict[str, Any]
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has them inside the package; a checkout has them beside it.
@@ -29,25 +30,44 @@ def shipped_configs() -> dict[str, Path]:
 
 def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Config:
     origins = Origins()
+    name, values = read_source(source, origins)
+    return _overridden(merge(Config, {"run": {"dir": f"runs/{name}"}}, values), overrides, origins)
+
+
+def load_stored_config(values: Values, run: str, sources: dict[str, str], overrides: Iterable[Override]) -> Config:
+    """Loads the settings and the code that a run holds, for the folder where that run is now."""
+    origins = Origins({(): run, ("run", "dir"): run}, sources=sources)
+    return _overridden(merge(Config, values, {"run": {"dir": run}}), overrides, origins)
+
+
+def read_source(source: ConfigSource, origins: Origins) -> tuple[str, Values]:
+    """Returns a config's name, and its values with those that it extends."""
     if isinstance(source, Mapping):
         own = Origins(lifter=origins.lifter)
-        name = "run"
-        values = _extended(parse_overrides([source], own), own, Path(), origins, ())
-    else:
-        path = _find(os.fspath(source), Path())
-        name = path.stem
-        origins.file = name if path == shipped_configs().get(name) else os.path.abspath(path)
-        values = _read(path, origins, ())
-    values = merge(Config, {"run": {"dir": f"runs/{name}"}}, values)
-    values = merge_layer(values, parse_overrides(overrides, origins))
+        return "run", _extended(parse_overrides([source], own), own, Path(), origins, ())
+    path = _find(os.fspath(source), Path())
+    origins.file = path.stem if path == shipped_configs().get(path.stem) else os.path.abspath(path)
+    return path.stem, _read(path, origins, ())
+
+
+def _overridden(values: Values, overrides: Iterable[Override], origins: Origins) -> Config:
+    changes = parse_overrides(overrides, origins)
+    if "sweep" in changes:
+        raise InputError(origins.describe(("sweep",), "is for `raytrain sweep`. Use that command, or remove it."))
+    values.pop("sweep", None)
+    return completed(merge_layer(values, changes), origins)
+
+
+def completed(values: Values, origins: Origins) -> Config:
+    """Checks the values of all layers, and fills in the settings that `run.dir` names."""
     config = check(values, origins)
     # Not in `check`, as a run that holds such an attack must still open.
     attack = config.eval.attack
     if attack and attack.cannot_reach_epsilon():
         raise config.mistake(
             "eval.attack.step_size",
-            f"is too small: {attack.step_count} × {attack.step_size:g} cannot reach epsilon={attack.epsilon:g}, so the "
-            "model would seem more robust than it is. Remove it, and it is derived from epsilon.",
+            f"is too small: {attack.step_count} × {attack.step_size:g} cannot reach epsilon={attack.epsilons[-1]:g}, "
+            "so the model would seem more robust than it is. Remove it, and it is derived from epsilon.",
         )
     return config.model_copy(update={"run": config.run.model_copy(update={"dir": _run_dir(config)})})
 
@@ -105,8 +125,6 @@ def _run_dir(config: Config) -> str:
 
     return re.sub(r"\{([\w.]+)\}", fill, config.run.dir)
 
-
-Values = dict[str, Any]
 
 _KEYS_FROM_TASK = ("epsilon", "norm")
 

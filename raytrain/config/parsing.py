@@ -27,7 +27,7 @@ _MAX_LINE = 800
 Override = str | Mapping[str, Any]
 
 _TAG = "tag:yaml.org,2002:"
-_CODE_KEYS = (*REFERENCE_KEYS, "data", "model", "task", "optimizer", "schedule", "augmentation")
+_CODE_KEYS = (*REFERENCE_KEYS, "data", "model", "task", "optimizer", "schedule", "augmentation", "attack", "features")
 _PLAIN_WORD = re.compile(r"[\w.+~-]*")
 
 
@@ -48,6 +48,8 @@ class Origins:
     """The folders of the config's files, where its modules may lie."""
     lifter: Lifter = field(default_factory=Lifter)
     """Names the classes and functions that were passed as values."""
+    sources: dict[str, str] = field(default_factory=dict)
+    """The modules that come from a run or a sweep, by path. They take the place of any files of their names."""
 
     def describe(self, key: Key, problem: str) -> str:
         """Words a problem with a key, led by the place where the key, or else the nearest section above it, stands."""
@@ -130,7 +132,7 @@ def _from_python(value: Any, key: Key, origins: Origins) -> Any:
         return {str(name): _from_python(item, (*key, str(name)), origins) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_from_python(item, (*key, str(index)), origins) for index, item in enumerate(value)]
-    if key[-1] in _CODE_KEYS and "args" not in key and not isinstance(value, str | int | float | None):
+    if _names_code(key) and not isinstance(value, str | int | float | None):
         try:
             return origins.lifter.reference(value)
         except LiftError as error:
@@ -138,6 +140,12 @@ def _from_python(value: Any, key: Key, origins: Origins) -> Any:
     if type(value).__module__ == "numpy" and not value.shape:
         return value.item()
     return str(value) if isinstance(value, Path) else value
+
+
+def _names_code(key: Key) -> bool:
+    """Whether this key, or the list that it is an item of, may hold a class or a function."""
+    owner = key[-2] if key[-1].isdecimal() and len(key) > 1 else key[-1]
+    return "args" not in key and (owner in _CODE_KEYS or "callbacks" in key[-2:])
 
 
 def _insert(tree: dict[str, Any], key: Key, value: Any) -> None:

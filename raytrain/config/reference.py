@@ -8,6 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from raytrain.config.section import Choice, Section
 from raytrain.config.settings import Config, show
+from raytrain.config.sweep import SweepSettings
 
 _INTRODUCTION = """\
 # Settings
@@ -34,6 +35,7 @@ def reference() -> str:
     lines = [_INTRODUCTION]
     for name in Config.model_fields:
         lines += _section(name, Config.subsection(name) or Section)
+    lines += _section("sweep", SweepSettings)
     return "\n".join(lines)
 
 

@@ -16,9 +16,11 @@ from pydantic import (
 )
 
 from raytrain.config.attacks import AttackSettings
+from raytrain.config.callbacks import NamedCallbacks
 from raytrain.config.cluster import ClusterSettings
 from raytrain.config.data import CustomDataSettings, DataSettings, TokenSettings
 from raytrain.config.environment import may_use_env, variables_in
+from raytrain.config.features import FeatureSettings
 from raytrain.config.fields import LISTED, Count, Positive, Text, Whole, one_message
 from raytrain.config.in_place import InPlaceSettings
 from raytrain.config.init import InitSettings
@@ -34,6 +36,8 @@ from raytrain.redaction import is_same_setting, redact_settings, watch_for
 SplitNames = Annotated[list[Literal["train", "valid", "test"]], LISTED]
 CompileMode = Literal["reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 _COMPILE_MODES = get_args(CompileMode)
+VARIED_PREFIXES = ("data.", "task.", "model.", "optimizer.", "init.", "train.", "run.seed.")
+"""The keys that a sweep may vary begin with one of these."""
 _ELEMENTWISE_OPTIMIZERS = ("sgd", "momentum", "adam", "adamw", "rmsprop")
 
 
@@ -146,12 +150,20 @@ class TrainSettings(Section):
         description="The steps between the checkpoints that a rollback can go to. Unset: 16 at first, and up to 1,024 "
         "as the run goes on.",
     )
+    callbacks: NamedCallbacks = Field(
+        {},
+        description="Your subclasses of `raytrain.Callback`: a list of `module:name`, or by names of your choice, "
+        "each with its `kind` and `args`.",
+    )
 
     @model_validator(mode="after")
     def _check_autotune(self) -> Self:
         if "autotune" in str(self.compile) and self.exact is not False:
             raise SettingError("compile", "would choose kernels by timing them. Also set train.exact=false.")
         return self
+
+    def references(self) -> list[str]:
+        return [callback.kind for callback in self.callbacks.values()]
 
     @property
     def slice_size(self) -> int | None:
@@ -184,6 +196,7 @@ class EvalSettings(Section):
         "averaged", description="Which weights are evaluated, once `optimizer.average` has begun to average them."
     )
     attack: AttackSettings | None = None
+    features: FeatureSettings | None = None
 
     @property
     def scheduled(self) -> list[str]:
@@ -274,6 +287,10 @@ class Config(Section):
         if self.init.vectors and not isinstance(self.data, TokenSettings | TextsSettings):
             raise SettingError("init.vectors", "are for text, and this data is not. Remove it.")
         task.require_suitable(self.data.kind)
+        if self.eval.features and task.kind != "gan":
+            raise SettingError(
+                "eval.features", f"are for a GAN's FID and KID, and this task is {task.kind}. Remove them."
+            )
         if self.eval.patience and "valid" not in self.eval.scheduled:
             raise SettingError("eval.patience", "counts validations, so eval.splits must include valid.")
         kinds = [self.optimizer.kind, *(phase.get("kind", "") for phase in self.optimizer.phases.values())]
@@ -349,8 +366,8 @@ class Config(Section):
 
     @property
     def lifted_sources(self) -> dict[str, str]:
-        """The source of the classes and functions that it was given from a script or notebook, by path."""
-        return self._origins.lifter.sources
+        """The source of the code that it was given from a script, a notebook or a run, by path."""
+        return self._origins.sources | self._origins.lifter.sources
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -379,7 +396,7 @@ def show(value: Any) -> str:
 Changes = dict[str, tuple[Any, Any]]
 """The old and the new value, by dotted key."""
 
-_SCORING_KEYS = ("eval.max_batches", "eval.weights", "eval.attack", "task.")
+_SCORING_KEYS = ("eval.max_batches", "eval.weights", "eval.attack", "eval.features", "task.")
 
 
 def differences(old: Config, new: Config) -> Changes:

@@ -170,6 +170,12 @@ class AdversarialSettings(ClassifierSettings):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         self.attack.require_usable("attack")
+        if isinstance(self.attack.epsilon, list):
+            raise SettingError(
+                "attack.epsilon", "must be one number. A list, for a curve, goes in eval.attack.epsilon."
+            )
+        if self.loss == "trades" and self.attack.kind not in ("fgsm", "pgd"):
+            raise SettingError("attack.kind", f"cannot be {self.attack.kind} with task.loss=trades. Use pgd.")
         if self.mixup:
             raise SettingError("mixup", "does not go with attacks, which need one true class for an image. Remove it.")
         if self.loss == "trades" and self.clean_weight:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from raytrain.config.attacks import CustomAttackSettings
 from raytrain.config.data import RowSettings
 from raytrain.config.importing import instantiate
 from raytrain.config.section import Choice, Custom, SettingError, suggestion
@@ -18,6 +19,7 @@ from raytrain.data.batches.base import Batches, Lanes, LaneSizes
 from raytrain.data.batches.pieces import PieceRows, trained_pieces
 from raytrain.data.batches.ragged import CollatedBatches, Collation, collated_lanes
 from raytrain.data.batches.rows import WeightedRows, row_weights
+from raytrain.data.images.schema import ImageSchema
 from raytrain.data.prepared.dataset import Dataset
 from raytrain.data.prepared.schema import Schema
 from raytrain.data.sequences.schema import SequenceSchema
@@ -31,6 +33,8 @@ from raytrain.optim.freezing import Freezer
 from raytrain.optim.optimizer import Optimizer, Parameters
 from raytrain.optim.schedules import Span
 from raytrain.rng import CPU, reseed
+from raytrain.tasks.custom_attack import require_callable
+from raytrain.tasks.fidelity import Features
 from raytrain.tasks.modules import HELD, TaskModules
 from raytrain.tasks.pairing import require_readable
 from raytrain.tasks.task import Mode, Task
@@ -121,6 +125,19 @@ def build_optimizer(config: Config, phase: str, model: nn.Module, parameters: Pa
     outer_weights = {f"{name}.weight" for name in embeddings + linears[-1:]}
     with locate_setting_errors(config, "optimizer."), user_code_errors("The optimizer"):
         return Optimizer(config.optimizer.for_phase(phase), parameters, span, outer_weights)
+
+
+def require_evaluable(config: Config, schema: Schema) -> None:
+    """Imports the attacks and tries the feature model, which would otherwise first be met at an evaluation."""
+    for section in ("task", "eval"):
+        if isinstance(attack := getattr(getattr(config, section), "attack", None), CustomAttackSettings):
+            with locate_setting_errors(config, f"{section}.attack."):
+                require_callable(attack)
+    images = schema.offered()["schema"]
+    if config.eval.features and isinstance(images, ImageSchema):
+        height, width, channels = images.shape
+        with torch.no_grad():
+            Features(config.eval.features)(torch.zeros(2, channels, height, width))
 
 
 def best_metric(config: Config, task: Task) -> tuple[str, Mode] | None:

@@ -48,7 +48,8 @@ class _Outcome:
 
 def needs_dry_run(config: Config) -> bool:
     """Returns whether the run has code in it that raytrain's own tests have not seen."""
-    return bool(config.references() or config.model.package)
+    callbacks = config.train.references()  # They take no part in a step.
+    return any(name not in callbacks for name in config.references()) or bool(config.model.package)
 
 
 class DryRun:

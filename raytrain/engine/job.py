@@ -19,6 +19,9 @@ class Job(Record):
     launch: str
     """Identifies the command that started the job. All of that command's attempts share it."""
     driver: Process
+    job_id: str | None = None
+    first_attempt: int = 1
+    """The number that its first attempt will take."""
     config: dict[str, Any] = Field(repr=False)
     """It is left out of the repr, since it may hold credentials, and Ray records the repr of what it is handed."""
     run: str
@@ -29,6 +32,8 @@ class Job(Record):
     """The files that are read in place. Like `folder`, they are relative where each node has its own copy."""
     slice_size: int
     schedule_steps: int
+    pause_step: int | None = None
+    """The step after which the run validates, saves and stops, with its schedule as it is."""
     folder: str
     """Where the command ran. It and the search path are relative where each node has its own copy."""
     search_path: list[str]

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 
 from raytrain.engine.assembly import Training
+from raytrain.engine.callbacks import Callbacks
 from raytrain.engine.checkpoint.rollback import Watch
 from raytrain.engine.checkpoint.saver import Saver
 from raytrain.engine.distributed.voting import Ballot
@@ -19,6 +20,8 @@ from raytrain.engine.step.update import Updater
 from raytrain.engine.validation import Validator
 from raytrain.rng import reseed
 from raytrain.runs.attempts import Ending
+from raytrain.runs.checkpoints import CheckpointName
+from raytrain.runs.folder import RunFolder
 from raytrain.runs.recorder import Recorder
 from raytrain.runs.saving import PartWriter
 from raytrain.tasks.task import Task
@@ -37,8 +40,9 @@ class Loop:
         monitor: SystemMonitor,
         stop_requested: Callable[[], bool],
         part_writer: PartWriter | None = None,
+        run: RunFolder | None = None,
     ) -> None:
-        """A sharded run gives each rank but the first a `part_writer`."""
+        """A sharded run gives each rank but the first a `part_writer`. Without a `run`, no callback is called."""
         state = training.state
         self.state = state
         self.config = state.config
@@ -49,7 +53,13 @@ class Loop:
         self.recorder = recorder
         writer = recorder.writer if recorder else part_writer
         self.reporter = Reporter(self.task, state, self.feed, recorder, self.last_step)
-        self.validator = Validator(training, self.reporter, attempt, writer, self._should_stop)
+        self._callbacks = Callbacks(self.config, self.progress, self.group, run.location if run else None)
+        self.validator = Validator(training, self.reporter, attempt, writer, self._should_stop, self._callbacks)
+        self.has_paused = False
+        """Whether it has stopped at its pause step, or for a callback."""
+        self._pause_step: int | None = None
+        self._run = run
+        self._attempt = attempt
         tolerated = _FP16_TOLERATED_SKIPS if training.runtime.precision == "fp16" else 0
         self._skips = SkipCounter(self.progress, self.config.train, tolerated, self.reporter.warn)
         self._saver = Saver(state, writer, self._skips)
@@ -66,7 +76,8 @@ class Loop:
     def last_step(self) -> int:
         return self.progress.last_step(self.config, self.feed.per_step)
 
-    def fit(self, has_rolled_back: bool = False) -> Ending | Literal["diverged"]:
+    def fit(self, has_rolled_back: bool = False, pause_step: int | None = None) -> Ending | Literal["diverged"]:
+        self._pause_step = pause_step
         if has_rolled_back:
             self._saver.require()
         with closing(Profiler(self.config.train.profile, self.group, self.reporter)) as profiler:
@@ -83,10 +94,15 @@ class Loop:
                     profiler.step()
                 profiler.finish()
                 self._saver.wait()
+                if self.progress.finished_by in self.config.train.callbacks:
+                    self.reporter.note(f"Ending early, as the callback {self.progress.finished_by} asks.")
                 self.validator.test()
             except StopRequested:
+                was_unsaved = self._saver.unsaved
                 self._saver.save_to_stop()
                 self._saver.wait()
+                if was_unsaved:
+                    self._call_on_save()
                 return "stopped"
         return "finished"
 
@@ -127,12 +143,26 @@ class Loop:
         improved = False
         if self.progress.evaluation == "owed":
             improved = self._validate(scheduled=True)
-        elif self.progress.evaluation == "none" and self._is_finished():
+        elif self.progress.evaluation == "none" and (self._is_finished() or self._is_at_pause()):
             improved = self._validate(scheduled=False)
         if self._watch.claim_anchor():
             saver.require()
-        if improved or self._is_finished() or saver.is_due(*on_saving):
-            saver.save(is_last=self._is_finished())
+        is_last = self._is_finished() or self._is_at_pause() or self._callbacks.wants_stop
+        if (improved or is_last or saver.is_due(*on_saving)) and saver.unsaved:
+            saver.save(is_last)
+            self._call_on_save()
+        if not self._is_finished() and (self._is_at_pause() or self._callbacks.wants_stop):
+            self.has_paused = True
+            raise StopRequested
+
+    def _call_on_save(self) -> None:
+        if self._run and self._callbacks.have("on_save"):
+            self._saver.wait()
+            folder = self._run.checkpoints.location(CheckpointName(self._attempt, self.progress.step))
+            self._callbacks.call("on_save", self.progress.metrics, checkpoint=folder.url)
+
+    def _is_at_pause(self) -> bool:
+        return self._pause_step is not None and self.progress.step >= self._pause_step
 
     def _own_votes(self) -> tuple[bool, ...]:
         is_nondeterministic = bool(self._runtime.nondeterministic)
@@ -178,7 +208,9 @@ class Loop:
         scheduled = progress.at_multiple(settings.every_steps)
         if scheduled or self._is_finished():
             self._skips.flush()
-            self.reporter.log_training(lr_factors, reset=scheduled)
+            metrics = self.reporter.log_training(lr_factors, reset=scheduled)
+            with self.reporter.clock_paused():
+                self._callbacks.call("on_metrics", metrics, steers=scheduled)
         if self.config.tracking.tensorboard and (progress.step == 1 or progress.at_multiple(settings.histogram_steps)):
             self.reporter.log_histograms()
 

@@ -86,6 +86,10 @@ class Progress(Record):
     """The folders that were best under other settings of the evaluation."""
     since_best: int = 0
     """Scheduled validations since the best."""
+    callbacks: dict[str, str] = {}
+    """Each callback's state, as JSON."""
+    finished_by: str | None = None
+    """The callback that has ended the run. That holds for as long as the config names it."""
     updates: dict[str, int] = {}
     """The updates that each phase has applied."""
     skipped: int = 0
@@ -139,8 +143,8 @@ class Progress(Record):
         self.batches_per_epoch = batches
 
     def last_step(self, config: Config, batches_per_step: int) -> int:
-        """Returns the step at which the run ends: at the first of its limits, or now if it has stalled."""
-        if self.has_stalled(config.eval):
+        """Returns the step at which the run ends: at the first of its limits, or now if it has been ended early."""
+        if self.has_stalled(config.eval) or self.finished_by in config.train.callbacks:
             return self.step
         epochs = config.train.epochs
         ends = []

@@ -10,6 +10,7 @@ from torch import Tensor
 from raytrain.config.attacks import attack_text
 from raytrain.engine.assembly import Training
 from raytrain.engine.building import best_metric
+from raytrain.engine.callbacks import Callbacks
 from raytrain.engine.checkpoint.weights import swap_weights
 from raytrain.engine.checksum import checksum
 from raytrain.engine.evaluation import Evaluator
@@ -36,6 +37,7 @@ class Validator:
         attempt: int,
         writer: PartWriter | None,
         should_stop: Callable[[], bool],
+        callbacks: Callbacks,
     ) -> None:
         state = training.state
         self._state = state
@@ -47,6 +49,7 @@ class Validator:
         self._reporter = reporter
         self._attempt = attempt
         self._writer = writer
+        self._callbacks = callbacks
         self.splits = training.eval_splits
         seed = state.config.run.seed
         self.evaluator = Evaluator(
@@ -62,6 +65,9 @@ class Validator:
             reviews = {split: self.evaluate(split, _metric_prefix(split)) for split in self._settings.scheduled}
         for split, review in reviews.items():
             self._call_after_evaluation(review, keep_changes=scheduled and split == "valid")
+            if review.metrics:
+                metrics = prefixed(_metric_prefix(split), review.metrics)
+                self._callbacks.call("on_evaluation", metrics, steers=scheduled, split=split)
         self._progress.evaluation = "done"
         return "valid" in reviews and self._compare_with_best(reviews["valid"], scheduled)
 
@@ -78,7 +84,9 @@ class Validator:
                 prefix = _metric_prefix(split)
                 if split in self._settings.scheduled:
                     prefix = f"best_{prefix}"
-                self._call_after_evaluation(self.evaluate(split, prefix), keep_changes=False)
+                review = self.evaluate(split, prefix)
+                self._call_after_evaluation(review, keep_changes=False)
+                self._callbacks.call("on_evaluation", prefixed(prefix, review.metrics), steers=False, split=split)
 
     def evaluate(self, split: str, prefix: str) -> Review:
         """Logs a split's scores and the task's samples. Without such a split, there are still samples."""

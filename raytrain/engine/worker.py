@@ -31,7 +31,7 @@ from raytrain.heap import keep_freed_memory, return_freed_memory
 from raytrain.runs.attempts import AttemptRecord, Ending
 from raytrain.runs.checkpoints import Checkpoint, CheckpointName
 from raytrain.runs.code import CODE_FILE, CodeRecord
-from raytrain.runs.folder import RunFolder
+from raytrain.runs.folder import SUMMARY_FILE, RunFolder
 from raytrain.runs.initial import read_initial
 from raytrain.runs.pieces import TensorIndex
 from raytrain.runs.recorder import Recorder
@@ -192,15 +192,15 @@ class _Worker:
             contextlib.closing(training.feed),
             contextlib.closing(writer) if writer else contextlib.nullcontext(),
         ):
-            loop = Loop(training, attempt, recorder, self.monitor, self._should_leave, writer)
+            loop = Loop(training, attempt, recorder, self.monitor, self._should_leave, writer, self.folder)
             self._announce(loop, reason)
-            result = loop.fit(has_rolled_back=self.diverged is not None)
+            result = loop.fit(self.diverged is not None, self.job.pause_step)
             if result == "diverged" and training.state.streams:
                 self.diverged_streams = training.state.streams.state_dict()
         self.diverged = loop.progress if result == "diverged" else None
         if result == "diverged":
             return None
-        goes_on = result == "stopped" and self._should_regroup() and not self._should_stop()
+        goes_on = result == "stopped" and self._should_regroup() and not self._should_stop() and not loop.has_paused
         ending = None if goes_on else result
         self._close_attempt(ending)
         return ending
@@ -281,6 +281,7 @@ class _Worker:
             launch=job.launch,
             started=time.time(),
             driver=job.driver,
+            job_id=job.job_id,
             config=self.config.stored_values(),
             code=CodeRecord.of(job.code),
             data=job.data,
@@ -291,6 +292,7 @@ class _Worker:
         )
         self.recorder = Recorder(self.folder, self.folder.attempts.claim(record), job.launch, self.config.checkpoint)
         cleanup.callback(self.recorder.abandon)
+        (self.folder.location / SUMMARY_FILE).remove()
         self.deadline = self._find_deadline()
 
     def _warn_of_changes(self, conditions: dict[str, str]) -> None:

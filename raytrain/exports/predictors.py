@@ -17,8 +17,9 @@ from raytrain.data.tables.schema import TableSchema
 from raytrain.engine.checkpoint.trained import Trained
 from raytrain.engine.step.transfer import on_device
 from raytrain.errors import InputError
+from raytrain.exports.classes import require_one_each
 from raytrain.rng import reseed
-from raytrain.tasks.classifier import Classification
+from raytrain.tasks.classifier import Classification, ranked_classes
 from raytrain.tasks.gan import Generation
 from raytrain.tasks.generation import LanguageModel
 from raytrain.tasks.inputs import DatasetInputs
@@ -26,6 +27,7 @@ from raytrain.tasks.pairing import language_model_of
 from raytrain.tasks.pictures import png_bytes, to_pil_image
 from raytrain.tasks.regression import Regression
 from raytrain.tasks.seq2seq import Seq2Seq
+from raytrain.tasks.serving_inputs import input_keys, named_outputs
 from raytrain.tasks.task import Slice
 from raytrain.tasks.transforms import as_input
 from raytrain.user_dataset.samples import TEXT, nested, path_of
@@ -82,12 +84,8 @@ class Predictor(ABC):
     def predict(self, batch: Columns, params: Params) -> Columns: ...
 
     def _results(self, tensors: dict[str, torch.Tensor]) -> Columns:
-        """Gives a built-in task's results by column, with any list or mapping as JSON."""
-        rows = self._task.results(Slice(tensors), len(next(iter(tensors.values()))))
-        return {
-            name: [json.dumps(row[name]) if isinstance(first, list | dict) else row[name] for row in rows]
-            for name, first in rows[0].items()
-        }
+        """Gives a built-in task's results."""
+        return _by_column(self._task.results(Slice(tensors), len(next(iter(tensors.values())))))
 
     def _tokens(self, batch: Columns) -> Any:
         """Tokenizes a request's texts as training did."""
@@ -101,6 +99,14 @@ class Predictor(ABC):
             to_pixels(bytes(file), "that was sent", schema.shape, schema.levels, crop=schema.crop) for file in files
         ]
         return torch.tensor(np.stack(images), device=self._device)
+
+
+def _by_column(rows: list[dict[str, Any]]) -> Columns:
+    """Any list or mapping becomes JSON."""
+    return {
+        name: [json.dumps(row[name]) if isinstance(first, list | dict) else row[name] for row in rows]
+        for name, first in rows[0].items()
+    }
 
 
 class _RawTable:
@@ -147,10 +153,10 @@ class _TextGenerator(Predictor):
         return {"text": [self._model.generate(prompt, tokens, *sampling) for prompt in batch["prompt"]]}
 
 
-def _class_fields(schema: Any) -> list[Field]:
+def _class_fields(is_multi_label: object) -> list[Field]:
     """Lists a classifier's outputs. Its `probabilities` and, where a row may have several, its `classes` are JSON."""
     fields = [Field("class", "string"), Field("probability", "float64"), Field("probabilities", "string")]
-    return [*fields, Field("classes", "string")] if schema.multi_label else fields
+    return [*fields, Field("classes", "string")] if is_multi_label else fields
 
 
 class _Classifier(Predictor):
@@ -158,7 +164,7 @@ class _Classifier(Predictor):
 
     def __init__(self, trained: Trained) -> None:
         super().__init__(trained)
-        self.outputs = _class_fields(self._schema)
+        self.outputs = _class_fields(self._schema.multi_label)
 
 
 class _ImageClassifier(_Classifier):
@@ -249,12 +255,8 @@ class _CustomPredictor(Predictor):
     tabular_outputs = False
 
     def predict(self, batch: Columns, params: Params) -> Columns:
-        outputs = self._task.predict(Slice(self._tensors(batch)))
-        if not isinstance(outputs, Mapping):
-            outputs = {None: outputs}
-        return {
-            name: (rows.float() if rows.is_floating_point() else rows).cpu().numpy() for name, rows in outputs.items()
-        }
+        outputs = named_outputs(self._task.predict(Slice(self._tensors(batch))))
+        return {name: rows.cpu().numpy() for name, rows in outputs.items()}
 
     @abstractmethod
     def _tensors(self, batch: Columns) -> Any: ...
@@ -269,7 +271,7 @@ class _TablePredictor(_CustomPredictor):
 
     def __init__(self, trained: Trained) -> None:
         super().__init__(trained)
-        self._table = _RawTable(trained, list(trained.task.inputs or self._schema.inputs[:1]))
+        self._table = _RawTable(trained, input_keys(trained.task, trained.schema))
         self.inputs = self._table.fields
         self.outputs = self._infer_outputs(self._table.example)
 
@@ -301,7 +303,7 @@ class _TextPredictor(_CustomPredictor):
 
     def _tensors(self, batch: Columns) -> Any:
         tokens = self._tokens(batch)
-        return {name: tokens[name] for name in self._task.inputs or ["input_ids"]}
+        return {name: tokens[name] for name in input_keys(self._task, self._schema)}
 
 
 class _DatasetPredictor(_CustomPredictor):
@@ -311,7 +313,7 @@ class _DatasetPredictor(_CustomPredictor):
 
     def __init__(self, trained: Trained) -> None:
         super().__init__(trained)
-        keys = trained.task.inputs or [self._schema.fields[0]["key"]]
+        keys = input_keys(trained.task, trained.schema)
         fields = [field for field in self._schema.fields if field["key"] in keys]
         self._fields = {
             field["key"]: Field(str(field["key"]) if len(fields) > 1 else None, field["dtype"], tuple(field["shape"]))
@@ -326,7 +328,41 @@ class _DatasetPredictor(_CustomPredictor):
         return on_device({key: np.asarray(batch[field.name]) for key, field in self._fields.items()}, self._device)
 
 
-def predictor_for(trained: Trained) -> Predictor:
+class _NamedClasses(Predictor):
+    """Names the classes of another predictor's logits."""
+
+    def __init__(self, trained: Trained, inner: Predictor, classes: list[str]) -> None:
+        super().__init__(trained)
+        self._inner = inner
+        self._classes = classes
+        self._logits = next((field for field in inner.outputs if field.name == "logits"), inner.outputs[0])
+        self._is_built_in = isinstance(trained.task, Classification)
+        if not self._is_built_in:
+            require_one_each(classes, self._logits.shape[0] if len(self._logits.shape) == 1 else 0)
+        self.inputs = inner.inputs
+        self.tabular_inputs = inner.tabular_inputs
+        self.outputs = _class_fields(self._is_built_in and self._schema.multi_label)
+
+    def predict(self, batch: Columns, params: Params) -> Columns:
+        logits = torch.tensor(self._inner.predict(batch, params)[self._logits.name])
+        if self._is_built_in:
+            return _by_column(self._task.ranked(self._task.probabilities(logits), None))
+        return _by_column(ranked_classes(logits.double().softmax(1), self._classes))
+
+
+def predictor_for(trained: Trained, classes: list[str] | None = None) -> Predictor:
+    """With `classes`, it gives their names in place of the data's, or of logits."""
+    predictor = _plain_predictor(trained)
+    if classes is None:
+        return predictor
+    if isinstance(trained.task, Classification):
+        trained.task.classes = classes
+    elif not isinstance(predictor, _CustomPredictor):
+        raise InputError("--classes names the classes of a classifier, and this model is none. Remove it.")
+    return predictor if predictor.tabular_outputs else _NamedClasses(trained, predictor, classes)
+
+
+def _plain_predictor(trained: Trained) -> Predictor:
     if model := language_model_of(trained.task, trained.config, trained.schema):
         return _TextGenerator(trained, model)
     match trained.task, trained.schema:
@@ -337,7 +373,7 @@ def predictor_for(trained: Trained) -> Predictor:
         case Seq2Seq(), _:
             return _TextTask(trained, [Field("text", "string")])
         case Classification(), TextsSchema() as schema:
-            return _TextTask(trained, _class_fields(schema))
+            return _TextTask(trained, _class_fields(schema.multi_label))
         case Classification(), ImageSchema():
             return _ImageClassifier(trained)
         case Classification(), TableSchema():

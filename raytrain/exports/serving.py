@@ -11,6 +11,7 @@ from raytrain.engine.checkpoint.task_state import ModelState
 from raytrain.engine.checkpoint.trained import MODEL_FILES, Trained, open_trained_files
 from raytrain.engine.checkpoint.weights import write_safetensors
 from raytrain.engine.progress import CONFIG_FILE
+from raytrain.exports.classes import CLASSES_FILE
 from raytrain.exports.predictors import predictor_for
 from raytrain.redaction import redact_settings
 from raytrain.runs.checkpoints import AVERAGE_FILE, MODEL_FILE, TASK_FILE
@@ -19,9 +20,11 @@ from raytrain.storage.location import Location
 from raytrain.stored_tensors import open_tensors
 
 
-def write_served_files(trained: Trained, folder: Path) -> None:
+def write_served_files(trained: Trained, folder: Path, classes: list[str] | None) -> None:
     """Writes all that rebuilds the model without the run folder: weights, settings, schema and the user's code."""
     folder.mkdir()
+    if classes:
+        (folder / CLASSES_FILE).write_text(json.dumps(classes))
     weights = ModelState(trained.task.model, trained.runtime.device, trained.frozen).state_dict()["tensors"]
     write_safetensors(weights, folder / MODEL_FILE)
     if frozen := trained.frozen.file:
@@ -43,9 +46,10 @@ class _PyfuncModel:
 
     def __init__(self, folder: str) -> None:
         files = {name: Path(folder, name).read_bytes() for name in MODEL_FILES if Path(folder, name).exists()}
+        classes = Path(folder, CLASSES_FILE)
         # Whoever loads an MLflow model runs its code in any case.
         with open_trained_files(Location.of(folder), files, [], trust=True) as trained:
-            self._predictor = predictor_for(trained)
+            self._predictor = predictor_for(trained, json.loads(classes.read_bytes()) if classes.exists() else None)
 
     def predict(self, data: Any, params: Mapping[str, Any] | None = None) -> Any:
         import pandas as pd

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from raytrain.config.settings import Config
 from raytrain.engine.job import Job
-from raytrain.errors import Interrupted, RaytrainError, StorageError
+from raytrain.errors import InputError, Interrupted, RaytrainError
 from raytrain.launch.in_process import LocalLauncher, TorchrunLauncher
 from raytrain.launch.interrupts import Interrupts
 from raytrain.launch.launcher import Launcher
@@ -18,7 +18,9 @@ from raytrain.launch.planning import planned
 from raytrain.runs.attempts import Ending
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.journal import JournalReader
+from raytrain.runs.logs import RunLog
 from raytrain.runs.status import Status, final_status, read_status
+from raytrain.runs.summary import store_summary
 from raytrain.storage.location import Location
 from raytrain.storage.retries import RETRY_POLICY
 from raytrain.tracking.address import TrackingAddress
@@ -34,25 +36,40 @@ def is_first_rank() -> bool:
     return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
-def drive(config: Config, fresh: bool, allow_change: bool, terminal: Terminal) -> Status:
-    """Trains or resumes a run to its end, and returns its status."""
+def pause_step(share: float, steps: int) -> int | None:
+    return max(1, round(share * steps)) if share < 1 else None
+
+
+def drive(config: Config, fresh: bool, allow_change: bool, terminal: Terminal, share: float = 1) -> Status:
+    """Trains or resumes a run to its end, or pauses it after that `share` of its steps, and returns its status."""
     config = with_persistent_output(config, terminal.note)
     interrupts = Interrupts()
     require_tensorboard(config)
     kind = "torchrun" if "TORCHELASTIC_RUN_ID" in os.environ else config.cluster.launcher
     launcher = _LAUNCHERS[kind](config, terminal, interrupts)
-    with interrupts.handling(), launcher.opened():
+    with interrupts.handling(), _logged(terminal.log, launcher), launcher.opened():
         if isinstance(launcher, TorchrunLauncher) and launcher.rank > 0:
             launcher.follow_rank_0()
         else:
             with terminal.live():
                 driver = _Driver(config, launcher, terminal)
                 with interrupts.stoppable(driver.run, driver.launch):
-                    driver.train(fresh, allow_change)
+                    driver.train(fresh, allow_change, share)
     if interrupts.signal:
         raise Interrupted(interrupts.signal)
     with RETRY_POLICY.retrying_for(config.cluster.outage_seconds):
         return final_status(read_status(RunFolder(Location.of(config.run.dir))))
+
+
+@contextlib.contextmanager
+def _logged(log: RunLog, launcher: Launcher) -> Iterator[None]:
+    """Adds to the log what this process prints during the block, and the error that ends it."""
+    with contextlib.closing(log), log.capturing(lambda line: (launcher.printer, line), echo=True):
+        try:
+            yield
+        except RaytrainError as error:
+            log.add(launcher.printer, str(error))
+            raise
 
 
 class _Driver:
@@ -66,7 +83,7 @@ class _Driver:
         self.address = TrackingAddress.of(config)
         self.launch = uuid.uuid4().hex
 
-    def train(self, fresh: bool, allow_change: bool) -> None:
+    def train(self, fresh: bool, allow_change: bool, share: float) -> None:
         with contextlib.ExitStack() as stack:
             with planned(self.config, self.terminal, fresh, allow_change, warm_up=self.launcher.warm_up) as plan:
                 if plan.finished:
@@ -78,12 +95,13 @@ class _Driver:
                     return
                 slices = stack.enter_context(self.launcher.ready(plan.slicing))
                 job = plan.begin(self.launch, slices, self.terminal)
+            job.pause_step = pause_step(share, job.schedule_steps)
+            self.terminal.log.keep_in(self.run, job.first_attempt)
             stack.enter_context(self._tracked())
             self._run(job)
 
     def _run(self, job: Job) -> None:
-        attempts = self.run.attempts.all()
-        journal = JournalReader(self.run, attempts[-1].number + 1 if attempts else 1)
+        journal = JournalReader(self.run, job.first_attempt)
         try:
             with self.terminal.following(journal, 0.5 if self.run.location.is_local else 1):
                 self.launcher.run(job)
@@ -101,10 +119,11 @@ class _Driver:
 
     def _end(self, ending: Ending, error: str | None = None) -> None:
         """Records the outcome of this launch's last attempt, if it has one."""
-        with contextlib.suppress(StorageError):
+        with contextlib.suppress(InputError):
             for attempt in reversed(self.run.attempts.all()):
                 if (record := attempt.record()) and record.launch == self.launch:
                     attempt.end(ending, error)
+                    store_summary(self.run, self.launch)
                     return
 
     @contextlib.contextmanager

@@ -19,6 +19,8 @@ from raytrain.launch.interrupts import Interrupts, sigterm_fatal
 from raytrain.launch.launcher import Launcher
 from raytrain.launch.machine import gpus_turned_off, idle_devices, unusable_gpus, usable_gpus
 from raytrain.launch.slices import Slices, Slicing
+from raytrain.runs.folder import RunFolder
+from raytrain.storage.location import Location
 from raytrain.tracking.terminal import Terminal
 
 if TYPE_CHECKING:
@@ -45,6 +47,7 @@ class LocalLauncher(Launcher):
 
         self.interrupts.deferred = True
         context = WorkerContext(lambda: "stop" if self.interrupts.requested() else None)
+        self.printer = f"worker {self.group.rank}"
         try:
             run_attempt(job, self.group, context)
         except Exception as error:
@@ -116,7 +119,9 @@ class TorchrunLauncher(LocalLauncher):
     def follow_rank_0(self) -> None:
         """Receives the job from rank 0 and trains it, which is all that the other ranks do."""
         if content := self._hand_over(b""):
-            self._attempt(Job.model_validate_json(content))
+            job = Job.model_validate_json(content)
+            self.terminal.log.keep_in(RunFolder(Location(job.run)), job.first_attempt)
+            self._attempt(job)
 
     def _hand_over(self, job: bytes) -> bytes:
         """Returns rank 0's job on every rank, or nothing if it has none."""

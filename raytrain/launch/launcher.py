@@ -8,6 +8,7 @@ from raytrain.config.settings import Config
 from raytrain.engine.job import Job
 from raytrain.launch.interrupts import Interrupts
 from raytrain.launch.slices import Slices, Slicing
+from raytrain.runs.logs import DRIVER
 from raytrain.tracking.terminal import Terminal
 
 
@@ -18,6 +19,8 @@ class Launcher(ABC):
         self.config = config
         self.terminal = terminal
         self.interrupts = interrupts
+        self.printer = DRIVER
+        """What the log calls this process when its code prints."""
 
     def opened(self) -> contextlib.AbstractContextManager[Any]:
         """Returns a context that holds what the launcher needs for the whole command."""

@@ -1,5 +1,6 @@
 """Keeps a run's output out of the places that end with its job: Ray's copy of the working folder, and its pods."""
 
+import json
 import os
 from collections.abc import Callable
 
@@ -12,6 +13,12 @@ def job_folder() -> str | None:
     """Returns Ray's temporary copy of a job's working folder, if this process runs in one."""
     before, marker, after = os.getcwd().partition("/runtime_resources/working_dir_files/")
     return f"{before}{marker}{after.partition('/')[0]}" if marker else None
+
+
+def job_id() -> str | None:
+    """Returns the id of the Ray job or the Slurm job that this process runs in."""
+    metadata = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("metadata") or {}
+    return metadata.get("job_submission_id") or os.environ.get("SLURM_JOB_ID")
 
 
 def _is_in_job_folder(name: str) -> bool:

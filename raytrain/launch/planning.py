@@ -16,7 +16,7 @@ from raytrain.data.prepared.store import READER_VERSION, DataStore, Prepared
 from raytrain.engine.job import Job
 from raytrain.launch.named_files import named_files, require_same_files
 from raytrain.launch.on_ray.preparing import parallel_map
-from raytrain.launch.outputs import as_workers_see, job_folder
+from raytrain.launch.outputs import as_workers_see, job_folder, job_id
 from raytrain.launch.preflight import Preflight, require_learning, run_preflight
 from raytrain.launch.resume import ExistingRun, SavedState, config_file, resumed_data
 from raytrain.launch.slices import Slices, Slicing
@@ -64,6 +64,8 @@ class Plan:
         return Job(
             launch=launch,
             driver=Process.current(),
+            job_id=job_id(),
+            first_attempt=max((attempt.number for attempt in self.run.attempts.all()), default=0) + 1,
             config=self.config.values() | {section: stored[section] for section in redacted},
             run=self.run.location.url,
             run_id=record.id,

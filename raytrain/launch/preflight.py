@@ -48,7 +48,15 @@ def run_preflight(
     With `defers` the model gets no memory.
     """
     with collector_paused():
-        from raytrain.engine.building import best_metric, build_batches, build_freezer, build_optimizer, build_task
+        from raytrain.engine.building import (
+            best_metric,
+            build_batches,
+            build_freezer,
+            build_optimizer,
+            build_task,
+            require_evaluable,
+        )
+        from raytrain.engine.callbacks import callback_classes
         from raytrain.engine.lazy import initialize_lazy_modules
         from raytrain.engine.step.capturable import require_capturable
         from raytrain.optim.schedules import Span
@@ -56,6 +64,7 @@ def run_preflight(
         from raytrain.warm_start.initialization import initial_files
 
     _require_splits(config, dataset)
+    callback_classes(config)
     if stream := dataset.streams.get("train"):
         _require_suitable_for_stream(config, stream)
     with generators_restored():
@@ -66,6 +75,7 @@ def run_preflight(
         per_step = max(phase.repeats for phase in task.phases())
         initial, home = ({}, scratch) if saved else initial_files(config, task, dataset, scratch, terminal.note)
     require_capturable(config, task)
+    require_evaluable(config, dataset.schema)
     _require_metric(config, dataset, best_metric(config, task) is not None)
     if STATE_FILE in initial:
         progress = Progress.model_validate_json(initial[STATE_FILE])

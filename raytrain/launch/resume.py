@@ -18,7 +18,7 @@ from raytrain.errors import InputError, StorageError
 from raytrain.runs.attempts import AttemptRecord
 from raytrain.runs.code import CODE_FILE, CodeRecord
 from raytrain.runs.driver_heartbeat import live_driver
-from raytrain.runs.folder import RunFolder, RunRecord
+from raytrain.runs.folder import SWEEP_FILE, RunFolder, RunRecord
 from raytrain.storage.location import Location
 from raytrain.storage.records import DamagedError
 from raytrain.tracking.terminal import Terminal
@@ -64,6 +64,8 @@ class ExistingRun:
         """Returns None if the command starts anew. Refuses a folder that it could not or must not write in."""
         _require_writable(config, folder.location)
         parts = folder.parts()
+        if "run.json" not in parts and (folder.location / SWEEP_FILE).read():
+            raise config.mistake("run.dir", f"is {folder}, which holds a sweep. Choose another folder.")
         if parts and "run.json" not in parts and not (fresh and "attempts" in parts):
             problem = f"is {folder}, which has {parts[0]} in it and no run.json."
             raise config.mistake("run.dir", f"{problem} Choose another folder, or restore that file.")

@@ -7,7 +7,7 @@ from raytrain.errors import InputError, RaytrainError, StorageError
 from raytrain.launch.remote.dashboard import Dashboard
 from raytrain.periodic import ticks
 from raytrain.runs.driver_heartbeat import WAITING, request_stop, starting_drivers, withdraw_stop
-from raytrain.runs.folder import RunFolder
+from raytrain.runs.folder import SWEEP_FILE, RunFolder
 from raytrain.runs.status import Status, final_status, read_status
 
 _PENDING = (
@@ -66,6 +66,9 @@ def _stop_drivers(run: RunFolder) -> Stage:
 
 
 def _report_nothing_stopped(run: RunFolder, status: Status, note: Callable[[str], None]) -> None:
+    if run.record() is None and (run.location / SWEEP_FILE).read():
+        note(f"Nothing was stopped: no command runs the sweep {run}. {_PENDING}")
+        return
     if run.record() is None:
         raise InputError(f"{run} has no run.json, and no command is starting a run there. {_PENDING}")
     message = f"Nothing was stopped: {run} is {status.state}, at step {status.step}. {_PENDING}"

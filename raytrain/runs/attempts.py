@@ -64,6 +64,8 @@ class AttemptRecord(Record):
     """The same for every attempt that one command starts."""
     started: float
     driver: Process
+    job_id: str | None = None
+    """The Ray job or the Slurm job that the command ran in."""
     config: dict[str, Any]
     code: CodeRecord | None = None
     data: DataOrigin
@@ -81,6 +83,8 @@ class Heartbeat(Record):
     step: int
     epoch: int
     metrics: dict[str, float]
+    last_step: int | None = None
+    seconds_left: float | None = None
 
 
 class Outcome(Record):

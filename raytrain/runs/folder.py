@@ -11,6 +11,8 @@ from raytrain.runs.checkpoints import Checkpoints
 from raytrain.storage.location import Location
 from raytrain.storage.records import Record
 
+SUMMARY_FILE = "summary.json"
+SWEEP_FILE = "sweep.json"
 # run.json is last, so that a folder that is half set aside is still known as a run.
 _PARTS = (
     "latest.json",
@@ -62,6 +64,8 @@ class RunFolder:
         """Opens an existing run, and refuses any other folder."""
         run = cls(Location.of(name))
         if run.record() is None:
+            if (run.location / SWEEP_FILE).info():
+                raise InputError(f"{run} holds a sweep. Name one of its trials, as in {run}/trial-001.")
             raise InputError(f"{run} is not a run folder: it has no run.json. Name the run.dir of a training run.")
         return run
 
@@ -92,6 +96,7 @@ class RunFolder:
         """Moves the run into a folder under `earlier/`, where it still opens."""
         taken = (self.location / _EARLIER).names()
         target = self.location / _EARLIER / f"{len(taken) + 1:02d}-{time.strftime('%Y%m%d-%H%M%S')}"
+        (self.location / SUMMARY_FILE).remove()
         for name in self.parts():
             (self.location / name).move(target / name)
         return target

@@ -6,7 +6,7 @@ Object stores cannot append, so the journal is cut into short segments, and the 
 import threading
 import time
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
@@ -31,7 +31,7 @@ class Histogram(Record):
 class Entry(Record):
     """One line of the journal. Its `kind` decides which of the other fields are set."""
 
-    kind: Literal["restart", "started", "metrics", "system", "sample", "histograms", "note", "warning"]
+    kind: Literal["restart", "started", "metrics", "system", "sample", "histograms", "note", "warning", "evaluation"]
     step: int
     time: float = Field(default_factory=time.time)
     attempt: int = 0
@@ -45,6 +45,8 @@ class Entry(Record):
     text: str | None = None
     file: str | None = None
     """A sample's path within the run folder."""
+    settings: dict[str, Any] | None = None
+    """What the figures of `raytrain eval` were measured under."""
 
 
 def _segment(run: RunFolder, attempt: int, index: int) -> Location:

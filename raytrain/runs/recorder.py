@@ -16,6 +16,7 @@ from raytrain.storage.location import Location
 from raytrain.storage.retries import RETRY_POLICY
 
 _HEARTBEAT_SECONDS = 2
+_BEATS_FOR_SPEED = 900
 _GRACE_SECONDS = 10.0
 """How long a disk may refuse writes. A remote store has had `cluster.outage_seconds` by the time it raises."""
 
@@ -35,7 +36,9 @@ class Recorder:
         self._journal = JournalWriter(run, attempt.number)
         self._samples: deque[tuple[Entry, bytes]] = deque()
         self._samples_lock = threading.Lock()
-        self._progress: tuple[int, int, dict[str, float]] | None = None
+        self._progress: tuple[int, int, dict[str, float], int | None] | None = None
+        self._recent: deque[tuple[float, int]] = deque(maxlen=_BEATS_FOR_SPEED)
+        """The time and the step of the latest heartbeats."""
         self._next_heartbeat = 0.0
         self._failing_since: float | None = None
         self._failure: Exception | None = None
@@ -52,9 +55,9 @@ class Recorder:
         self._samples.append((Entry(kind="sample", step=step, file=file, text=text), content))
         return self._run.location / file
 
-    def set_progress(self, step: int, epoch: int, metrics: dict[str, float]) -> None:
+    def set_progress(self, step: int, epoch: int, metrics: dict[str, float], last_step: int | None = None) -> None:
         """Sets what the next heartbeat says, and raises any error that the background thread has met."""
-        self._progress = step, epoch, metrics
+        self._progress = step, epoch, metrics, last_step
         if self._failure:
             raise self._failure
 
@@ -103,9 +106,15 @@ class Recorder:
         self._journal.flush()
 
     def _write_heartbeat(self) -> None:
-        if self._progress:
-            step, epoch, metrics = self._progress
-            self.attempt.write_heartbeat(Heartbeat(time=time.time(), step=step, epoch=epoch, metrics=metrics))
+        if not self._progress:
+            return
+        step, epoch, metrics, last_step = self._progress
+        heartbeat = Heartbeat(time=time.time(), step=step, epoch=epoch, metrics=metrics, last_step=last_step)
+        self._recent.append((heartbeat.time, step))
+        first_time, first_step = self._recent[0]
+        if last_step and step > first_step:
+            heartbeat.seconds_left = (last_step - step) * (heartbeat.time - first_time) / (step - first_step)
+        self.attempt.write_heartbeat(heartbeat)
 
     def _sync(self) -> None:
         """Does one round of the background thread's work.

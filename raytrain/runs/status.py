@@ -18,6 +18,10 @@ class Status(BaseModel):
     step: int = 0
     epoch: int = 0
     """The number of whole epochs done."""
+    last_step: int | None = None
+    seconds_left: float | None = None
+    """While it trains, an estimate from its last half hour."""
+    job_id: str | None = None
     checkpoint_step: int | None = None
     best_step: int | None = None
     attempts: int = 0
@@ -44,6 +48,7 @@ def read_status(run: RunFolder) -> Status:
         attempt, record = newest
         status.state = attempt.state()
         status.workers = record.workers
+        status.job_id = record.job_id
         if outcome := attempt.outcome():
             status.error = outcome.error
             if waiting and waiting.launch == record.launch:
@@ -57,6 +62,8 @@ def read_status(run: RunFolder) -> Status:
             status.step = heartbeat.step
             status.epoch = heartbeat.epoch
             status.metrics = heartbeat.metrics
+            status.last_step = heartbeat.last_step
+            status.seconds_left = heartbeat.seconds_left if status.state == "running" and not waiting else None
             status.skipped_spikes = int(heartbeat.metrics.get("train/skipped_spikes", 0))
             break
     if manifest := run.checkpoints.newest():

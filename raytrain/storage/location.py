@@ -109,6 +109,32 @@ class Location:
         return []
 
     @RETRY_POLICY.retry
+    def folders(self) -> list["Location"]:
+        """The folders that this one holds, sorted. Links are left out."""
+        with suppress(FileNotFoundError), storage_errors("list", self.url):
+            if self.is_local:
+                names = [entry.name for entry in os.scandir(self.url) if entry.is_dir(follow_symlinks=False)]
+            else:
+                paths = [each["name"] for each in self._fs.ls(self.url, detail=True) if each["type"] == "directory"]
+                own = self._fs._strip_protocol(self.url)
+                names = [path.rstrip("/").rpartition("/")[2] for path in paths if path.rstrip("/") != own]
+            return [self / name for name in sorted(names)]
+        return []
+
+    @RETRY_POLICY.retry
+    def total_size(self) -> int:
+        """The bytes of all the files at or below this location."""
+        with storage_errors("list", self.url):
+            if not self.is_local:
+                return sum(details.get("size") or 0 for details in self._objects().values())
+            total = 0
+            for folder, _, names in os.walk(self.url):
+                for name in names:
+                    with suppress(FileNotFoundError):  # A run may be pruning it.
+                        total += os.lstat(os.path.join(folder, name)).st_size
+            return total
+
+    @RETRY_POLICY.retry
     def files(self) -> list["Location"]:
         """Every file at or below this location, sorted."""
         with storage_errors("list", self.url):

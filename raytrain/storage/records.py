@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import math
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -72,6 +74,15 @@ class SealedRecord(Record):
         if values.pop("checksum") != _checksum(values):
             raise ValueError("wrong checksum")
         return super()._precheck(values, location)
+
+
+def finite(value: Any) -> Any:
+    """Replaces NaN and infinity, which JSON lacks, with None."""
+    if isinstance(value, Mapping):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _checksum(values: dict[str, Any]) -> str:

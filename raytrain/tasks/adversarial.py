@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from raytrain.config.settings import EvalSettings
 from raytrain.config.tasks import AdversarialSettings
 from raytrain.data.images.schema import ImageSchema
-from raytrain.tasks.attacks import Attack, kl_divergence
+from raytrain.tasks.attacks import kl_divergence
 from raytrain.tasks.classifier import Classification, correct
+from raytrain.tasks.robustness import attack_for
 from raytrain.tasks.task import Loss, Slice
 
 
@@ -22,7 +23,7 @@ class AdversarialTraining(Classification):
         self, model: nn.Module, settings: AdversarialSettings, schema: ImageSchema, evaluation: EvalSettings
     ) -> None:
         super().__init__(model, settings, schema, evaluation)
-        self.attack = Attack.of(settings.attack)
+        self.attack = attack_for(settings.attack)
 
     def loss(self, rows: Slice) -> Loss:
         images, labels = self.augmented(rows)
@@ -54,6 +55,8 @@ class AdversarialTraining(Classification):
         return Loss(total, len(labels), terms)
 
     def flops(self) -> float:
+        if not self.attack.steps:  # Nothing is known of a user's attack.
+            return 0.0
         # Counted in forward passes. Training takes three, and an attack's step two, as it needs no weight's gradient.
         passes = 3 + 2 * self.attack.steps
         if self.settings.loss == "trades":

@@ -34,7 +34,7 @@ class Attack:
 
     @classmethod
     def of(cls, settings: AttackSettings) -> "Attack":
-        values = settings.resolved()
+        values = {"steps": 0, "step_size": 0, "random_start": False, **settings.resolved()}
         return cls(
             values["epsilon"],
             settings.is_l2,
@@ -55,9 +55,7 @@ class Attack:
         """
 
         def attempt(rows: Tensor | slice) -> Tensor:
-            loss = partial(F.cross_entropy, target=labels[rows], reduction="sum")
-            clean = images[rows]
-            return self._ascend(model, clean, self._initial_delta(clean), loss)
+            return self._attempt(model, images[rows], labels[rows])
 
         with evaluation_mode(model):
             attacked = attempt(slice(None))
@@ -80,16 +78,20 @@ class Attack:
             delta = _TRADES_START_STD * torch.randn_like(images)
             return self._ascend(model, images, delta, partial(kl_divergence, clean_logits))
 
+    def _attempt(self, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+        loss = partial(F.cross_entropy, target=labels, reduction="sum")
+        return self._ascend(model, images, self._initial_delta(images), loss)
+
     def _ascend(self, model: nn.Module, images: Tensor, delta: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
         # A single step starts outside the range of pixels if the draw does, as Wong et al.'s does on MNIST. Clipped
         # first, every black pixel would end at 0 or ε, and the model would learn that pattern instead of robustness.
         project = self._projection(images)
         attacked = images + delta if self.steps == 1 else project(images + delta)
-        with _casts_reused(images.device.type):
+        with casts_reused(images.device.type):
             for _ in range(self.steps):
                 with torch.enable_grad():
                     (gradient,) = torch.autograd.grad(loss(model(attacked.requires_grad_()).float()), attacked)
-                direction = _normalize(gradient) if self.l2 else gradient.sign()
+                direction = normalize(gradient) if self.l2 else gradient.sign()
                 attacked = project(attacked.detach() + self.step_size * direction)
         return attacked
 
@@ -102,7 +104,7 @@ class Attack:
         radius: Tensor = self.epsilon * torch.rand(len(images), 1, 1, 1, device=images.device) ** (
             1 / images[0].numel()
         )
-        return _normalize(torch.randn_like(images)) * radius
+        return normalize(torch.randn_like(images)) * radius
 
     def _projection(self, images: Tensor) -> Callable[[Tensor], Tensor]:
         """Returns the map that brings attacked images into the ε-ball around these, and clips them to valid pixels."""
@@ -113,7 +115,7 @@ class Attack:
 
         def project(attacked: Tensor) -> Tensor:
             delta = attacked - images
-            factor: Tensor = self.epsilon / _l2_norm(delta)
+            factor: Tensor = self.epsilon / l2_norm(delta)
             return (images + delta * factor.clamp(max=1)).clamp(0, 1)
 
         return project
@@ -127,7 +129,7 @@ def kl_divergence(clean_logits: Tensor, attacked_logits: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _casts_reused(device: str) -> Iterator[None]:
+def casts_reused(device: str) -> Iterator[None]:
     """Has autocast convert each weight once for all of an attack's steps, and forget the result afterwards."""
     if not torch.is_autocast_enabled(device):
         yield
@@ -139,13 +141,13 @@ def _casts_reused(device: str) -> Iterator[None]:
         torch.clear_autocast_cache()
 
 
-def _l2_norm(images: Tensor) -> Tensor:
+def l2_norm(images: Tensor) -> Tensor:
     """Returns each image's norm (batch, 1, 1, 1), kept above zero so that it can divide."""
     norm: Tensor = torch.linalg.vector_norm(images, dim=(1, 2, 3), keepdim=True)
     return norm.clamp(min=1e-12)
 
 
-def _normalize(images: Tensor) -> Tensor:
+def normalize(images: Tensor) -> Tensor:
     # Scaled first: a confident model's gradient is so small that its square would underflow.
     images = images / images.abs().amax((1, 2, 3), keepdim=True).clamp(min=torch.finfo(images.dtype).tiny)
-    return images / _l2_norm(images)
+    return images / l2_norm(images)

@@ -12,12 +12,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from raytrain.config.section import SettingError, suggestion
 from raytrain.config.settings import EvalSettings
-from raytrain.config.tasks import ClassifierSettings, CustomAugmentationSettings
+from raytrain.config.tasks import AdversarialSettings, ClassifierSettings, CustomAugmentationSettings
 from raytrain.errors import InputError
-from raytrain.tasks.attacks import Attack
 from raytrain.tasks.inputs import LabelledSchema, TextInputs, inputs_for
 from raytrain.tasks.metrics import auroc
 from raytrain.tasks.pictures import confusion_picture, image_grid
+from raytrain.tasks.robustness import ROBUST, Robustness
 from raytrain.tasks.signature import Arguments, logits_in
 from raytrain.tasks.task import Loss, Mode, Review, Sample, Slice, Task, evaluation_mode
 from raytrain.tasks.transforms import color_jitter, crop_and_flip, custom_augmentation, mixup, resized_crop
@@ -51,7 +51,8 @@ class Classification(Task):
         self._trained_classes = max((index + 1 for index, count in enumerate(counts) if count), default=0)
         device = next(model.parameters(), torch.zeros(())).device
         self.class_weights = self._weights(torch.tensor(counts, dtype=torch.float64)).float().to(device)
-        self.evaluation_attack = Attack.of(evaluation.attack) if evaluation.attack else None
+        trained_epsilon = settings.attack.epsilons[0] if isinstance(settings, AdversarialSettings) else None
+        self.robustness = Robustness(evaluation.attack, trained_epsilon) if evaluation.attack else None
         self.model_inputs = inputs_for(schema, model)
         self._require_suitable_inputs()
         self._custom_augmentation = None
@@ -120,9 +121,9 @@ class Classification(Task):
             "top5_accuracy": (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).sum(),
             "confusion": torch.bincount(labels * count + logits.argmax(1), minlength=count**2).view(count, count),
         }
-        if self.evaluation_attack:
-            attacked = self.logits(arguments.with_first(self._attacked(arguments, labels)), len(labels))
-            terms["robust_accuracy"] = (correct(logits, labels) & correct(attacked, labels)).sum()
+        if self.robustness:
+            model = _OfImages(self, arguments)
+            terms |= self.robustness.counts(model, arguments.values[0], labels, correct(logits, labels))
         gather = {"scores": logits[:, 1] - logits[:, 0], "labels": labels} if len(self.classes) == 2 else {}
         return Loss(F.cross_entropy(logits, targets, reduction="sum"), len(labels), terms, gather=gather)
 
@@ -150,11 +151,13 @@ class Classification(Task):
         by_class = zip(self.classes, confusion.diag().tolist(), confusion.sum(1).tolist(), strict=False)
         lines = ([name, total, f"{hits / total:.4f}" if total else ""] for name, hits, total in by_class)
         samples["classes"] = tab_separated(["class", "examples", "accuracy"], lines)
-        if self.evaluation_attack:
+        if self.robustness and self.robustness.curve_names:
+            samples["robustness"] = self.robustness.curve_picture(review.metrics)
+        if self.robustness:
             arguments = self.model_inputs.arguments(review.example)
             images = arguments.values[0][:_ATTACK_SAMPLES]
             labels = _likeliest(self.labels(review.example))[:_ATTACK_SAMPLES]
-            attacked = self._attacked(arguments.with_first(images), labels)
+            attacked = self.robustness.attack.against_labels(_OfImages(self, arguments), images, labels)
             delta = attacked - images
             delta = 0.5 + delta / (2 * delta.abs().max().clamp(min=1e-12))  # Stretched around grey, to be visible.
             samples["attack"] = image_grid(torch.cat([images, attacked, delta]), len(images))
@@ -174,20 +177,18 @@ class Classification(Task):
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.double().softmax(1)
 
-    def results(self, rows: Slice, count: int) -> list[dict[str, Any]]:
-        """Gives each of `count` rows its likeliest `class`, that one's `probability`, and all `probabilities`."""
-        predictions = []
-        for row in self.probabilities(self.logits(self.model_inputs.arguments(rows), count)).tolist():
-            ranking = sorted(zip(self.classes, row, strict=False), key=lambda pair: -pair[1])
-            name, probability = ranking[0]
-            predictions.append({"class": name, "probability": probability, "probabilities": dict(ranking)})
-        return predictions
+    def results(self, rows: Slice, count: int, top: int | None = None) -> list[dict[str, Any]]:
+        """Gives each of `count` rows its likeliest `class`, that one's `probability`, and the `top` `probabilities`."""
+        return self.ranked(self.probabilities(self.logits(self.model_inputs.arguments(rows), count)), top)
+
+    def ranked(self, probabilities: Tensor, top: int | None) -> list[dict[str, Any]]:
+        return ranked_classes(probabilities, self.classes, top)
 
     def _metric_names(self) -> list[str]:
         """The first one chooses the best checkpoint."""
         names = ["accuracy", "top5_accuracy", "macro_f1"]
-        if self.evaluation_attack:
-            names.insert(0, "robust_accuracy")
+        if self.robustness:
+            names = [ROBUST, *names, *self.robustness.curve_names.values()]
         if len(self.classes) == 2:
             names.append("auroc")
         return names + self._class_metrics
@@ -230,10 +231,6 @@ class Classification(Task):
     def _crop(self, pixels: Tensor) -> Tensor:
         return crop_and_flip(pixels, self.settings.crop_padding, self.settings.flip)
 
-    def _attacked(self, arguments: Arguments, labels: Tensor) -> Tensor:
-        assert self.evaluation_attack
-        return self.evaluation_attack.against_labels(_OfImages(self, arguments), arguments.values[0], labels)
-
     def _wrong_width(self, logits: Tensor) -> InputError:
         return InputError(
             f"The model gives {logits.shape[1]:,} logits for a row, and the data has {len(self.classes):,} classes. "
@@ -252,6 +249,16 @@ class _OfImages(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self._task.logits(self._arguments.with_first(images), len(images))
+
+
+def ranked_classes(probabilities: Tensor, classes: list[str], top: int | None = None) -> list[dict[str, Any]]:
+    """Names the likeliest classes of each row of probabilities (rows, classes)."""
+    shares, order = probabilities[:, : len(classes)].sort(descending=True, stable=True)
+    predictions = []
+    for row, indices in zip(shares[:, :top].tolist(), order[:, :top].tolist(), strict=True):
+        ranking = {classes[index]: share for index, share in zip(indices, row, strict=True)}
+        predictions.append({"class": classes[indices[0]], "probability": row[0], "probabilities": ranking})
+    return predictions
 
 
 def correct(logits: Tensor, labels: Tensor) -> Tensor:

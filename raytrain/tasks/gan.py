@@ -1,6 +1,7 @@
 """Generative adversarial networks. Each loss is a small class; the engine alternates their phases."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raytrain.config.section import SettingError, suggestion
+from raytrain.config.settings import EvalSettings
 from raytrain.config.tasks import GanSettings
 from raytrain.data.images.schema import ImageSchema
 from raytrain.errors import InputError
+from raytrain.tasks.fidelity import Features, distances
 from raytrain.tasks.pictures import image_grid
 from raytrain.tasks.task import Loss, Mode, Phase, Review, Sample, Slice, Task
 from raytrain.tasks.transforms import images_and_labels
@@ -61,6 +64,7 @@ class Gan(Generation):
 
     # No loss of a GAN says which checkpoint is better.
     metrics: Mapping[str, Mode] = {}
+    features: Features | None = None
 
     def __init__(self, model: nn.Module, settings: GanSettings, schema: ImageSchema) -> None:
         super().__init__(model, schema)
@@ -80,6 +84,19 @@ class Gan(Generation):
     def loss(self, rows: Slice) -> Loss:
         """Returns the discriminator's loss, so that an evaluation shows how it does on images that it has not seen."""
         return self.discriminator_loss(rows)
+
+    def evaluate(self, rows: Slice) -> Loss:
+        """Also gathers the features of the real images, and of as many generated ones."""
+        loss = self.loss(rows)
+        if self.features is None:
+            return loss
+        real, labels = images_and_labels(rows)
+        if real.min() < 0 or real.max() > 1:
+            raise InputError("eval.features takes images from 0 to 1, and the Dataset gives others. Scale them so.")
+        return replace(loss, gather={"real": self.features(real), "fake": self.features(self.generate(labels))})
+
+    def summarize(self, means: dict[str, float], totals: Mapping[str, Tensor]) -> dict[str, float]:
+        return {**means, **distances(totals["real"], totals["fake"])} if "real" in totals else means
 
     def discriminator_loss(self, rows: Slice) -> Loss:
         real, labels = images_and_labels(rows)
@@ -217,7 +234,11 @@ class VaeGan(Gan):
         return error, kl, scores.flatten().float()
 
 
-def gan_task(model: nn.Module, settings: GanSettings, schema: ImageSchema) -> Gan:
+def gan_task(model: nn.Module, settings: GanSettings, schema: ImageSchema, evaluation: EvalSettings) -> Gan:
     """Builds the task that `task.loss` names."""
     tasks = {"non_saturating": Gan, "wgan_gp": WassersteinGan, "fisher": FisherGan, "vae_gan": VaeGan}
-    return tasks[settings.loss](model, settings, schema)
+    task = tasks[settings.loss](model, settings, schema)
+    if evaluation.features:
+        task.features = Features(evaluation.features)
+        task.metrics = {"fid": "min", "kid": "min"}
+    return task

@@ -1,5 +1,6 @@
 """Classification with any number of classes for each row."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -69,11 +70,13 @@ class MultiLabelClassification(Classification):
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.double().sigmoid()
 
-    def results(self, rows: Slice, count: int) -> list[dict[str, Any]]:
+    def ranked(self, probabilities: Tensor, top: int | None) -> list[dict[str, Any]]:
         """Also gives each row its `classes`: those that are more likely than not."""
-        predictions = super().results(rows, count)
+        predictions = super().ranked(probabilities, None)
         for prediction in predictions:
-            prediction["classes"] = [name for name, chance in prediction["probabilities"].items() if chance > 0.5]
+            ranking = prediction["probabilities"].items()
+            prediction["classes"] = [name for name, chance in ranking if chance > 0.5]
+            prediction["probabilities"] = dict(itertools.islice(ranking, top))
         return predictions
 
     def _metric_names(self) -> list[str]:

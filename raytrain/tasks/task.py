@@ -13,6 +13,7 @@ from raytrain.data.batches.base import Batches, Lanes, LaneSizes
 from raytrain.data.batches.ragged import Collation
 from raytrain.data.batches.rows import ShuffledRows, row_lanes
 from raytrain.data.prepared.split import Split
+from raytrain.tasks.signature import Signature
 
 Mode = Literal["min", "max"]
 """Whether lower or higher values of a metric are better."""
@@ -153,7 +154,10 @@ class Task(ABC):
     metrics: Mapping[str, Mode] = {"loss": "min"}
     """The metrics that may choose the best checkpoint, and which way is better. The first is the default."""
     inputs: Sequence[str | int] | None = None
-    """The columns that `predict` needs. By default it gets only the first."""
+    """The columns that `predict` needs. By default it gets the first.
+
+    The default `predict` gets those that the model's `forward` names, if it names any.
+    """
     needs_weights: Sequence[str] = ()
     """The modules of the model that a new run must get whole from `init.source`."""
     capturable = False
@@ -179,8 +183,9 @@ class Task(ABC):
         return self.loss(rows)
 
     def predict(self, rows: Slice) -> Tensor | Mapping[str, Tensor]:
-        """Computes the outputs of an exported MLflow model. `rows` holds only the columns in `inputs`."""
-        outputs: Tensor = self.model(*rows)
+        """Computes the outputs of `raytrain predict` and of an export. `rows` holds only the columns in `inputs`."""
+        is_by_name = isinstance(rows.columns, Mapping) and set(rows.keys()) <= set(Signature(self.model).names)
+        outputs: Tensor = self.model(**rows.columns) if is_by_name else self.model(*rows)
         return outputs
 
     def summarize(self, means: dict[str, float], totals: Mapping[str, Tensor]) -> dict[str, float]:

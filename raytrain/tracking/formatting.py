@@ -50,6 +50,17 @@ def duration_text(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}" if minutes >= 60 else f"{minutes}:{rest:02d}"
 
 
+def age_text(seconds: float) -> str:
+    for unit, length in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+def size_text(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 0.9995e9 else f"{count / 1e6:.3g} MB"
+
+
 def plot_text(points: list[tuple[int, float]], height: int = 6) -> str:
     """Draws a bar chart of (step, value) pairs, from 0 to the highest value."""
     top = max(value for _, value in points) or 1.0

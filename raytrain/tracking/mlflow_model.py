@@ -14,8 +14,8 @@ from raytrain.errors import RaytrainError
 from raytrain.exports import serving
 from raytrain.exports.predictors import Field, predictor_for
 from raytrain.tracking.address import TrackingAddress
+from raytrain.tracking.mlflow_client import connect, quiet_mlflow
 from raytrain.tracking.mlflow_failures import explain
-from raytrain.tracking.mlflow_run import connect, quiet_mlflow
 from raytrain.user_code.importer import user_code_errors
 
 _REQUIREMENTS = (
@@ -36,11 +36,11 @@ _REQUIREMENTS = (
 _COLUMN_TYPES = {"float64": "double", "int64": "long", "bool": "boolean"}
 
 
-def write_mlflow_model(trained: Trained, folder: Path) -> None:
+def write_mlflow_model(trained: Trained, folder: Path, classes: list[str] | None = None) -> None:
     """Writes a pyfunc model. raytrain's own source goes with it, so that it predicts as this release does."""
     mlflow = quiet_mlflow()
     with user_code_errors("The task's predict, tried on a row of zeros,"):
-        predictor = predictor_for(trained)
+        predictor = predictor_for(trained, classes)
     params = [
         mlflow.types.ParamSpec(name, "double" if isinstance(value, float) else "long", value)
         for name, value in predictor.params.items()
@@ -52,7 +52,7 @@ def write_mlflow_model(trained: Trained, folder: Path) -> None:
             mlflow.types.ParamSchema(params) if params else None,
         )
         files = Path(scratch, "model")
-        serving.write_served_files(trained, files)
+        serving.write_served_files(trained, files, classes)
         mlflow.pyfunc.save_model(
             folder,
             loader_module=serving.__name__,

@@ -150,13 +150,15 @@ def sync_run(address: TrackingAddress, folder: RunFolder, settings: TrackingSett
     try:
         run = MlflowRun(address, folder, settings)
         state = read_status(folder).state
+        newest = folder.attempts.newest()
+        outcome = newest[0].outcome() if newest else None
         try:
             run.begin()
             metrics_sent = run.log_metrics()
             run.update_tags()
         finally:
             if state != "running":
-                run.end(state)
+                run.end(state, outcome.time if outcome else None)
         samples_sent = run.log_samples()
     except RaytrainError:
         raise

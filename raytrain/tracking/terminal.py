@@ -16,6 +16,7 @@ from raytrain.errors import StorageError
 from raytrain.periodic import Periodic
 from raytrain.redaction import redact
 from raytrain.runs.journal import Entry, JournalReader
+from raytrain.runs.logs import DRIVER, RunLog
 from raytrain.tracking.formatting import duration_text, metrics_text, printable
 
 _SECONDS_BETWEEN_LINES = 5
@@ -30,8 +31,15 @@ class Terminal:
         self._live: Live | None = None
         self._recent: deque[Entry] = deque(maxlen=100)
         self._printed_at = 0.0
+        self.log = RunLog()
+        """Gets every message too, and is kept if the command trains a run."""
+
+    @property
+    def is_live(self) -> bool:
+        return self._live is not None
 
     def note(self, text: str, style: str = "") -> None:
+        self.log.add(DRIVER, text)
         self._console.print(Text(printable(redact(text)), style))
 
     def warn(self, text: str) -> None:
@@ -40,6 +48,7 @@ class Terminal:
     def waiting(self, text: str) -> None:
         """Shows what the command is waiting for, beside a spinner until the next update replaces it."""
         if self._live:
+            self.log.add(DRIVER, text)
             self._live.update(Spinner("dots", Text(redact(text))))
         else:
             self.note(text)
@@ -99,9 +108,13 @@ class Terminal:
             row = Table.grid(padding=(0, 2))
             row.add_row(_position(entry), ProgressBar(entry.last_step or 1, entry.step, width=30), left)
             self._live.update(Group(row, Text(figures)))
-        elif figures and (entry.time - self._printed_at >= _SECONDS_BETWEEN_LINES or entry.step == entry.last_step):
+        if figures and (entry.time - self._printed_at >= _SECONDS_BETWEEN_LINES or entry.step == entry.last_step):
             self._printed_at = entry.time
-            self.note(f"{_position(entry)}  {figures}  {left}".rstrip())
+            line = f"{_position(entry)}  {figures}  {left}".rstrip()
+            if self._live:
+                self.log.add(DRIVER, line)
+            else:
+                self.note(line)
 
 
 def _position(entry: Entry) -> str:

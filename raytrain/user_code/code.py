@@ -75,7 +75,10 @@ def is_public(module: str, name: str) -> bool:
 
 
 def collect(names: Iterable[str], folders: Iterable[str], lifted: Mapping[str, str]) -> Code:
-    """Reads the named modules and all that they import, as far as those lie in `folders` or are `lifted`."""
+    """Reads the named modules and all that they import, as far as those lie in `folders` or are `lifted`.
+
+    `lifted` has the text of some files by their paths, and is looked at first.
+    """
     roots = [Path(folder) for folder in folders]
     names = list(names)
     pending = sorted({name.partition(".")[0] for name in names})
@@ -97,7 +100,7 @@ def collect(names: Iterable[str], folders: Iterable[str], lifted: Mapping[str, s
                 f"With {name}, the modules that the config uses take over {MAX_BYTES >> 20} MiB, which is too much to "
                 "keep in a run. Install it as a package on every node, and run from another folder."
             )
-        found = {path: text for path, text in lifted.items() if path == f"{name}.py"}
+        found = {path: text for path, text in lifted.items() if path.partition("/")[0].removesuffix(".py") == name}
         if not found:
             found = {path: _read(file) for path, file in files.items()}
         sources |= found

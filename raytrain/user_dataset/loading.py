@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -68,8 +68,7 @@ class SeededLoader(Loader, ABC):
 
     def load(self, requests: Iterable[Request]) -> Generator[Any, None, None]:
         if self._processes:
-            with contextlib.closing(from_processes(_CatchingErrors(self), self._processes, requests)) as results:
-                yield from map(_unless_error, results)
+            yield from mapped_in_processes(self.__getitem__, self._processes, requests)
             return
         for request in requests:
             with one_thread():
@@ -102,14 +101,22 @@ class SampleLoader(SeededLoader):
 class _CatchingErrors:
     """Returns raytrain's own errors from a loader process. torch would put a traceback into their messages."""
 
-    def __init__(self, loader: SeededLoader) -> None:
-        self._loader = loader
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
 
-    def __getitem__(self, request: Request) -> Any:
+    def __getitem__(self, request: Any) -> Any:
         try:
-            return self._loader[request]
+            return self._function(request)
         except RaytrainError as error:
             return error
+
+
+def mapped_in_processes(
+    function: Callable[[Any], Any], processes: int, requests: Iterable[Any]
+) -> Generator[Any, None, None]:
+    """Yields the function's result for each request, in order, with few computed ahead."""
+    with contextlib.closing(from_processes(_CatchingErrors(function), processes, requests)) as results:
+        yield from map(_unless_error, results)
 
 
 def from_processes(

@@ -487,3 +487,17 @@ def test_a_patch_adds_to_what_is_there():
 def test_a_job_that_cannot_work_is_refused(overrides, options, message):
     with pytest.raises(raytrain.InputError, match=message):
         rendered(*overrides, **options)
+
+
+def test_a_sweeps_cluster_grows_to_its_parallel_trials(kubectl):
+    settings = [REMOTE, "optimizer.lr=[1,2,3,4]", "cluster.workers=2"]
+    _, job = accepted(kubectl, raytrain.k8s("ptb-small", *settings, "sweep.parallel=3"))
+    (group,) = job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    assert (group["minReplicas"], group["maxReplicas"]) == (2, 6)
+    assert job["spec"]["rayClusterSpec"]["enableInTreeAutoscaling"]
+    assert "raytrain sweep " in job["spec"]["entrypoint"]
+    assert "raytrain sweep " in raytrain.k8s("ptb-small", *settings, sweep=True)
+    with pytest.raises(raytrain.InputError, match="which no pod has"):
+        raytrain.k8s("ptb-small", REMOTE, "data.train=[s3://bucket/a.txt,b.txt]", sweep=True)
+    with pytest.raises(raytrain.InputError, match="holds a password"):
+        raytrain.k8s("ptb-small", REMOTE, "data.train=[s3://bucket/a.txt,'https://me:hunter2@host/b.txt']", sweep=True)

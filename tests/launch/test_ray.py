@@ -163,7 +163,8 @@ def test_a_workers_error_is_shown_once_as_itself_and_not_retried(cluster):
     assert "site-packages/ray" not in result.stderr
     status = raytrain.status("run")
     assert (status.state, status.attempts) == ("failed", 1)
-    assert "about to fail" in next(Path("run/logs").iterdir()).read_text()
+    assert [line.text for line in raytrain.logs("run", worker=1) if "about" in line.text] == ["about to fail"]
+    assert "toys.py" in status.error
 
 
 @pytest.mark.clusters
@@ -174,7 +175,7 @@ def test_a_machines_error_is_retried_until_it_recurs_at_one_step(cluster, worksp
     assert (result.returncode, raytrain.status("run").attempts) == (1, 2)
     assert "raised RuntimeError at step 4" in result.stderr
     assert result.stderr.count("RuntimeError: CUDA error") == 1
-    assert "uncorrectable ECC error" in next(Path("run/logs").iterdir()).read_text()
+    assert "uncorrectable ECC error" in " ".join(line.text for line in raytrain.logs("run"))
 
 
 @pytest.mark.clusters

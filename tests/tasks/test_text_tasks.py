@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import raytrain
 from raytrain.tasks.metrics import pearson, spearman
-from raytrain.tracking.mlflow_run import quiet_mlflow
+from raytrain.tracking.mlflow_client import quiet_mlflow
 from tests.support.finetuning import PAIRS, SEQ2SEQ, TEXTS, write_files, write_model
 from tests.support.ranks import require_same_bits
 from tests.support.runs import cli, refusal, shared_data, stored, train

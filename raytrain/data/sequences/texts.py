@@ -11,9 +11,7 @@ import numpy as np
 from raytrain.config.section import SettingError
 from raytrain.config.sequences import TextsSettings
 from raytrain.data.arrays import Array, Columns, lengths_of, row_count, select_rows
-from raytrain.data.files.decoding import lines_of
-from raytrain.data.files.records.formats import data_files, find_column, format_of
-from raytrain.data.files.records.segment import Segment
+from raytrain.data.files.records.formats import data_files, find_column
 from raytrain.data.files.sources import Files, Source
 from raytrain.data.labels import class_counts, is_labelled, note_look_alikes, note_unlabelled
 from raytrain.data.notes import Note
@@ -27,7 +25,6 @@ from raytrain.data.sequences.schema import TextsSchema
 from raytrain.data.sequences.tokenizers import FoundTokenizer, find_tokenizer
 from raytrain.data.text.documents import BadRecord, column_list
 from raytrain.data.text.tokenizers.counted import WordTokenizer
-from raytrain.errors import InputError
 
 EMPTY = "empty"
 _NOTES = {CUT: "cut to {length:,} tokens", EMPTY: "left out, with no text"}
@@ -77,23 +74,6 @@ def prepare_texts(settings: TextsSettings, sources: Files, staging: Staging, sch
     if trained and not known:
         texts = _with_statistics(texts, np.concatenate(trained))
     return staging.finish(texts, counts)
-
-
-def read_texts(file: Source, schema: TextsSchema, settings: TextsSettings) -> Iterator[tuple[str, ...]]:
-    """Yields the texts of a file's rows for a trained model. The file needs no answers, and may be plain lines."""
-    if format_of(file) == "text" and len(schema.text_columns) == 1:
-        segment = Segment(file, "text", settings.encoding)
-        yield from ((line,) for line in lines_of(segment.text(), segment.where))
-        return
-    try:
-        segment = segment_of(file, "predict", settings)
-    except SettingError:
-        raise InputError(f"{file} has no columns, and the model takes {' and '.join(schema.text_columns)}.") from None
-    for number, row in read_rows_of(segment, schema.text_columns, segment.refuse):
-        try:
-            yield tuple(as_text(_cell(row, name), f"its {name}") for name in schema.text_columns)
-        except BadRecord as problem:
-            segment.refuse(number, str(problem))
 
 
 def _new_schema(settings: TextsSettings, train: list[Source], note: Note) -> TextsSchema:

@@ -174,6 +174,16 @@ class Column:
         return np.array(arrays)
 
 
+def require_one_decimal_mark(marks: dict[str, tuple[str, str]]) -> None:
+    """Takes the `marks` of one file's columns. With decimal commas, 1.234 may be a thousand times what it seems."""
+    if len(marks) > 1:
+        place, point = marks["point"]
+        raise InputError(
+            f"{place}: the point in {point!r} may mark thousands, since {marks['comma'][1]!r} has a "
+            "decimal comma. Save the file without thousands separators, and with one kind of decimal mark."
+        )
+
+
 def _first_unreadable(text: Any, kinds: Array) -> int:
     for index in range(len(text)):
         try:

@@ -11,7 +11,7 @@ from raytrain.config.data import TableSettings
 from raytrain.config.section import SettingError
 from raytrain.data.arrays import Array, Columns, row_count, select_rows
 from raytrain.data.files.records.formats import data_files
-from raytrain.data.files.sources import Files, Source, scratch_folder
+from raytrain.data.files.sources import Files
 from raytrain.data.holding_out import hold_out_at_random
 from raytrain.data.labels import is_labelled, note_look_alikes, note_multi_label, note_unlabelled
 from raytrain.data.prepared.dataset import Dataset
@@ -20,7 +20,6 @@ from raytrain.data.prepared.staging import Staging
 from raytrain.data.tables.reader import TableReader
 from raytrain.data.tables.schema import TableSchema
 from raytrain.data.tables.statistics import Statistics, require_features
-from raytrain.errors import InputError
 
 
 def prepare_table(settings: TableSettings, sources: Files, staging: Staging, schema: Schema | None) -> Dataset:
@@ -64,20 +63,6 @@ def prepare_table(settings: TableSettings, sources: Files, staging: Staging, sch
         note_multi_label(np.concatenate(vectors), staging.note)
         table = replace(table, multi_label=replace(table.multi_label, rows=sum(map(len, vectors))))
     return staging.finish(table)
-
-
-def read_inputs(file: Source, schema: TableSchema, settings: TableSettings) -> Iterator[Columns]:
-    """Yields, block by block, the inputs of a file's rows for a trained model. The file needs no labels."""
-    tensors = {name: schema.tensors[name] for name in schema.inputs}
-    columns = {name: schema.columns[name] for name in schema.sources(schema.inputs)}
-    unlabelled = TableSchema(tensors, columns, None, None)
-    with scratch_folder() as scratch:
-        reader = TableReader(settings, unlabelled, scratch)
-        try:
-            reader.read("predict", [file])
-        except SettingError as error:
-            raise InputError(str(error)) from None
-        yield from _labelled(reader, "predict", unlabelled)
 
 
 def _labelled(reader: TableReader, split: str, table: TableSchema) -> Iterator[Columns]:

@@ -25,7 +25,7 @@ from raytrain.data.labels import (
     minus_one_is_a_class,
     multi_hot,
 )
-from raytrain.data.tables.columns import Column
+from raytrain.data.tables.columns import Column, require_one_decimal_mark
 from raytrain.data.tables.schema import TableSchema, columns_of
 from raytrain.errors import InputError
 
@@ -140,17 +140,11 @@ class TableReader:
         return None
 
     def _require_one_decimal_mark(self) -> None:
-        """In a file with decimal commas, 1.234 may be a thousand times what it seems."""
         marks: dict[str, tuple[str, str]] = {}
         for column in self.columns.values():
             marks |= column.marks
             column.marks = {}
-        if len(marks) > 1:
-            place, point = marks["point"]
-            raise InputError(
-                f"{place}: the point in {point!r} may mark thousands, since {marks['comma'][1]!r} has a "
-                "decimal comma. Save the file without thousands separators, and with one kind of decimal mark."
-            )
+        require_one_decimal_mark(marks)
 
     def _cells(self, split: str, file: Source) -> Iterator[tuple[dict[str, list[Any]], Where]]:
         """Yields each block's cells by column, and a function that locates one of its rows in the file."""

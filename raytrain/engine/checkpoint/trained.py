@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from raytrain.config.checking import check_stored
 from raytrain.config.environment import variables_in
@@ -44,6 +45,9 @@ MODEL_FILES = (
 )
 ON_CPU = {"cluster.gpus_per_worker": 0}
 
+Use = Literal["model", "inputs", "evaluation"]
+"""What the caller will run: the model alone, or also the code that reads new inputs, or all that evaluates."""
+
 
 @dataclass(frozen=True)
 class Trained:
@@ -69,12 +73,12 @@ def open_trained(
     overrides: Iterable[Override],
     trust: bool,
     warn: Callable[[str], None],
-    with_data: bool = False,
+    use: Use = "model",
     as_stored: bool = False,
 ) -> contextlib.AbstractContextManager[Trained]:
     """Opens one of a run's checkpoints: "best", "latest", or that of a step."""
     files = run.checkpoints.choose(which, warn, MODEL_FILES.__contains__).files
-    return open_trained_files(run.location, files, overrides, trust, with_data, as_stored)
+    return open_trained_files(run.location, files, overrides, trust, use, as_stored)
 
 
 @contextlib.contextmanager
@@ -83,15 +87,14 @@ def open_trained_files(
     files: dict[str, bytes],
     overrides: Iterable[Override],
     trust: bool,
-    with_data: bool = False,
+    use: Use = "model",
     as_stored: bool = False,
     defers: bool = False,
 ) -> Iterator[Trained]:
     """Builds the task from a checkpoint's files. The user's code that `home` keeps can be imported during the block.
 
-    `with_data` says that the caller will also read the run's data, which may run more of that code. With
-    `as_stored` a LoRA base keeps its type, and does not take the one that this machine would compute in. With `defers`
-    the weights stay in the store until they are used, unless the user's code has only ever had them whole.
+    With `as_stored` a LoRA base keeps its type, and does not take the one that this machine would compute in. With
+    `defers` the weights stay in the store until they are used, unless the user's code has only ever had them whole.
     """
     values = json.loads(files[CONFIG_FILE])
     stored = check_stored(values, home)
@@ -101,17 +104,21 @@ def open_trained_files(
     config = config.model_copy(update={"run": config.run.model_copy(update={"dir": home.url})})
     _require_same_model(stored, config)
     references = [*config.model.references(), *config.task.references()]
-    if with_data:
+    if use != "model":
         references += config.data.references()
+    if use == "evaluation":  # An attack that only the caller names is the caller's own code.
+        references += [name for name in config.eval.references() if name in stored.eval.references()]
     if not trust:
         if references:
             raise _untrusted(f"{home} names the code {' and '.join(references)}, and opening it would run that code.")
-        if with_data and (names := variables_in(stored.data.given())):
+        if use == "evaluation" and (names := variables_in(stored.data.given())):
             raise _untrusted(
                 f"{home} puts the variable {names[0]} into the address of its data, which would send its value there."
             )
     schema = parse_schema(files[SCHEMA_FILE])
-    code, folders = _stored_code(home, files) if references else (Code(), [])
+    code, folders = (
+        _stored_code(home, files) if references else (Code(), [os.getcwd()] if config.eval.references() else [])
+    )
     runtime = Runtime.of(config, local_device(config), training=False)
     frozen = FrozenWeights(FrozenFile.open(home, files), None if as_stored else runtime.base_dtype)
     defers &= stored.train.shard_model or not references

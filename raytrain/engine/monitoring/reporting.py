@@ -71,8 +71,8 @@ class Reporter:
             self.recorder.log(Entry(step=progress.step, epoch=progress.epochs_done, last_step=self.last_step, **fields))
             self.publish_progress()
 
-    def log_training(self, lr_factors: Mapping[str, float], reset: bool) -> None:
-        """Logs the speed, and the means of the loss's terms since they were last reset. All ranks must call it."""
+    def log_training(self, lr_factors: Mapping[str, float], reset: bool) -> dict[str, float]:
+        """Logs and returns the speed, and the means of the loss's terms since their last reset. All ranks call it."""
         updaters = self.state.updaters
         by_phase = {updater.phase.name: self._phase_metrics(updater, lr_factors) for updater in updaters}
         metrics = _merge_phases(by_phase)
@@ -91,7 +91,9 @@ class Reporter:
         if reset:
             for updater in updaters:
                 updater.metrics.clear()
-        self.log_metrics(prefixed("train", metrics) | prefixed("speed", self._speed()))
+        metrics = prefixed("train", metrics) | prefixed("speed", self._speed())
+        self.log_metrics(metrics)
+        return metrics
 
     def log_metrics(self, metrics: dict[str, float]) -> None:
         # A new dict, since the heartbeat's thread may be reading the old one.
@@ -147,7 +149,8 @@ class Reporter:
     def publish_progress(self) -> None:
         """Hands the progress to the heartbeat. It raises if one of the recorder's writes has failed."""
         if self.recorder:
-            self.recorder.set_progress(self._progress.step, self._progress.epoch, self._progress.metrics)
+            progress = self._progress
+            self.recorder.set_progress(progress.step, progress.epoch, progress.metrics, self.last_step)
 
     @contextlib.contextmanager
     def clock_paused(self) -> Iterator[None]:

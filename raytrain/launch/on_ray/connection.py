@@ -15,6 +15,7 @@ from raytrain.launch.interrupts import handlers_restored
 from raytrain.launch.on_ray.nodes import accepts_connections
 from raytrain.launch.on_ray.private import PrivateRay, private_ray
 from raytrain.launch.on_ray.timeouts import RAY_CALLS, RayTimeoutError
+from raytrain.runs.logs import RunLog
 
 # Read by Ray Train's controller. Its defaults take seconds to notice a dead worker.
 _CONTROLLER_VARIABLES = {
@@ -22,6 +23,7 @@ _CONTROLLER_VARIABLES = {
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "10",  # For resources that the driver has just seen free.
     "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": "inf",  # The driver watches for hangs, and for drain notices.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # A worker's lines would reach the driver twice.
 }
 _DRIVER_VARIABLES = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
@@ -79,6 +81,11 @@ class Connection:
                 _join(str(self._address), self._variables)
 
 
+def quietly() -> contextlib.AbstractContextManager[None]:
+    """Keeps Ray's messages off the terminal during a block that has no run to keep them in."""
+    return RunLog().capturing(lambda line: ("ray", line), echo=False)
+
+
 @contextlib.contextmanager
 def _own_sigterm_handler() -> Iterator[None]:
     """`ray.init` begins by installing a handler that exits with status 15. The command's own gets that signal too."""
@@ -114,6 +121,13 @@ def cluster_address() -> str | None:
         return "auto"
     address = os.environ.get("RAY_ADDRESS") or _running_cluster()
     return None if address == "local" else address
+
+
+def joined_address() -> str:
+    """Returns the address at which another process can join the cluster that this one is connected to."""
+    import ray
+
+    return str(ray.get_runtime_context().gcs_address)
 
 
 def _join(address: str, variables: dict[str, str]) -> None:

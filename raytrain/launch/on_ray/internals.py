@@ -30,6 +30,22 @@ def memory_in_use() -> float:
     return float(get_used_memory() / get_system_memory())
 
 
+def machine_memory() -> int:
+    """Returns the bytes of memory that this machine has, or its container's limit."""
+    from ray._common.utils import get_system_memory
+
+    return int(get_system_memory())
+
+
+def name_this_process(name: str) -> None:
+    """Has Ray put this name before the lines that it forwards from this worker to the driver."""
+    from ray._private.ray_constants import LOG_PREFIX_ACTOR_NAME
+
+    for stream in (sys.stdout, sys.stderr):
+        stream.write(f"{LOG_PREFIX_ACTOR_NAME}{name}\n")
+        stream.flush()
+
+
 def assume_gpus(gpu_ids: list[str]) -> None:
     """Has Ray report these GPUs as this process's own, though it holds no resources."""
     from ray._private.worker import global_worker

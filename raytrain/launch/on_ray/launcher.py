@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
@@ -18,7 +19,6 @@ from raytrain.launch.machine import unusable_gpus
 from raytrain.launch.on_ray.allocation import Allocation
 from raytrain.launch.on_ray.connection import Connection
 from raytrain.launch.on_ray.coordinator import COORDINATOR_VARIABLE, Command, Coordinator
-from raytrain.launch.on_ray.log import RayLog
 from raytrain.launch.on_ray.nodes import gpus_in_use, has_node_groups, node_resources
 from raytrain.launch.on_ray.timeouts import RAY_CALLS, RayTimeoutError, in_background
 from raytrain.launch.slices import Slices, Slicing
@@ -31,6 +31,13 @@ if TYPE_CHECKING:
     from raytrain.launch.on_ray.capacity import Reservations
 
 _SHUTDOWN_SECONDS = 15
+_FORWARDED = re.compile(r"\((worker \d+) pid=\d+[^)]*\) ?(.*)", re.DOTALL)
+
+
+def _attribute(line: str) -> tuple[str, str]:
+    """Tells the lines that Ray forwards from the workers from its own."""
+    match = _FORWARDED.fullmatch(line)
+    return (match[1], match[2]) if match else ("ray", line)
 
 
 class RayLauncher(Launcher):
@@ -41,7 +48,6 @@ class RayLauncher(Launcher):
 
     def __init__(self, config: Config, terminal: Terminal, interrupts: Interrupts) -> None:
         super().__init__(config, terminal, interrupts)
-        self._log = RayLog()
         self._cleanup = contextlib.ExitStack()
         self._fit: Future[Any] = Future()
         self._is_warm = False
@@ -65,7 +71,7 @@ class RayLauncher(Launcher):
     def ready(self, slicing: Slicing) -> Iterator[Slices]:
         folder = os.getcwd()
         self.warm_up(slicing)
-        with self._log.capturing(), self._cleanup:
+        with self.terminal.log.capturing(_attribute, echo=False), self._cleanup:
             self.terminal.waiting(self._connection.activity)
             # Imported before any other thread starts: two threads that import at once can break each other.
             with collector_paused():
@@ -91,7 +97,6 @@ class RayLauncher(Launcher):
 
         run = RunFolder(Location(job.run))
         own_node = ray.get_runtime_context().get_node_id()
-        self._cleanup.enter_context(self._log.kept_in(run.location))
         environment = {"env_vars": {COORDINATOR_VARIABLE: "1"}} if self._connection.private else {}
         actor = ray.remote(num_cpus=0, label_selector={"ray.io/node-id": own_node}, runtime_env=environment)
         coordinator = RAY_CALLS.with_timeout(actor(Coordinator).remote)()
@@ -187,10 +192,10 @@ class RayLauncher(Launcher):
             raise self._ray_failed(error)
 
     def _ray_failed(self, error: BaseException) -> TrainingError:
-        self._log.write(f"{error}\n")
+        self.terminal.log.add("ray", str(error))
         first_line = str(error).strip().partition("\n")[0]
         return TrainingError(
-            f"Ray failed: {first_line}\nIts log is {self._log.location}. The same command resumes the run."
+            f"Ray failed: {first_line}\n`raytrain logs {self.config.run.dir}` has more. The same command resumes."
         )
 
     def _release_reservations(self) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from raytrain.config.cluster import ClusterSettings, workers_per_gpu
-from raytrain.errors import TrainingError
+from raytrain.errors import NoRoomError
 from raytrain.launch.on_ray.timeouts import RAY_CALLS
 from raytrain.tracking.formatting import counted
 
@@ -95,9 +95,9 @@ class WorkerResources:
     def waiting_message(self) -> str:
         return f"Waiting for room for {self.describe(self.min_workers)}; the cluster has {self.describe_cluster()}..."
 
-    def timeout_error(self) -> TrainingError:
+    def timeout_error(self) -> NoRoomError:
         advice = "Lower cluster.workers" if self.min_workers > 1 else "Ask for less under cluster"
-        return TrainingError(
+        return NoRoomError(
             f"Waited {self.cluster.wait_seconds:g} s for {self.describe(self.min_workers)}; the cluster has "
             f"{self.describe_cluster()}. {advice}, or raise cluster.wait_seconds."
         )

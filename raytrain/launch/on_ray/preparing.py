@@ -13,9 +13,8 @@ from raytrain.config.settings import Config
 from raytrain.data.prepared.staging import Map
 from raytrain.errors import RaytrainError, TrainingError
 from raytrain.launch.machine import cores
-from raytrain.launch.on_ray.connection import Connection, cluster_address
+from raytrain.launch.on_ray.connection import Connection, cluster_address, quietly
 from raytrain.launch.on_ray.internals import available_resources_per_node
-from raytrain.launch.on_ray.log import RayLog
 from raytrain.launch.on_ray.nodes import live_nodes
 from raytrain.launch.on_ray.timeouts import RAY_CALLS
 from raytrain.storage.location import Location
@@ -32,7 +31,7 @@ def parallel_map(config: Config, note: Callable[[str], None], locations: list[Lo
         yield map
         return
     tasks = config.data.workers
-    with RayLog().capturing(), contextlib.ExitStack() as cleanup:
+    with quietly(), contextlib.ExitStack() as cleanup:
         connection = Connection(cleanup)
         note(connection.activity)
         if connection.private:

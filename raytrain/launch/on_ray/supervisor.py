@@ -36,7 +36,7 @@ _POLL_SECONDS = 0.1
 _POLL_SECONDS_IN_TRAINING = 0.5
 # Standbys take seconds of CPU time to import, which would show in a shorter run.
 _SECONDS_BEFORE_STANDBYS = 15
-_NOT_STARTING = "The workers have their room, and do not start. Ray's log, in the run folder, may say why."
+_NOT_STARTING = "The workers have their room, and do not start. `raytrain logs` may say why."
 
 
 class _RunEnded(Exception):

@@ -12,6 +12,7 @@ import ray
 from raytrain.engine.job import Job, Request, WorkerContext
 from raytrain.launch.failures import WorkerFailure, current_line
 from raytrain.launch.on_ray.coordinator import Command, StartingWorker, WorkerStatus
+from raytrain.launch.on_ray.internals import name_this_process
 from raytrain.launch.on_ray.nodes import node_name
 from raytrain.periodic import Periodic
 from raytrain.storage.filesystems import trust_credentials
@@ -42,6 +43,7 @@ def train_on_worker(arguments: dict[str, Any]) -> None:
     group = Group(device, timeout=arguments["timeout"])
     heartbeat = _WorkerHeartbeat(arguments["coordinator"], group)
     STARTUP_HEARTBEAT.close()
+    name_this_process(f"worker {group.rank}")
     ending = None
     try:
         with contextlib.suppress(OSError):

@@ -13,7 +13,10 @@ from raytrain.config.data import FITTED_TOKENIZERS
 from raytrain.config.environment import may_use_env, variables_in
 from raytrain.config.importing import code_of
 from raytrain.config.settings import Config, flatten
+from raytrain.config.space import Sweep
 from raytrain.data.files.sources import PYTHON_DOCS
+from raytrain.errors import InputError
+from raytrain.redaction import redact_settings
 from raytrain.user_code.credentials import require_no_credentials
 
 CONFIG_FILE = "raytrain-job.yaml"
@@ -24,9 +27,28 @@ _DATASET_SPLIT = re.compile(r"data\.(train|valid|test)\.")
 _PLAIN = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z/][\w./:@=+ -]*", re.IGNORECASE | re.ASCII)
 _BLOCK = re.compile(r"[^\s][ -~\n]*\n")
 
+Work = Config | Sweep
+"""What a job is to train."""
 
-def settings_text(config: Config, **sections: dict[str, Any]) -> str:
+
+def configs_of(work: Work) -> list[Config]:
+    """Returns configs that between them name all the files and the code that the job needs."""
+    return work.examples if isinstance(work, Sweep) else [work]
+
+
+def settings_text(work: Work, **sections: dict[str, Any]) -> str:
     """Returns every setting as YAML, with `sections` laid over them, so that none has to enter a command line."""
+    for config in configs_of(work):
+        _require_no_credentials(config)
+    if isinstance(work, Config):
+        return yaml_text({name: {**values, **sections.get(name, {})} for name, values in work.values().items()})
+    file = work.file_values(**sections)
+    if redact_settings(file) != file:
+        raise InputError("The config holds a password or a key that the command overrides. Remove it from the file.")
+    return yaml_text(file)
+
+
+def _require_no_credentials(config: Config) -> None:
     stored = flatten(config.stored_values())
     for key, value in flatten(config.values()).items():
         if value != stored[key]:
@@ -34,12 +56,11 @@ def settings_text(config: Config, **sections: dict[str, Any]) -> str:
             problem = "holds a password, a key or a signed URL, which anyone who can see the job could read."
             advice = f"Write ${{env:{variable}}} in its place, and give the nodes that variable."
             raise config.mistake(key, f"{problem} {advice if may_use_env(key) else 'Remove it.'}")
-    return yaml_text({name: {**values, **sections.get(name, {})} for name, values in config.values().items()})
 
 
-def modules(config: Config) -> dict[str, bytes]:
+def modules(work: Work) -> dict[str, bytes]:
     """Returns the user's modules that the config names, and those that they import, by path in the job's folder."""
-    sources = code_of(config).sources
+    sources = {path: text for config in configs_of(work) for path, text in code_of(config).sources.items()}
     require_no_credentials(sources, "the job")
     return {path: text.encode() for path, text in sources.items()}
 

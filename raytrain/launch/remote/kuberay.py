@@ -4,17 +4,21 @@ import hashlib
 import importlib.metadata
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from raytrain.config.cluster import ClusterSettings
 from raytrain.config.data import LoadingSettings
 from raytrain.config.settings import Config
+from raytrain.config.space import Sweep
 from raytrain.errors import InputError
 from raytrain.launch.remote.controllers import QUEUE_LABEL, fit_to_kuberay, fit_to_kueue
 from raytrain.launch.remote.job_bundle import (
     CONFIG_FILE,
     STOP_WAIT_VARIABLE,
+    Work,
     command,
+    configs_of,
     modules,
     settings_text,
     yaml_text,
@@ -28,10 +32,11 @@ from raytrain.storage.location import Location
 from raytrain.tracking.formatting import counted
 
 MAX_CONFIG_MAP_BYTES = 1_000_000
+_PARALLEL_TRIALS = 4
 
 
 def manifests(
-    config: Config,
+    work: Work,
     options: ManifestOptions,
     patches: Sequence[Mapping[str, Any]],
     prepare: bool,
@@ -39,32 +44,42 @@ def manifests(
     note: Callable[[str], None],
 ) -> list[dict[str, Any]]:
     """Returns the ConfigMap that holds the job bundle, and the RayJob that trains it or only prepares its data."""
+    config = configs_of(work)[0]
+    if prepare and isinstance(work, Sweep):
+        raise InputError("--prepare is for one config. A sweep prepares its own data, so leave out one of them.")
     if config.cluster.launcher != "ray" and not prepare:
         raise config.mistake("cluster.launcher", f"is {config.cluster.launcher}, and a RayJob needs ray. Change it.")
     name = options.name or _name(config.run.dir, "-prepare" if prepare else "")
     # Pinned, so that a job whose GPU pods are late never starts on CPUs.
     gpus = 1.0 if config.cluster.gpus_per_worker is None else config.cluster.gpus_per_worker
-    sources = modules(config)
+    sources = modules(work)
     keys = {path: _config_map_key(index, path) for index, path in enumerate(sources, 1)}
     items = [{"key": key, "path": path} for path, key in {CONFIG_FILE: CONFIG_FILE, **keys}.items()]
     volume = {"name": name, "items": items}
 
-    entrypoint = command("prepare", FOLDER) if prepare else command("train", FOLDER, allow_change=allow_change)
-    job = _ray_job(name, options, volume, entrypoint)
+    verb = "sweep" if isinstance(work, Sweep) else "train"
+    entrypoint = command("prepare", FOLDER) if prepare else command(verb, FOLDER, allow_change=allow_change)
+    drivers = 1
+    if isinstance(work, Sweep):
+        drivers = min(work.settings.parallel or _PARALLEL_TRIALS, work.trials)
+        work = replace(work, settings=work.settings.model_copy(update={"parallel": drivers}))
+        note(f"The job has pods for up to {counted(drivers, 'trial')} at once. sweep.parallel sets how many.")
+    job = _ray_job(name, options, volume, entrypoint, drivers)
     groups = []
     changes: dict[str, Any] = {"cluster": {"gpus_per_worker": gpus}}
     if not prepare:
         cluster = _within_slices(config, gpus, options, note)
         loaders = config.data.loaders if isinstance(config.data, LoadingSettings) else 0
-        groups = worker_groups(cluster, gpus, loaders, options, volume, note)
+        groups = worker_groups(_for_trials(cluster, drivers), gpus, loaders, options, volume, note)
         _add_workers(job["spec"]["rayClusterSpec"], groups, options)
-        if config.cluster.workers != "auto":
+        if config.cluster.workers != "auto" or isinstance(work, Sweep):
             changes["cluster"]["workers"] = cluster.values()["workers"]
     for patch in patches:
         job = patched_job(job, patch, [group["groupName"] for group in groups])
     pods = pod_specs(job)
     job = fit_to_kueue(fit_to_kuberay(job, options), options, note)
-    require_persistent_paths(config, pods, needs_run=not prepare)
+    for each in configs_of(work):
+        require_persistent_paths(each, pods, needs_run=not prepare)
 
     changes["data"] = {"dir": data_folder(config, pods)}
     variables = [variable.get("name") for variable in pods[0]["containers"][0].get("env", [])]
@@ -75,7 +90,7 @@ def manifests(
     is_steered = any("nodeSelector" in pod or pod.get("affinity") not in own_affinities for pod in pods[1:])
     if config.cluster.accelerator_type and groups and not is_steered:
         note(f"Nothing steers the pods to {config.cluster.accelerator_type} nodes. Add a nodeSelector with --patch.")
-    files = {CONFIG_FILE: settings_text(config, **changes).encode()}
+    files = {CONFIG_FILE: settings_text(work, **changes).encode()}
     files |= {keys[path]: content for path, content in sources.items()}
     return [_config_map(name, job["metadata"].get("namespace"), files), job]
 
@@ -105,7 +120,14 @@ def _within_slices(
     return cluster.model_copy(update={"workers": maximum if minimum == maximum else (minimum, maximum)})
 
 
-def _ray_job(name: str, options: ManifestOptions, volume: dict[str, Any], entrypoint: str) -> dict[str, Any]:
+def _for_trials(cluster: ClusterSettings, trials: int) -> ClusterSettings:
+    """Lets the cluster grow to that many runs at once, and shrink again as a sweep's trials end."""
+    return cluster.model_copy(update={"workers": (cluster.min_workers, cluster.max_workers * trials)})
+
+
+def _ray_job(
+    name: str, options: ManifestOptions, volume: dict[str, Any], entrypoint: str, drivers: int
+) -> dict[str, Any]:
     metadata = _metadata(name, options.namespace)
     if options.queue:
         metadata["labels"][QUEUE_LABEL] = options.queue
@@ -124,7 +146,7 @@ def _ray_job(name: str, options: ManifestOptions, volume: dict[str, Any], entryp
             "rayClusterSpec": {
                 "rayVersion": importlib.metadata.version("ray"),
                 "authOptions": {"mode": "token"},
-                "headGroupSpec": head_group(name, options, volume),
+                "headGroupSpec": head_group(name, options, volume, drivers),
             },
         },
     }

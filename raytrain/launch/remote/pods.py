@@ -13,6 +13,7 @@ from raytrain.launch.remote.placement import NO_EVICTION, Nodes, apart_from, pla
 
 FOLDER = "/etc/raytrain"
 _GIB_PER_PROCESS = 8
+_GIB_PER_FURTHER_DRIVER = 2
 # Time for the pod to end after Ray has drained it.
 _SPARE_SECONDS = 10
 _HEAD_LABEL = "raytrain/head-of"
@@ -25,9 +26,10 @@ _ASK_THE_HEAD = (
 )
 
 
-def head_group(name: str, options: ManifestOptions, volume: dict[str, Any]) -> dict[str, Any]:
-    """Returns the head's spec. It runs the driver, which prepares the data, and takes no worker."""
-    spec = _ray_pod("ray-head", options, volume, {"cpu": "2", "memory": f"{_GIB_PER_PROCESS}Gi"})
+def head_group(name: str, options: ManifestOptions, volume: dict[str, Any], drivers: int) -> dict[str, Any]:
+    """Returns the head's spec. It runs the drivers, one for each run at once, and takes no worker."""
+    memory = _GIB_PER_PROCESS + _GIB_PER_FURTHER_DRIVER * (drivers - 1)
+    spec = _ray_pod("ray-head", options, volume, {"cpu": "2", "memory": f"{memory}Gi"})
     template = _protected(spec, options)
     template["metadata"]["labels"] = {_HEAD_LABEL: name}
     return {"rayStartParams": {"num-cpus": "0", "num-gpus": "0"}, "template": template}

@@ -17,7 +17,7 @@ from raytrain.errors import InputError, RaytrainError, StorageError, TrainingErr
 from raytrain.launch.on_ray.timeouts import in_background
 from raytrain.launch.outputs import require_outside_job_folder
 from raytrain.launch.remote.dashboard import RUN_KEY, Dashboard
-from raytrain.launch.remote.job_bundle import STOP_WAIT_VARIABLE, command
+from raytrain.launch.remote.job_bundle import STOP_WAIT_VARIABLE, Work, command, configs_of
 from raytrain.launch.remote.options import require_valid
 from raytrain.launch.remote.retries import Retries
 from raytrain.launch.remote.upload import staged
@@ -41,6 +41,8 @@ class Submitted(Status):
 
     job_id: str
     job_status: str
+    sweep: dict[str, Any] | None = None
+    """What `raytrain.sweep` returns, if the job ran one."""
 
 
 class _JobLostError(TrainingError):
@@ -48,7 +50,7 @@ class _JobLostError(TrainingError):
 
 
 def submit_job(
-    config: Config,
+    work: Work,
     address: str | None,
     folder: Path | None,
     runtime_env: Mapping[str, Any],
@@ -57,11 +59,15 @@ def submit_job(
     terminal: Terminal,
     **flags: bool,
 ) -> Submitted:
-    """Uploads the job bundle and starts `raytrain train` on it, with `flags` as that command's options.
+    """Uploads the job bundle and starts `raytrain train` or `sweep` on it, with `flags` as that command's options.
 
     The job itself replaces a driver that is killed. A job that is lost as a whole is sent again from here.
     """
     require_valid("retries", retries)
+    config = configs_of(work)[0]
+    verb = "train" if isinstance(work, Config) else "sweep"
+    if retries and verb == "sweep":
+        raise InputError("--retries is for one run. A sweep restarts its own trials, and the same command resumes it.")
     require_outside_job_folder(config, lambda path: not path.startswith(("/", "~")))
     dashboard = Dashboard(address)
     environment = _environment(runtime_env)
@@ -71,7 +77,7 @@ def submit_job(
     if retries:
         advice += " The job replaces a driver that is killed, but nothing will send it again if the head is lost."
     budget = Retries(retries)
-    with staged(config, folder, excludes, terminal.note) as (upload, size):
+    with staged(work, folder, excludes, terminal.note) as (upload, size):
         while True:
             with dashboard.client() as client:
                 try:  # Before the job exists, so that an interrupt cannot leave one that `stop` does not find.
@@ -81,7 +87,7 @@ def submit_job(
                 job_id = _send(
                     client,
                     patience=config.cluster.wait_seconds if budget.used else 0,
-                    entrypoint=command("train", ".", budget.prefix(), json=True, **flags),
+                    entrypoint=command(verb, ".", budget.prefix(), json=True, **flags),
                     runtime_env={**environment, "working_dir": str(upload)},
                     metadata={RUN_KEY: config.run.dir},
                 )
@@ -125,10 +131,12 @@ class _JobFollower:
             tail.cancel()
         if job.status == "FAILED":
             raise self._failure(job)
-        values = {"run": config.run.dir, "state": "stopped", **self._result}
+        values = {"run": config.run.dir, "state": "stopped", **self._result, "job_id": self._job_id}
+        if "trials" in values:
+            values["sweep"] = self._result
         metrics = values.get("metrics", {})
         values["metrics"] = {name: math.nan if value is None else value for name, value in metrics.items()}
-        return Submitted(**values, job_id=self._job_id, job_status=job.status.value)
+        return Submitted(**values, job_status=job.status.value)
 
     def _wait_for_end(self, new_head_seconds: float) -> Any:
         """Returns the job once it has ended. Silence is no proof of its loss: only a head that does not know it is."""

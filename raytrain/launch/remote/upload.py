@@ -17,7 +17,9 @@ from raytrain.data.files.sources import find_sources
 from raytrain.errors import InputError
 from raytrain.launch.remote.job_bundle import (
     CONFIG_FILE,
+    Work,
     argument_texts,
+    configs_of,
     is_found_by_the_job,
     modules,
     other_inputs,
@@ -40,15 +42,15 @@ Rules = list[tuple[Path, GitIgnoreSpec]]
 
 @contextlib.contextmanager
 def staged(
-    config: Config, working_dir: Path | None, excludes: list[str], note: Callable[[str], None]
+    work: Work, working_dir: Path | None, excludes: list[str], note: Callable[[str], None]
 ) -> Iterator[tuple[Path, int]]:
     """Yields a temporary folder of links for Ray to upload, and its size in bytes."""
     if working_dir and not working_dir.is_dir():
         raise InputError(f"The working folder {working_dir} does not exist. Correct --working-dir.")
     folder = Path(os.path.abspath(working_dir or "."))
-    written = {CONFIG_FILE: settings_text(config).encode(), **modules(config)}
+    written = {CONFIG_FILE: settings_text(work).encode(), **modules(work)}
     with storage_errors("read", str(folder)):
-        paths = list(_needed(config, folder, sends_all=working_dir is not None))
+        paths = [path for config in configs_of(work) for path in _needed(config, folder, working_dir is not None)]
         if working_dir:
             paths += _unignored(folder, excludes, note)
         linked = {name: path for path in paths if (name := path.relative_to(folder).as_posix()) not in written}
