@@ -147,7 +147,8 @@ class Sweep:
     def file_values(self, **sections: dict[str, Any]) -> Values:
         """Returns what one YAML file must hold to give this sweep, with `sections` laid over every trial."""
         over = merge(None, self.overrides, {"run": {"dir": self.config.run.dir}, **sections})
-        return {**with_spellings(self.base, self.origins), "sweep": {**self.settings.values(), "over": over}}
+        section = {**self.settings.values(), "over": with_spellings(over, self.origins)}
+        return {**with_spellings(self.base, self.origins), "sweep": section}
 
     def _first_valid(self, probes: dict[str, list[Any]]) -> Config:
         errors = []

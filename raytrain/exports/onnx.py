@@ -40,6 +40,7 @@ def write_onnx(trained: Trained, path: Path, classes: list[str] | None = None) -
     example = [_example(port, (3, *port.shape), generator) for port in graph.ports.values()]
     with torch.no_grad(), user_code_errors("The task's predict, tried on made-up inputs,"):
         names = list(graph.outputs(*example))
+    _fix_refused_sizes(graph, generator)
     model = _traced(graph, example, [f"{name}_out" if name in graph.ports else name for name in names])
     difference = _compare(runtime, model, graph, generator)
     _use_names(onnx, model, graph)
@@ -70,6 +71,24 @@ def _example(port: Port, shape: tuple[int, ...], generator: torch.Generator) -> 
         if port.high == 2 and port.shape
         else values
     ).to(port.dtype)
+
+
+def _fix_refused_sizes(graph: Graph, generator: torch.Generator) -> None:
+    """Fixes the dimensions that the model takes at no other size. Those of one size grow together, as a mask must."""
+    ports = graph.ports.values()
+    for size in {port.shape[index] for port in ports for index in port.free}:
+        grown = [[index for index in port.free if port.shape[index] == size] for port in ports]
+        inputs = [
+            _example(port, (2, *(each + (index in indices) for index, each in enumerate(port.shape))), generator)
+            for port, indices in zip(ports, grown, strict=True)
+        ]
+        try:
+            with torch.no_grad():
+                graph.outputs(*inputs)
+        except Exception:  # A model may refuse a shape with any error.
+            for port, indices in zip(ports, grown, strict=True):
+                for index in indices:
+                    del port.free[index]
 
 
 def _traced(graph: Graph, example: list[Tensor], outputs: list[str]) -> Any:

@@ -94,9 +94,8 @@ class Predictor:
         loaded = iter(self.reader.load([each for each in batch if not each.error]))
         batch = [each if each.error else next(loaded) for each in batch]
         contents = [each.content for each in batch if not each.error]
-        return [Input(each.origin, error=each.error) for each in batch], self.reader.collate(
-            contents
-        ) if contents else None
+        columns = self.reader.collate(contents) if contents else None
+        return [Input(each.origin, error=each.error) for each in batch], columns
 
     def _predict(self, loaded: _Loaded) -> list[Prediction]:
         batch, columns = loaded

@@ -72,7 +72,7 @@ class Talking(raytrain.Callback):
         self.gate = wait_for
 
     def on_metrics(self, event):
-        print(f"out {event.step} password=hunter2hunter2")
+        print(f"out {event.step} password=hunter2hunter2")  # pragma: allowlist secret
         print("10%\r50%\rerr", event.step, file=sys.stderr)
         while self.gate and event.step == 3 and not os.path.exists(self.gate):
             signal.sigtimedwait([signal.SIGUSR2], 0.05)

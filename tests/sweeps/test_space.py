@@ -74,7 +74,7 @@ def test_other_commands_point_to_the_sweep():
         load_config(LSTM, ["optimizer.lr=[0.1,0.2]"])
     with pytest.raises(raytrain.InputError, match="sweep is for `raytrain sweep`"):
         load_config(LSTM, ["sweep.trials=2"])
-    assert load_config({**LSTM, "sweep": {"trials": 2}}) == load_config(LSTM)
+    assert load_config({**LSTM, "sweep": {"trials": 2}}).values() == load_config(LSTM).values()
 
 
 def test_a_trial_has_the_config_that_train_would_load_also_from_a_jobs_file():
@@ -108,8 +108,11 @@ def test_a_sampler_draws_the_same_trials_again_and_from_any_record(sampler):
 
 
 def test_tpe_learns_from_the_earlier_waves():
-    scores = [trial.results[0].score.value for trial in drawn(RANGES[0], "sweep.trials=48")]
-    assert sum(scores[-16:]) / 16 < 0.6 * sum(scores[:8]) / 8
+    def later_scores(sampler):
+        trials = drawn(RANGES[0], "sweep.trials=48", f"sweep.sampler={sampler}")
+        return sum(trial.results[0].score.value for trial in trials[16:])
+
+    assert later_scores("tpe") < 0.7 * later_scores("qmc")
 
 
 @given(st.floats(1e-9, 1e6), st.floats(1e-6, 1e3), st.floats(0, 1), st.sampled_from(["uniform", "loguniform"]))

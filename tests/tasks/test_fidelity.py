@@ -61,6 +61,17 @@ def test_fid_decides_the_best_and_is_the_same_after_a_kill_and_a_resize():
     assert raytrain.eval("plain", POOLED)["fid"] == fid[14]
     assert raytrain.eval("plain", POOLED, "eval.features.args.side=1")["fid"] != fid[14]
     assert raytrain.generate("run")  # It needs no feature model, so no trust.
+    Path("own.py").write_text(OWN.replace("pooled", "renamed"))
+    assert raytrain.eval("plain", {"eval.features": {"kind": "own:renamed", "args": {"side": 2}}})["fid"] == fid[14]
+    assert raytrain.eval("run", checkpoint="latest", trust=True)["fid"] == fid[14]
+
+
+def test_eval_does_not_take_the_runs_old_copy_of_a_module_for_the_callers():
+    Path("own.py").write_text(f"{OWN}\n\ndef Net():\n    return nn.Sequential(nn.Flatten(), nn.Linear(192, 3))\n")
+    train("model=own:Net", "train.steps=1", config=IMAGES)
+    Path("own.py").write_text("def attack(model, images, labels):\n    return images\n")
+    with pytest.raises(raytrain.InputError, match="own:attack needs own.py, which has changed"):
+        raytrain.eval("run", "eval.attack.kind=own:attack", "eval.attack.epsilon=0.1", trust=True)
 
 
 def test_a_model_from_transformers_gives_the_features_of_its_own_pipeline():
@@ -85,7 +96,7 @@ def test_a_feature_model_that_cannot_serve_is_refused_before_step_1():
     assert "pip install torch-fidelity" in refusal("eval.features=inception", config=GAN)
     Path("empty").mkdir()
     assert "has no image processor" in refusal({"eval.features": {"kind": "huggingface", "name": "empty"}}, config=GAN)
-    assert "must make a torch.nn.Module" in refusal("eval.features=torch:get_num_threads", config=GAN)
+    assert "must make a torch.nn.Module" in refusal("eval.features=uuid:uuid4", config=GAN)
     with pytest.raises(raytrain.InputError, match="Set eval.features"):
         raytrain.sweep(GAN, "run.seed=[1,2]")
 

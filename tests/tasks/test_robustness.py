@@ -52,7 +52,7 @@ def test_apgd_reaches_the_points_of_its_authors_code(norm, epsilon, loss):
     model, images = model.double(), images.double()
     theirs = APGDAttack(model, 30, norm.capitalize(), eps=epsilon, loss=loss.replace("cross_entropy", "ce"))
     theirs.init_hyperparam(images)
-    best, unbroken, best_loss, fooling = theirs.attack_single_run(images, labels, images)
+    _, unbroken, best_loss, _ = theirs.attack_single_run(images, labels, images)
     settings = {"kind": "apgd", "norm": norm, "epsilon": epsilon, "loss": loss, "steps": 30, "random_start": False}
     ours = attack_for(AttackSettings.model_validate(settings)).against_labels(model, images, labels)
     assert (model(ours).argmax(1) == labels).equal(unbroken)

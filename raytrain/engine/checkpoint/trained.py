@@ -29,7 +29,7 @@ from raytrain.runs.frozen import FROZEN_FILE
 from raytrain.storage.location import Location
 from raytrain.tasks.modules import TaskModules
 from raytrain.tasks.task import Task
-from raytrain.user_code.code import Code
+from raytrain.user_code.code import Code, collect
 from raytrain.user_code.importer import importable
 
 MODEL_FILES = (
@@ -116,9 +116,10 @@ def open_trained_files(
                 f"{home} puts the variable {names[0]} into the address of its data, which would send its value there."
             )
     schema = parse_schema(files[SCHEMA_FILE])
-    code, folders = (
-        _stored_code(home, files) if references else (Code(), [os.getcwd()] if config.eval.references() else [])
-    )
+    code, folders = _stored_code(home, files) if references else (Code(), [])
+    if use == "evaluation" and (callers := [name for name in config.eval.references() if name not in references]):
+        code = _with_callers_code(code, callers, home)
+        folders.append(os.getcwd())
     runtime = Runtime.of(config, local_device(config), training=False)
     frozen = FrozenWeights(FrozenFile.open(home, files), None if as_stored else runtime.base_dtype)
     defers &= stored.train.shard_model or not references
@@ -160,6 +161,17 @@ def _stored_code(home: Location, files: dict[str, bytes]) -> tuple[Code, list[st
     if home.is_local and code.sources:
         folders.append((home / "code" / code.digest).url)
     return code, folders
+
+
+def _with_callers_code(stored: Code, references: list[str], home: Location) -> Code:
+    """Adds the caller's modules as they are now. One process cannot hold two versions of a module."""
+    own = collect([name.partition(":")[0] for name in references], [os.getcwd()], {})
+    if edited := [path for path in own.changed_since(stored) if path in own.sources and path in stored.sources]:
+        raise InputError(
+            f"{references[0]} needs {edited[0]}, which has changed since {home} was trained with it. Move it to a "
+            "module of its own."
+        )
+    return Code(sources=own.sources | stored.sources)
 
 
 def _untrusted(danger: str) -> InputError:
