@@ -12,7 +12,7 @@ from tests.support.ranks import KillAfter, train_on
 from tests.support.runs import LSTM, cli, curve, snapshot, train
 
 pytestmark = pytest.mark.usefixtures("corpus")
-OWN = "from raytrain.tasks.language import LanguageModelling\n\n\nclass Own(LanguageModelling):\n    pass\n"
+OWN = "def falling(step):\n    return 1 / (1 + step)\n"
 
 
 def test_runs_are_listed_with_their_state_best_size_and_differences(anywhere):
@@ -50,7 +50,7 @@ def test_a_folder_without_runs_says_so():
 
 def test_a_colleague_resumes_from_the_folder_alone(bucket, monkeypatch, tmp_path_factory):
     Path("own.py").write_text(OWN)
-    settings = ["task.kind=own:Own", "checkpoint.every_steps=4"]
+    settings = ["optimizer.schedule.kind=own:falling", "checkpoint.every_steps=4"]
     unbroken = train(*settings)
     run = f"{bucket}/run"
     assert train_on(1, *settings, f"run.dir={run}", setup=KillAfter(17)) == [None]
@@ -60,7 +60,7 @@ def test_a_colleague_resumes_from_the_folder_alone(bucket, monkeypatch, tmp_path
     before = snapshot()
     refused = cli("train", run, "cluster.launcher=local")
     assert (refused.returncode, snapshot()) == (2, before)
-    assert "names the code own:Own" in refused.stderr
+    assert "names the code own:falling" in refused.stderr
     resumed = json.loads(cli("train", run, "cluster.launcher=local", "--trust", "--json").stdout)
     assert (resumed["state"], resumed["attempts"], resumed["weights_sha256"]) == (
         "finished",
