@@ -12,7 +12,7 @@ from PIL import Image
 import raytrain
 from raytrain.runs.folder import RunFolder
 from raytrain.storage.location import Location
-from tests.support.runs import COMMAND, LSTM, cli, entries
+from tests.support.runs import COMMAND, LSTM, ROOT, cli, entries
 from tests.support.servers import wait_for
 
 pytestmark = pytest.mark.usefixtures("corpus")
@@ -165,3 +165,13 @@ def test_auto_workers_give_a_trial_the_slices_of_its_config_alone(monkeypatch):
     _, attempt = RunFolder.open(report["best"]).attempts.newest()
     assert (attempt.workers, attempt.slice_size) == (1, 4)
     assert "train.micro_batch_size=4" in report["command"]
+
+
+def test_a_stored_sweep_of_format_1_is_read_whole():
+    report = json.loads(cli("status", str(ROOT / "tests/fixtures/sweep"), "--json").stdout)
+    assert [(trial["settings"]["optimizer.lr"], trial["state"], trial["step"]) for trial in report["trials"]] == [
+        (0.03, "finished", 3),
+        (0.01, "stopped early", 1),
+        (0.001, "stopped early", 1),
+    ]
+    assert report["best"].endswith("trial-003")
