@@ -31,6 +31,7 @@ GIVEN = {
     "book": ["shakespeare-gpt-cpu", "data.train=book.txt"],
     "photos": ["cifar10-resnet20", "data.train=photos"],
     "job": ["job.yaml"],
+    "text-classifier": ["text-classifier", "data.train=reviews.csv"],
 }
 SHORT = {"train.batch_size": 4, "train.micro_batch_size": 2, "eval.max_batches": 1}
 SHORT |= {"cluster.launcher": "local", "cluster.gpus_per_worker": 0, "tracking.uri": "none"}

@@ -167,5 +167,5 @@ def task_of(config, *overrides):
 def served():
     """The run's model as MLflow would load it, without MLflow's checks of a request, which take seconds to import."""
     with open_run("run", "best", None, True) as trained:
-        serving.write_served_files(trained, Path("served"))
+        serving.write_served_files(trained, Path("served"), None)
     return serving._load_pyfunc("served")
