@@ -17,7 +17,8 @@ ATTACKS = {
     "PGD-100, torchattacks": {"kind": "torchattacks:PGD", "args": {"steps": 100, "alpha": 0.01}},
     "APGD-CE, raytrain": {"kind": "apgd", "steps": 100},
     "APGD-CE, torchattacks": {"kind": "torchattacks:APGD", "args": {"steps": 100}},
-    "APGD-CE, the authors'": {"kind": AUTOATTACK, "args": {"version": "custom", "attacks": ["apgd-ce"]}},
+    "APGD-CE with 5 restarts, raytrain": {"kind": "apgd", "steps": 100, "restarts": 5},
+    "APGD-CE with 5 restarts, AutoAttack": {"kind": AUTOATTACK, "args": {"version": "custom", "attacks": ["apgd-ce"]}},
     "APGD-DLR, raytrain": {"kind": "apgd", "steps": 100, "loss": "dlr"},
     "APGD-DLR, torchattacks": {"kind": "torchattacks:APGD", "args": {"steps": 100, "loss": "dlr"}},
 }
