@@ -51,9 +51,13 @@ class Features:
 
 
 def distances(real: Tensor, fake: Tensor) -> dict[str, float]:
-    """Computes `fid`, `kid` and `kid_std` from the features (rows, features) of both kinds of image."""
+    """Computes `fid` and `kid` from the features (rows, features) of both kinds of image.
+
+    `kid_std` needs more rows than one subset holds. Otherwise all subsets are the same, and 0 would claim certainty.
+    """
     if len(real) < 2 or not fake.isfinite().all():
-        return dict.fromkeys(("fid", "kid", "kid_std"), math.nan)
+        return dict.fromkeys(("fid", "kid"), math.nan)
+    subsets = _KID_SUBSETS if len(real) > _KID_SUBSET_SIZE else 1
     fid_class, kid_class = _torchmetrics()
     given: Any = nn.Identity()
     given.num_features = real.shape[1]
@@ -61,12 +65,13 @@ def distances(real: Tensor, fake: Tensor) -> dict[str, float]:
     with warnings.catch_warnings(action="ignore"), generators_restored():
         reseed(CPU, "kid")
         fid = fid_class(given, sync_on_compute=False)
-        kid = kid_class(given, _KID_SUBSETS, min(_KID_SUBSET_SIZE, len(real)), sync_on_compute=False)
+        kid = kid_class(given, subsets, min(_KID_SUBSET_SIZE, len(real)), sync_on_compute=False)
         for metric in (fid, kid):
             metric.update(real.cpu().double(), real=True)
             metric.update(fake.cpu().double(), real=False)
         mean, deviation = kid.compute()
-        return {"fid": float(fid.compute()), "kid": float(mean), "kid_std": float(deviation)}
+        figures = {"fid": float(fid.compute()), "kid": float(mean)}
+    return {**figures, "kid_std": float(deviation)} if subsets > 1 else figures
 
 
 def _torchmetrics() -> tuple[Any, Any]:

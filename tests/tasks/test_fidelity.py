@@ -41,9 +41,15 @@ def test_the_distances_are_those_of_their_papers():
         return (a @ b.T / 5 + 1) ** 3
 
     within = sum((kernel(a, a).sum() - np.trace(kernel(a, a))) / (60 * 59) for a in (x, y))
-    assert distances(real, fake) == pytest.approx(
-        {"fid": fid, "kid": within - 2 * kernel(x, y).mean(), "kid_std": 0}, abs=1e-8
-    )
+    assert distances(real, fake) == pytest.approx({"fid": fid, "kid": within - 2 * kernel(x, y).mean()}, abs=1e-8)
+
+
+def test_kid_has_a_deviation_once_its_subsets_differ(monkeypatch):
+    monkeypatch.setattr("raytrain.tasks.fidelity._KID_SUBSET_SIZE", 20)
+    real, fake = torch.randn(2, 21, 5, generator=torch.Generator().manual_seed(0))
+    assert "kid_std" not in distances(real[:20], fake[:20])
+    assert distances(real, fake)["kid_std"] > 0
+    assert distances(real, fake) == distances(real, fake)
 
 
 def test_fid_decides_the_best_and_is_the_same_after_a_kill_and_a_resize():
