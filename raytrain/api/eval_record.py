@@ -40,13 +40,14 @@ def _send(run: RunFolder, overrides: list[Override], trust: bool, terminal: Term
     if not newest or newest[0].state() == "running":  # Its driver sends them.
         return False
     record = newest[1]
-    if str(record.config["tracking"]["uri"]).lower() == "none" and not overrides:
+    if (record.config["tracking"]["uri"] or "").lower() == "none" and not overrides:
         return False
     try:
         address, settings = tracking_settings(run, overrides)
     except InputError:  # Tracking is off, or its address was not stored whole.
         return False
     if address.database and not overrides and not address.database.exists():
+        terminal.note(f"There is no {address.database}. `raytrain sync` sends these figures to the run's MLflow.")
         return False
     # This machine's credentials for MLflow would go to whichever server a stranger's folder names.
     is_own = record.driver.machine.partition(" ")[0] == socket.gethostname()

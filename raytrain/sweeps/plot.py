@@ -29,6 +29,7 @@ def plot(sweep: Sweep, record: SweepRecord) -> bytes:
             panel.set_xlim(-0.5, len(labels) - 0.5)
         elif dimension.is_log:
             panel.set_xscale("log")
+            panel.tick_params(axis="x", which="both", labelrotation=45)  # A narrow range labels its minor ticks too.
     scores = [result.score for trial in record.trials for result in trial.results]
     values = [score.value for score in scores]
     if 0 < 20 * min(values) < max(values):  # A trial that diverged would flatten the others.

@@ -151,6 +151,28 @@ def test_a_list_of_epsilons_gives_a_curve_in_the_journal_and_in_mlflow(mlflow_se
     assert "eval-7/valid/loss" not in only_run(mlflow_server, "curves")[1].data.metrics
 
 
+@pytest.mark.parametrize("from_variable", [False, True])
+def test_eval_reaches_mlflow_when_no_setting_names_it(workspace, monkeypatch, from_variable):
+    uri = f"sqlite:///{workspace}/{'other' if from_variable else 'mlflow'}.db"
+    if from_variable:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    train(SMALL, "tracking.uri=null", config=IMAGES)
+    loss = raytrain.eval("run")["loss"]
+    assert only_run(uri, "raytrain")[1].data.metrics["eval-1/valid/loss"] == loss
+
+
+def test_eval_from_another_folder_starts_no_database_and_says_how_to_send(workspace, monkeypatch, capsys):
+    train(SMALL, "tracking.uri=null", config=IMAGES)
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    loss = raytrain.eval("../run")["loss"]
+    assert "raytrain sync" in capsys.readouterr().err
+    assert not Path("mlflow.db").exists()
+    monkeypatch.chdir(workspace)
+    raytrain.sync("run")
+    assert only_run(f"sqlite:///{workspace}/mlflow.db", "raytrain")[1].data.metrics["eval-1/valid/loss"] == loss
+
+
 def test_mistakes_are_refused_before_step_1():
     def refused(**settings):
         return refusal(SMALL, settings, config=IMAGES)
