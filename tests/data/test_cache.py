@@ -41,6 +41,19 @@ def test_a_copy_that_is_in_use_costs_the_newer_ones_nothing():
     assert cached() == "bc"
 
 
+def test_a_copy_is_not_evicted_before_its_use_is_recorded(monkeypatch):
+    def after_another_worker(cache, change):
+        monkeypatch.setattr(ShardCache, "_update", update)
+        use("c")
+        update(cache, change)
+
+    update = ShardCache._update
+    use("ab")
+    with holding("a"):
+        monkeypatch.setattr(ShardCache, "_update", after_another_worker)
+    assert cached() == "ac"
+
+
 def test_the_folder_is_not_listed_once_there_is_an_index(monkeypatch):
     use("a")
     with monkeypatch.context() as patched:

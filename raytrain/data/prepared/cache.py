@@ -49,7 +49,7 @@ class ShardCache:
         path = self.folder / name
         with storage_errors("cache a shard in", str(self.folder)):
             self._locks.mkdir(parents=True, exist_ok=True)
-            with self._lock(name).acquire(poll_interval=LOCK_POLL_SECONDS):
+            with self._lock(name).acquire(poll_interval=LOCK_POLL_SECONDS) as lock:
                 if not (path.exists() and is_sound(path)):
                     # Entered first, so that what a killed worker leaves half written is evicted too.
                     self._update(lambda index: _enter(index, name, size, time.time_ns()))
@@ -58,12 +58,13 @@ class ShardCache:
                 use = name, path.stat().st_size, time.time_ns()
                 yield path
 
-            def release(index: sqlite3.Connection) -> None:
-                _enter(index, *use)
-                self._evict(index)
+                def release(index: sqlite3.Connection) -> None:
+                    _enter(index, *use)
+                    lock.release()  # Any sooner, the copy could be evicted and then entered as if it were there.
+                    self._evict(index)
 
-            # A held copy cannot be evicted, so only the last worker to let go of one can enforce the limit.
-            self._update(release)
+                # A held copy cannot be evicted, so only the last worker to let go of one can enforce the limit.
+                self._update(release)
 
     def _lock(self, name: str) -> FileLock:
         """Copies share a fixed number of lock files, since a lock file cannot safely be deleted."""
